@@ -1,0 +1,1 @@
+"""One plain PyTorch `Model` per task, each a KernelBench problem."""

@@ -56,7 +56,7 @@ shape = (32, 256, 56, 56)
 
 
 def get_inputs() -> list[torch.Tensor]:
-    return [torch.randn(shape)]
+    return [torch.rand(shape)]
 
 
 def get_init_inputs() -> list[object]:

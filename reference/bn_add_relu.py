@@ -17,7 +17,7 @@ shape = (128, 1024, 14, 14)
 
 
 def get_inputs() -> list[torch.Tensor]:
-    return [torch.randn(shape).to(torch.bfloat16, memory_format=torch.channels_last) for _ in range(2)]
+    return [torch.rand(shape).to(torch.bfloat16, memory_format=torch.channels_last) for _ in range(2)]
 
 
 def get_init_inputs() -> list[object]:

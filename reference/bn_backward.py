@@ -23,7 +23,7 @@ shape = (32, 256, 56, 56)
 
 
 def get_inputs() -> list[torch.Tensor]:
-    x = torch.randn(shape)
+    x = torch.rand(shape)
     variance, mean = torch.var_mean(x, (0, 2, 3), correction=0)
     return [torch.randn(shape), x, torch.randn(shape[1]), mean, torch.rsqrt(variance + 1e-5)]
 

@@ -1,0 +1,6 @@
+"""Checks and times fusedbn against PyTorch. See `python bench.py --help` and docs/benchmarks.md."""
+
+from fusedbn.harness.cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

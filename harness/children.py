@@ -1,0 +1,104 @@
+"""Subprocesses whose crash or hang becomes an exception that says what happened."""
+
+import contextlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+
+class ChildFailed(Exception):
+    pass
+
+
+class Children:
+    """`count` processes that run one function each on request. They start at once and end at `close`."""
+
+    def __init__(self, count: int) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="fusedbn-bench-")
+        self.folder = Path(self._folder.name)
+        self._pipes, self._processes = [], []
+        context = multiprocessing.get_context("spawn")
+        for index in range(count):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, self._log(index)))
+            process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self._processes.append(process)
+
+    def call(
+        self, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]], seconds: float
+    ) -> list[Any]:
+        """Calls `function` in every process, each with its own arguments."""
+        deadline = time.monotonic() + seconds
+        answers: dict[int, Any] = {}
+        for pipe, values in zip(self._pipes, arguments, strict=True):
+            with contextlib.suppress(OSError):  # a process that has died is reported below
+                pipe.send((function, values))
+        while waiting := [index for index in range(len(self._pipes)) if index not in answers]:
+            if time.monotonic() > deadline:
+                raise ChildFailed(
+                    f"hangs: no result within {seconds:g} s (see --timeout){self._tail(waiting[0])}"
+                )
+            multiprocessing.connection.wait([self._pipes[index] for index in waiting], 0.2)
+            for index in waiting:
+                # A process of its own may outlive it and keep the pipe open.
+                alive = self._processes[index].is_alive()
+                if self._pipes[index].poll():
+                    answers[index] = self._receive(index)
+                elif not alive:
+                    raise self._death(index)
+        return [answers[index] for index in sorted(answers)]
+
+    def close(self) -> None:
+        for process, pipe in zip(self._processes, self._pipes, strict=True):
+            assert process.pid is not None
+            # The whole group, so that no compiler that it started runs on.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
+            process.join()
+            pipe.close()
+        self._folder.cleanup()
+
+    def _receive(self, index: int) -> Any:
+        try:
+            return self._pipes[index].recv()
+        except (EOFError, OSError):
+            raise self._death(index) from None
+
+    def _death(self, index: int) -> ChildFailed:
+        process = self._processes[index]
+        process.join(10)
+        code = process.exitcode or 0
+        how = f"is killed by {signal.Signals(-code).name}" if code < 0 else f"exits with code {code}"
+        return ChildFailed(f"crashes: the process {how}{self._tail(index)}")
+
+    def _log(self, index: int) -> Path:
+        return self.folder / f"{index}.log"
+
+    def _tail(self, index: int) -> str:
+        log = self._log(index)
+        lines = log.read_bytes()[-4000:].decode(errors="replace").strip().splitlines() if log.exists() else []
+        return "".join(f"\n  {line}" for line in lines[-8:])
+
+
+def _serve(pipe: multiprocessing.connection.Connection, log: Path) -> None:
+    os.setsid()
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT)
+    for standard in (1, 2):
+        os.dup2(descriptor, standard)
+    sys.stdout = sys.stderr
+    while True:
+        try:
+            function, arguments = pipe.recv()
+        except EOFError:
+            return
+        pipe.send(function(*arguments))

@@ -1,0 +1,130 @@
+"""Process groups for the task that spans ranks, and the hooks that let the ordinary check judge it."""
+
+import datetime
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+LOCAL_RANKS = 2
+
+
+def under_torchrun() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ
+
+
+def world_size() -> int:
+    return int(os.environ["WORLD_SIZE"]) if under_torchrun() else LOCAL_RANKS
+
+
+def ranks_per_device(device: torch.device) -> int:
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", world_size()))
+    return -(-local // torch.cuda.device_count()) if device.type == "cuda" else local
+
+
+def device_of(device: torch.device, local_rank: int) -> torch.device:
+    if device.type != "cuda":
+        return device
+    return torch.device("cuda", ((device.index or 0) + local_rank) % torch.cuda.device_count())
+
+
+def join(device: torch.device, rank: int, seconds: float, store: str | None = None) -> None:
+    """Joins torchrun's ranks, or local ones that meet in the file `store`."""
+    if store:
+        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        if ranks_per_device(device) > 1:
+            # NCCL refuses two ranks on one GPU, unless they seem to be on different hosts.
+            os.environ["NCCL_HOSTID"] = f"fusedbn-rank-{rank}"
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        init_method=f"file://{store}" if store else "env://",
+        rank=rank,
+        world_size=world_size(),
+        timeout=datetime.timedelta(seconds=seconds),
+    )
+
+
+def why_untimed(device: torch.device) -> str | None:
+    count = dist.get_world_size()
+    if device.type != "cuda":
+        return f"{count} gloo ranks on the CPU prove correctness only: nothing was timed."
+    if ranks_per_device(device) > 1:
+        return f"{count} NCCL ranks that share a GPU prove correctness only: nothing was timed."
+    return None
+
+
+def even_share(batch: int) -> int:
+    return max(1, batch // dist.get_world_size())
+
+
+def all_failures(failures: list[str]) -> list[str]:
+    """The failures of the first rank that has any."""
+    gathered: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, failures)
+    return next(
+        ([f"rank {rank}: {text}" for text in found] for rank, found in enumerate(gathered) if found), []
+    )
+
+
+def shard(model: nn.Module) -> nn.Module:
+    """Makes the model look like one that works on the pooled batch, while it sees only this rank's rows.
+
+    The shares are uneven on purpose. Outputs and gradients are summed over the ranks.
+    """
+    rows = _Rows()
+    model.register_forward_pre_hook(rows.take)
+    model.register_forward_hook(rows.pool)
+    for parameter in model.parameters():
+        parameter.register_hook(_summed)
+    return model
+
+
+class _Rows:
+    def take(self, model: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        rank, count = dist.get_rank(), dist.get_world_size()
+        self.batch = len(inputs[0])
+        self.mine = slice(*(self.batch * r * (r + 1) // (count * (count + 1)) for r in (rank, rank + 1)))
+        return tuple(_Take.apply(tensor, self.mine) for tensor in inputs)
+
+    def pool(self, model: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        return _Pool.apply(output, self.mine, self.batch)
+
+
+class _Take(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pooled: Tensor, rows: slice) -> Tensor:
+        ctx.rows, ctx.batch = rows, len(pooled)
+        return pooled[rows]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _pooled(grad, ctx.rows, ctx.batch), None
+
+
+class _Pool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, rows: slice, batch: int) -> Tensor:
+        ctx.rows = rows
+        return _pooled(local, rows, batch)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad[ctx.rows], None, None
+
+
+def _pooled(local: Tensor, rows: slice, batch: int) -> Tensor:
+    pooled = local.new_zeros(batch, *local.shape[1:])
+    pooled[rows] = local
+    dist.all_reduce(pooled)
+    return pooled
+
+
+def _summed(grad: Tensor) -> Tensor:
+    total = grad.clone()
+    dist.all_reduce(total)
+    return total

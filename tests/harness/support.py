@@ -1,0 +1,31 @@
+import json
+import textwrap
+from pathlib import Path
+
+import torch
+
+from fusedbn.harness.case import Case
+from fusedbn.harness.cli import main
+from fusedbn.harness.tasks import TASKS
+
+ROOT = Path(__file__).parents[2]
+WRONG_MODELS = Path(__file__).parent / "wrong_models"
+
+
+def case_of(name, shape=None, dtype=None, device="cpu", **fields):
+    task = TASKS[name]
+    fields.setdefault("channels_last", task.channels_last)
+    return Case(task, name, shape or task.tiny, dtype or task.dtype, torch.device(device), **fields)
+
+
+def write(folder, name, text):
+    path = folder / name
+    path.write_text(textwrap.dedent(text), encoding="utf-8")
+    return path
+
+
+def bench(folder, *arguments, device="cpu"):
+    """Runs the command line, and returns its exit status and the JSON that it wrote."""
+    path = folder / "results.json"
+    status = main([*map(str, arguments), "--device", device, "--json", str(path)])
+    return status, json.loads(path.read_text())

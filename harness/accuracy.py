@@ -80,7 +80,7 @@ def _backward_errors(case: Case) -> dict[str, dict[str, float]]:
             "native": torch.ops.aten.native_batch_norm_backward(*arguments),
         }
         if _has_cudnn(case):
-            reserve = x.new_empty(0, dtype=torch.uint8)
+            reserve = torch.cudnn_batch_norm(x, weight, weight, None, None, True, 0.1, _EPS)[3]
             gradients["cudnn"] = torch.ops.aten.cudnn_batch_norm_backward(
                 x, dy, weight, None, None, mean, invstd, _EPS, reserve
             )

@@ -186,7 +186,8 @@ class _Trial:
             value.requires_grad_(self.case.differentiable)
         expected = self.case.run(self.reference, drawn)
         actual = self._run_ours(inputs[0], expected)
-        with Gates() as gates:
+        # PyTorch's own float64 kernels are open to inspection; cuDNN's are not.
+        with Gates() as gates, torch.backends.cudnn.flags(enabled=False):
             exact = self.case.run(self.oracle, inputs[2])
         for index, tensors in enumerate(zip(actual, expected, exact, strict=True)):
             self._comparison(step.stage, "output" if len(exact) == 1 else f"output {index}").add(*tensors)

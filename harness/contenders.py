@@ -33,12 +33,14 @@ def modes(case: Case) -> list[str]:
 
 @contextlib.contextmanager
 def tf32() -> Iterator[None]:
-    previous = torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cuda.matmul.allow_tf32 = True
+    matmul: Any = torch.backends.cuda.matmul
+    previous = matmul.allow_tf32, matmul.fp32_precision
+    matmul.allow_tf32 = True
     try:
         yield
     finally:
-        torch.backends.cuda.matmul.allow_tf32 = previous
+        # The first assignment also rewrites the second setting, which is part of Inductor's cache key.
+        matmul.allow_tf32, matmul.fp32_precision = previous
 
 
 def compiled(case: Case, model: nn.Module) -> Any:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 import fusedbn
+from fusedbn import _sync
 from fusedbn.harness.case import Case, Data, Task
 from fusedbn.harness.tasks import BnAddRelu
 
@@ -83,8 +84,7 @@ class _FusedOneRank(nn.Module):
     def forward(self, x: Tensor, residual: Tensor) -> Tensor:
         if not self.training:
             return self.bn(x, residual, "relu")
-        sync = fusedbn._sync
-        return sync.synced_batch_norm(self.bn, x, residual, "relu", exchange=sync.NoExchange())
+        return _sync.synced_batch_norm(self.bn, x, residual, "relu", exchange=_sync.NoExchange())
 
 
 class _StockOneRank(nn.BatchNorm2d):

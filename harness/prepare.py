@@ -3,16 +3,17 @@
 import contextlib
 import multiprocessing
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ProcessPoolExecutor, as_completed
 from typing import Any
 
 import torch
 
 from fusedbn.extensions import loader
+from fusedbn.extensions.build import build_extensions, present_gpus
 from fusedbn.harness.accuracy import Accuracy
 from fusedbn.harness.case import Case
 from fusedbn.harness.networks import Network, check_network, compile_step
-from fusedbn.harness.results import Result, brief
+from fusedbn.harness.results import Result, brief, new_result, record_error
 from fusedbn.harness.runner import Options, compile_peer, peers_of, release_memory
 from fusedbn.harness.selection import Job
 
@@ -22,12 +23,10 @@ Say = Callable[[str], None]
 def prepare(
     jobs: Sequence[Job], options: Options, workers: int, device: torch.device, say: Say
 ) -> dict[Job, Result]:
-    """Returns the checks of networks that the workers have made on the way. Failures here are not final:
-    the run meets them again, and reports them with their case."""
+    """Returns what is already known of some jobs: a network's check, or a failed build."""
     work = _work(jobs, options) if workers > 1 else []
     if len(work) < 2:
-        _build(jobs, device, say)
-        return {}
+        return _build(jobs, device, say)
     context = multiprocessing.get_context("spawn")
     checked = {}
     with ProcessPoolExecutor(
@@ -37,7 +36,7 @@ def prepare(
             futures: dict[Future[Any], Job] = {
                 pool.submit(function, job, options): job for function, job in work
             }
-            _build(jobs, device, say)
+            failed = _build(jobs, device, say)
             say(f"compiling {len(work)} models in {min(workers, len(work))} processes")
             if "compile" in options.peers:
                 _start_compiler(device)
@@ -48,7 +47,7 @@ def prepare(
                     checked[futures[future]] = future.result()
         finally:
             pool.shutdown(cancel_futures=True)
-    return checked
+    return checked | failed
 
 
 def _work(jobs: Sequence[Job], options: Options) -> list[tuple[Callable[..., Any], Job]]:
@@ -63,16 +62,25 @@ def _work(jobs: Sequence[Job], options: Options) -> list[tuple[Callable[..., Any
     return work + [(_warm, case) for case in cases]
 
 
-def _build(jobs: Sequence[Job], device: torch.device, say: Say) -> None:
+def _build(jobs: Sequence[Job], device: torch.device, say: Say) -> dict[Job, Result]:
+    """Returns an error for each job whose kernels do not build, which saves trying again for each."""
     if device.type != "cuda":
-        return
+        return {}
     names = {name for job in jobs for name in _extensions(job)}
     missing = sorted(name for name in names if not loader.is_built(name))
     if missing:
         say(f"building the CUDA extensions, once: {', '.join(missing)}")
-        with ThreadPoolExecutor(len(missing)) as threads:
-            for name in missing:
-                threads.submit(loader.available, name)
+        with contextlib.suppress(Exception):  # the loop below finds out which one fails
+            build_extensions(missing, present_gpus())
+    failed = {}
+    for name in missing:
+        try:
+            loader.available(name)
+        except Exception as error:
+            for job in (job for job in jobs if name in _extensions(job)):
+                failed[job] = new_result(job.describe())
+                record_error(failed[job], error)
+    return failed
 
 
 def _extensions(job: Job) -> list[str]:

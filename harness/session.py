@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from fusedbn.harness import ranks, results
 from fusedbn.harness.accuracy import Accuracy, measure_accuracy
-from fusedbn.harness.case import Case, synchronize
+from fusedbn.harness.case import Case
 from fusedbn.harness.children import ChildFailed, Children
 from fusedbn.harness.networks import Network, check_network, time_network
 from fusedbn.harness.prepare import Say, prepare
@@ -53,6 +53,8 @@ class Session:
                 dist.destroy_process_group()
 
     def _dispatch(self, job: Job, checked: Result | None) -> Result:
+        if checked and checked["status"] != results.CORRECT:
+            return checked
         distributed = isinstance(job, Case) and job.task.distributed
         if not distributed:
             self._close(ranks.LOCAL_RANKS)
@@ -63,10 +65,10 @@ class Session:
             return self._run_in_children(job, checked, ranks.LOCAL_RANKS if distributed else 1)
         result = _run_here(job, self.options, checked)
         try:
-            synchronize(self.device)
+            torch.rand(1, device=self.device).item()
             release_memory(self.device)
         except RuntimeError:
-            # After a faulty kernel, every CUDA call of this process fails.
+            # A faulty kernel or a broken graph capture leaves CUDA unusable in this process.
             self._context_lost = True
         return result
 

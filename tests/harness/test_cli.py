@@ -7,7 +7,7 @@ import types
 import pytest
 import torch
 
-from fusedbn.harness import results
+from fusedbn.harness import contenders, results
 from fusedbn.harness.cli import main
 from fusedbn.harness.grids import GRIDS
 from fusedbn.harness.tasks import TASKS
@@ -80,6 +80,14 @@ def test_speedup_is_over_the_faster_peer_and_never_over_tf32():
     assert (ratios["speedup"], ratios["over_floor"], ratios["wall_over_eager"]) == (2, 1.25, 1)
 
 
+def test_tf32_row_leaves_the_settings_as_they_were():
+    matmul = torch.backends.cuda.matmul
+    before = matmul.allow_tf32, matmul.fp32_precision
+    with contenders.tf32():
+        assert matmul.allow_tf32
+    assert (matmul.allow_tf32, matmul.fp32_precision) == before
+
+
 def test_failing_case_loses_no_other_result(tmp_path, monkeypatch):
     on_disk = []
 
@@ -118,10 +126,26 @@ def test_grids_and_accuracy_in_one_run(tmp_path, capsys):
 def test_stored_results_still_print_and_plot(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     picture = tmp_path / "times.svg"
-    assert main(["--from-json", str(STORED), "--task", "gemm_scale_bn", "--plot", str(picture)]) == 0
+    assert main(["--from-json", str(STORED), "--task", "bn_backward", "--plot", str(picture)]) == 0
     printed = capsys.readouterr().out
-    assert all(text in printed for text in ("device time", "eager with TF32", "peak memory"))
-    assert all(label in picture.read_text() for label in ("128x1024x512", "torch.compile", "floor"))
+    assert "wall time" in printed
+    assert "ulp" not in printed
+    assert all(label in picture.read_text() for label in ("8x32x14x14", "PyTorch eager", "floor"))
+
+
+def test_device_time_and_memory_are_printed(tmp_path, capsys):
+    document = json.loads(STORED.read_text())
+    result = document["results"][0]
+    result["tf32"] = {"failures": ["too coarse"], "allclose": False, "checks": result["checks"]}
+    timing = result["timing"]["forward"]
+    timing["method"] = "graph"
+    for entry in timing["contenders"].values():
+        entry.update(device_us={"median": 123.4, "q1": 120, "q3": 125}, peak_bytes=77 << 20)
+    path = tmp_path / "device.json"
+    path.write_text(json.dumps(document))
+    assert main(["--from-json", str(path)]) == 0
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in ("device time", "123.4 ±2%", "77.0", "eager with TF32", "rejects"))
 
 
 def test_results_of_a_later_format_are_refused(tmp_path, capsys):

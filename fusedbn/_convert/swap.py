@@ -1,0 +1,103 @@
+"""`convert` and `revert`: give each module of a model its new class, in place."""
+
+import warnings
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from fusedbn._convert import known
+from fusedbn._convert.classes import converted_class, stock_class, survey
+from fusedbn._convert.source import Unsupported
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def convert(model: Model, *, sync: bool = False, process_group: Any = None) -> Model:
+    """Swaps every BatchNorm for fusedbn's, and fuses the residual add and the activation that follow it.
+
+    The model is changed in place and returned. Its modules, parameters, buffers and hooks stay the same
+    objects. Whatever cannot be shown to be the same function runs unfused; `explain` says what and why.
+
+    Args:
+        model: any module, a single layer included.
+        sync: makes every BatchNorm a `SyncBatchNorm`. If one cannot be synchronised, raises `ValueError`
+            and changes nothing.
+        process_group: the ranks that share statistics, with `sync`. By default, all of them.
+    """
+    check_model(model)
+    if process_group is not None and not sync:
+        raise ValueError("process_group has no effect without sync=True")
+    pinned = pinned_modules(model)
+    plan = []
+    for name, module in model.named_modules():
+        if holds_batch_norm(module):
+            try:
+                plan.append((module, _new_class(module, sync, pinned.get(module))))
+            except Unsupported as error:
+                raise ValueError(f"cannot synchronise {name or 'the model'}: {error}") from None
+
+    for module, new_class in plan:
+        module.__class__ = new_class
+        if sync and isinstance(module, nn.SyncBatchNorm):
+            if process_group is not None or not hasattr(module, "process_group"):
+                module.process_group = process_group
+        elif module not in pinned and _lazy_target(module) in known.FUSED_LAYERS:
+            vars(module)["cls_to_become"] = known.FUSED_LAYERS[_lazy_target(module)]
+    return model
+
+
+def revert(model: Model) -> Model:
+    """Gives every module its stock class back, in place, for folding, quantisation and shipping.
+
+    A `SyncBatchNorm` becomes torch's, so that the model computes what it did.
+    """
+    check_model(model)
+    if any(known.is_synchronised(module) for module in model.modules()):
+        warnings.warn(
+            "The model's own subclasses of BatchNorm are no longer synchronised after revert().", stacklevel=2
+        )
+    for module in model.modules():
+        if known.is_synchronised(module):
+            del module.process_group
+        if vars(module).get("cls_to_become") in known.STOCK_LAYERS:
+            del module.cls_to_become
+        module.__class__ = stock_class(type(module))
+    return model
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+
+
+def holds_batch_norm(module: nn.Module) -> bool:
+    return any(isinstance(part, _BatchNorm) for part in module.modules())
+
+
+def pinned_modules(model: nn.Module) -> dict[nn.Module, str]:
+    """The modules that have to keep their class, each with the reason."""
+    pinned: dict[nn.Module, str] = {}
+    for module in model.modules():
+        if holds_batch_norm(module) and survey(stock_class(type(module))).compares_classes:
+            reason = f"{type(module).__name__} compares exact classes as it runs"
+            pinned.update({part: reason for child in module.children() for part in child.modules()})
+    return pinned
+
+
+def _new_class(module: nn.Module, sync: bool, pinned_by: str | None) -> type:
+    if sync and isinstance(module, _BatchNorm) and not isinstance(module, nn.SyncBatchNorm):
+        if isinstance(module, LazyModuleMixin):
+            raise Unsupported("it is lazy; run the model once before converting it")
+        if "forward" in vars(module):
+            raise Unsupported("its forward was replaced on the instance")
+        if pinned_by:
+            raise Unsupported(pinned_by)
+    if pinned_by:
+        return type(module)
+    return converted_class(stock_class(type(module)), sync or known.is_synchronised(module))
+
+
+def _lazy_target(module: nn.Module) -> Any:
+    return module.cls_to_become if isinstance(module, LazyModuleMixin) else None

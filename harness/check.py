@@ -145,7 +145,8 @@ class _Trial:
                 state[name].data.copy_(value)
 
     def _comparison(self, stage: str, quantity: str) -> Comparison:
-        return self.comparisons.setdefault((stage, quantity), Comparison(stage, quantity))
+        computed_in = self.case.dtype if self.case.task.autocast else None
+        return self.comparisons.setdefault((stage, quantity), Comparison(stage, quantity, computed_in))
 
     def _run_ours(self, inputs: Sequence[Any], expected: Sequence[Tensor]) -> list[Tensor]:
         synchronize(self.case.device)
@@ -260,7 +261,8 @@ class _Trial:
         names = {f"gradient of {name}" for name, _ in self.reference.named_parameters()}
         gradients = [comparison for comparison in self.comparisons.values() if comparison.quantity in names]
         for comparison in gradients:
-            if comparison.cancels or comparison.size.largest == 0:
+            # In float64 the reference is the oracle, so its noise cannot be seen.
+            if comparison.cancels or comparison.reference_error.largest == 0:
                 largest = max(other.size.largest for other in gradients if other.stage == comparison.stage)
                 noise = comparison.floor * largest
                 comparison.allowance = comparison.allowance.pooled(Norms(noise, noise))

@@ -40,6 +40,7 @@ class Comparison:
 
     stage: str
     quantity: str
+    computed_in: torch.dtype | None = None  # under autocast, a float32 result has 16-bit errors
     floor: float = 0.0
     size: Norms = _ZERO
     error: Norms = _ZERO
@@ -49,6 +50,8 @@ class Comparison:
 
     def add(self, actual: Tensor, reference: Tensor, exact: Tensor) -> None:
         self.floor = rounding_floor(reference.dtype)
+        if self.floor and self.computed_in:
+            self.floor = max(self.floor, rounding_floor(self.computed_in))
         if exact.numel() == 0:
             return
         tensors = [torch.atleast_1d(tensor.detach()) for tensor in (actual, reference, exact)]

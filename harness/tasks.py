@@ -12,8 +12,10 @@ from fusedbn.harness.source import load_file
 
 Sizes = Mapping[str, Shape]
 
-# A matrix product sums thousands of inputs, so it is ill-conditioned long before a single layer is.
-_MODERATE_MEAN = 100.0
+
+def _moderate_mean(dtype: torch.dtype) -> float:
+    """A product is rounded before it is normalised: with a larger mean, only noise would be compared."""
+    return min(100.0, 1 / (32 * torch.finfo(dtype).eps))
 
 
 class GemmScaleBn(Task):
@@ -36,7 +38,7 @@ class GemmScaleBn(Task):
 
     def inputs(self, case: Case, data: Data) -> list[Any]:
         x = torch.rand(case.shape[:2], dtype=case.dtype, device=case.device)
-        return [x.add_(_MODERATE_MEAN) if data is Data.LARGE_MEAN else x]
+        return [x.add_(_moderate_mean(case.dtype)) if data is Data.LARGE_MEAN else x]
 
     def floor(self, case: Case) -> Floor | None:
         """This task is bound by arithmetic: its floor is the same products in float16, on tensor cores."""
@@ -154,7 +156,7 @@ class ProblemFile(Task):
         values = [value.to(case.device) if isinstance(value, Tensor) else value for value in drawn]
         values = [value.detach().to(case.dtype) if is_float(value) else value for value in values]
         if data is Data.LARGE_MEAN and values and is_float(values[0]):
-            values[0] = values[0] + _MODERATE_MEAN
+            values[0] = values[0] + _moderate_mean(case.dtype)
         return values
 
     def floor(self, case: Case) -> Floor | None:

@@ -108,6 +108,12 @@ def is_super(node: ast.AST) -> bool:
     return isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == "super"
 
 
+def is_plain_call(node: ast.Call) -> bool:
+    """Whether it has a positional argument, and unpacks none."""
+    unpacks = any(isinstance(a, ast.Starred) for a in node.args) or not all(k.arg for k in node.keywords)
+    return bool(node.args) and not unpacks
+
+
 def reads(node: ast.AST) -> Counter[str]:
     """How often each variable is read."""
     names: Counter[str] = Counter()

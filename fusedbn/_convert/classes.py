@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fusedbn._convert import known
-from fusedbn._convert.analysis import Method, is_super
+from fusedbn._convert.analysis import Method, is_plain_call, is_super
 from fusedbn._convert.deferral import Run
 from fusedbn._convert.rewrite import rewrite
 from fusedbn._convert.source import Unsupported, find_definition
@@ -47,7 +47,7 @@ def stock_class(kind: type) -> type:
 
 
 def converted_class(stock: type, sync: bool) -> type:
-    """The class for instances of `stock`, which may be `stock`. Raises `Unsupported` if `sync` cannot be had."""
+    """The class for instances of `stock`, or `stock`. Raises `Unsupported` if `sync` cannot be had."""
     return _cached_class(stock, sync and issubclass(stock, _BatchNorm))
 
 
@@ -80,7 +80,20 @@ def build_class(stock: type, sync: bool, run_type: type[Run]) -> type:
         if method.is_outermost():
             namespace[name] = rewrite(method, run_type, joins_caller=False)
             joining[namespace[name]] = joining[original]
-    return type(stock)(stock.__name__, (stock, *bases), namespace)
+    metaclass: Any = type(stock)
+    converted = metaclass(stock.__name__, (stock, *bases), namespace)
+    converted._fusedbn_parents = _forward_parents(converted)
+    return converted
+
+
+def _forward_parents(kind: type) -> dict[type, type]:
+    """For each class in the hierarchy, the class whose `forward` its `super()` finds."""
+    parents = {}
+    for position, child in enumerate(kind.__mro__, start=1):
+        parent = next((base for base in kind.__mro__[position:] if "forward" in vars(base)), None)
+        if parent is not None and isinstance(vars(parent)["forward"], FunctionType):
+            parents[child] = parent
+    return parents
 
 
 @functools.cache
@@ -131,9 +144,9 @@ def _implementations(stock: type, name: str) -> Iterator[FunctionType]:
     """The model's own definitions of a method, the overridden ones included."""
     for base in stock.__mro__:
         function = vars(base).get(name)
-        if isinstance(function, FunctionType) and not name.startswith("__"):
-            if function is nn.Sequential.forward or not _is_library_class(base):
-                yield function
+        followed = function is nn.Sequential.forward or not _is_library_class(base)
+        if followed and isinstance(function, FunctionType) and not name.startswith("__"):
+            yield function
 
 
 def _refusal(stock: type) -> str | None:
@@ -167,6 +180,8 @@ def _check_synchronisable(stock: type, found: Survey) -> None:
 
 def _calls_batch_norm(method: Method) -> bool:
     return any(
-        isinstance(node, ast.Call) and method.constant(node.func) is known.BATCH_NORM_FUNCTION and node.args
+        isinstance(node, ast.Call)
+        and method.constant(node.func) is known.BATCH_NORM_FUNCTION
+        and is_plain_call(node)
         for node in method.nodes
     )

@@ -27,13 +27,24 @@ class Deferred:
         self.shared = False  # Whether the model's own code has seen the output, and so may hold an alias.
 
 
+class Inherited:
+    """`super().forward`, with the attributes of a bound method."""
+
+    def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
+        self.__func__ = function
+        self.__self__ = module
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+
 class Run:
     """One call of a rewritten method, together with the converted modules that it calls.
 
     Arguments named `cause` say what made a layer run unfused. They are there for `explain`.
     """
 
-    tensor_type: type = Tensor  # Exactly: a subclass may give any operation another meaning.
+    tensor_type: Any = Tensor  # Exactly: a subclass may give any operation another meaning.
 
     def __init__(self) -> None:
         self.waiting: Deferred | None = None
@@ -56,7 +67,7 @@ class Run:
         if type(input) is self.tensor_type:
             if kind in known.HARMLESS_MODULES and alone:
                 return self.call_harmless(callee, input)
-            if is_module or kind is MethodType:
+            if is_module or kind is MethodType or kind is Inherited:
                 module = callee if is_module else callee.__self__
                 function = kind.forward if is_module else callee.__func__
                 if alone and (kind in known.STOCK_LAYERS or function in known.LAYER_FORWARDS):
@@ -75,6 +86,19 @@ class Run:
         if known.is_synchronised(layer):
             return self.call_unknown(function, input, (), {})
         return self.call_unknown(callee, input, args, kwargs)
+
+    def inherited(self, child: Any, module: Any) -> Callable[..., Any]:
+        """`super(child, module).forward`, from a table, as torch.compile cannot look into a `super`."""
+        kind = type(module)
+        parents = getattr(kind, "_fusedbn_parents", {})
+        if kind in parents and child in parents:
+            return Inherited(parents[child].forward, module)
+        return lambda *args, **kwargs: super(child, module).forward(*args, **kwargs)
+
+    def member(self, owner: Any, name: str) -> Any:
+        """`owner.name`, about to be called."""
+        member = getattr(owner, name)
+        return member if isinstance(owner, nn.Module) else lambda *args, **kwargs: member(*args, **kwargs)
 
     def add(self, left: Any, right: Any, in_place: bool) -> Any:
         """`left + right`, or `left += right`."""
@@ -124,7 +148,7 @@ class Run:
         if self.waiting is not None:
             self.evaluate(self.waiting, None, cause)
 
-    def defer(self, layer: nn.Module, function: Callable[..., Tensor], input: Tensor) -> Deferred:
+    def defer(self, layer: nn.Module, function: Callable[..., Any], input: Any) -> Deferred:
         self.flush("another BatchNorm")
         deferred = self.waiting = Deferred(layer, function, input)
         return deferred

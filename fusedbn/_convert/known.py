@@ -1,4 +1,4 @@
-"""The modules and functions whose behaviour conversion relies on. Types are exact: a subclass may do anything."""
+"""The modules and functions that conversion relies on. Types are exact: a subclass may do anything."""
 
 import functools
 from collections.abc import Callable

@@ -63,7 +63,9 @@ def explain(model: nn.Module, /, *example_args: Any, **example_kwargs: Any) -> R
     twin = _copy(model, mute_hooks=symbolic)
     names = {module: name for name, module in twin.named_modules()}
     sites: dict[nn.Module, list[Site]] = defaultdict(list)
-    recorder = type("Recorder", (_Symbolic if symbolic else _Recorder,), {"names": names, "sites": sites})
+    tracer = _Tracer(fx.Graph())
+    shared = {"names": names, "sites": sites, "tracer": tracer}
+    recorder = type("Recorder", (_Symbolic if symbolic else _Recorder,), shared)
     converted = [module for module in twin.modules() if "_fusedbn_stock" in vars(type(module))]
     classes = {
         kind: build_class(stock_class(kind), vars(kind)["_fusedbn_adds_sync"], recorder)
@@ -76,7 +78,7 @@ def explain(model: nn.Module, /, *example_args: Any, **example_kwargs: Any) -> R
     with torch.no_grad(), torch.random.fork_rng(devices=devices):
         if symbolic:
             for module in converted:
-                _trace(module, sites)
+                _trace(module, tracer, sites)
         else:
             twin(*example_args, **example_kwargs)
 
@@ -115,21 +117,22 @@ class _Symbolic(_Recorder):
     """Runs the rewritten methods on placeholders, and skips every other module."""
 
     tensor_type = fx.Proxy
+    tracer: "_Tracer"
 
     def defer(self, layer: nn.Module, function: Any, input: Any) -> Deferred:
-        return super().defer(layer, lambda *_: _placeholder(), input)
+        return super().defer(layer, lambda *_: self.tracer.placeholder(), input)
 
     def is_residual(self, other: Any, input: Any, comes_first: bool) -> bool:
         return isinstance(other, fx.Proxy)
 
     def call_harmless(self, module: nn.Module, input: Any) -> Any:
-        return _placeholder()
+        return self.tracer.placeholder()
 
     def call_unknown(self, callee: Any, input: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(callee, nn.Module) and not _has_rewritten_forward(callee):
             self.value(input, callee)
             self.flush(callee)
-            return _placeholder()
+            return self.tracer.placeholder()
         return super().call_unknown(callee, input, args, kwargs)
 
 
@@ -138,16 +141,14 @@ def _has_rewritten_forward(module: nn.Module) -> bool:
 
 
 class _Tracer(fx.proxy.GraphAppendingTracer):
+    def placeholder(self) -> fx.Proxy:
+        return self.create_proxy("placeholder", "x", (), {})
+
     def create_arg(self, a: Any) -> Any:
         return {} if isinstance(a, dict) else ()  # The graph is thrown away, so anything may be an argument.
 
 
-def _placeholder() -> fx.Proxy:
-    graph = fx.Graph()
-    return fx.Proxy(graph.placeholder("x"), _Tracer(graph))
-
-
-def _trace(module: nn.Module, sites: dict[nn.Module, list[Site]]) -> None:
+def _trace(module: nn.Module, tracer: _Tracer, sites: dict[nn.Module, list[Site]]) -> None:
     """Follows `module` as far as placeholders go, unless its caller has got that far."""
     seen = {layer: list(found) for layer, found in sites.items() if found}
     if all(layer in seen for layer in module.modules() if isinstance(layer, _BatchNorm)):
@@ -155,7 +156,7 @@ def _trace(module: nn.Module, sites: dict[nn.Module, list[Site]]) -> None:
     parameters = inspect.signature(module.forward).parameters.values()
     required = [p for p in parameters if p.default is p.empty and p.kind < p.KEYWORD_ONLY]
     with contextlib.suppress(Exception):  # The model's code may reject a placeholder in any way.
-        module.forward(*(_placeholder() for _ in required))
+        module.forward(*(tracer.placeholder() for _ in required))
     sites.update(seen)
 
 

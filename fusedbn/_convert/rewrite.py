@@ -28,7 +28,7 @@ _RUN = "_fusedbn_run"
 
 
 def rewrite(method: Method, run_type: type, *, joins_caller: bool) -> FunctionType:
-    """`method` with a run of its own or, with `joins_caller`, as `(self, run, ...)` returning a `Deferred`."""
+    """`method` with its own run or, with `joins_caller`, as `(self, run, ...)` that may defer its result."""
     definition = method.definition
     tree = copy.deepcopy(definition.tree)
     arguments = tree.args
@@ -74,9 +74,17 @@ class _Rewriter:
     def __init__(self, method: Method, joins_caller: bool) -> None:
         self.method = method
         self.joins_caller = joins_caller
-        assigned = {analysis.assigned_variable(node) for node in method.nodes}
+        assigned = {analysis.assigned_variable(node) for node in method.nodes if self.may_defer(node)}
         self.holders = {name for name in method.private_variables() if name in assigned}
         self.last_reads: set[str] = set()  # Of the statement at hand.
+
+    def may_defer(self, assignment: ast.AST) -> bool:
+        match getattr(assignment, "value", None):
+            case ast.Name() | ast.BinOp(op=ast.Add()):
+                return True
+            case ast.Call(func=callee) if self.may_be_known(callee):
+                return True
+        return isinstance(assignment, ast.AugAssign)
 
     def block(self, statements: list[ast.stmt], live: set[str]) -> list[ast.stmt]:
         rewritten: list[ast.stmt] = []
@@ -111,6 +119,8 @@ class _Rewriter:
                 self.last_reads = read_once - (live - {variable})
                 operands = self.deferred(_load(variable)), self.deferred(value)
                 return [_assign(variable, _run("add", *operands, ast.Constant(True)))]
+            case ast.Assign(targets=[ast.Name()]):
+                return [ast.Assign(node.targets, self.quiet(node.value))]
         flush = ast.Expr(_run("flush", _quote(node)))
         rewritten = _Opaque(self).visit(node)
         return [flush, *(rewritten if isinstance(rewritten, list) else [rewritten])]
@@ -143,12 +153,9 @@ class _Rewriter:
                 new = _run("add", self.deferred(left), self.deferred(right), ast.Constant(False))
             case ast.Call(func=ast.Attribute(value=value, attr="relu"), args=[], keywords=[]):
                 new = _run("call", _load("_fusedbn_relu"), self.deferred(value))
-            case ast.Call(func=callee, args=[first, *rest]) if self.may_be_known(callee):
-                if any(isinstance(a, ast.Starred) for a in node.args) or not all(
-                    k.arg for k in node.keywords
-                ):
-                    return None
-                new = _run("call", self.quiet(callee), self.deferred(first), *map(self.quiet, rest))
+            case ast.Call(func=callee) if analysis.is_plain_call(node) and self.may_be_known(callee):
+                first, *rest = node.args
+                new = _run("call", self.callee(callee), self.deferred(first), *map(self.quiet, rest))
                 new.keywords = [ast.keyword(k.arg, self.quiet(k.value)) for k in node.keywords]
                 if self.method.constant(callee) is known.BATCH_NORM_FUNCTION:
                     new.func = _run("batch_norm").func
@@ -160,13 +167,26 @@ class _Rewriter:
     def may_be_known(self, callee: ast.expr) -> bool:
         if isinstance(callee, ast.Name) and callee.id in self.method.locals:
             return True
+        if isinstance(callee, ast.Attribute) and analysis.is_super(callee.value):
+            return callee.attr == "forward"
         root = callee
         while isinstance(root, ast.Attribute | ast.Subscript):
             root = root.value
-        if self.method.is_self(root) or analysis.is_super(root):
+        if self.method.is_self(root):
             return True
         function = self.method.constant(callee)
         return any(function is other for other in (known.BATCH_NORM_FUNCTION, *known.ACTIVATION_FUNCTIONS))
+
+    def callee(self, node: ast.expr) -> ast.expr:
+        """`node` as something whose type torch.compile knows, which it does not of every bound method."""
+        match node:
+            case ast.Attribute(value=ast.Call() as call) if analysis.is_super(call):
+                parent = call.args[0] if call.args else _load("__class__")
+                return _run("inherited", parent, _load(str(self.method.self_name)))
+            case ast.Attribute(value=base, attr=name) if not name.startswith("__"):
+                if not self.method.is_self(base) and self.method.constant(node) is None:
+                    return _run("member", self.inert(base), ast.Constant(name))
+        return self.quiet(node)
 
     def quiet(self, node: ast.expr) -> ast.expr:
         """An expression that gives an ordinary value, and flushes only if it has to."""
@@ -178,7 +198,7 @@ class _Rewriter:
                 return node
             case ast.Attribute() if method.constant(node) is not None:
                 return node
-            case ast.Attribute(value=base, attr=name) if method.is_self(base) or analysis.is_super(base):
+            case ast.Attribute(value=base, attr=name) if method.is_self(base):
                 if method.is_stored_attribute(name):
                     return node
             case ast.Attribute(value=base, attr=name):

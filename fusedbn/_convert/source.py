@@ -17,7 +17,7 @@ class Unsupported(Exception):
 
 
 class Definition(NamedTuple):
-    function: FunctionType
+    function: Any  # A FunctionType, which mypy would take for a method here.
     tree: ast.FunctionDef  # Shared with the cache: copy it before changing it.
     class_name: str  # Of the enclosing class, which decides how __private names are spelled.
 
@@ -35,7 +35,7 @@ def find_definition(function: FunctionType) -> Definition:
         raise Unsupported("has source that does not compile") from None
     for statement in module.body:
         for tree, class_name in _functions(statement, ""):
-            first_line = min(node.lineno for node in (tree, *tree.decorator_list))
+            first_line = (tree.decorator_list[0] if tree.decorator_list else tree).lineno
             if (tree.name, first_line) != (code.co_name, code.co_firstlineno):
                 continue
             # A notebook compiles each statement alone, which gives slightly different bytecode.
@@ -47,7 +47,7 @@ def find_definition(function: FunctionType) -> Definition:
 def build_function(
     definition: Definition, arguments: ast.arguments, body: list[ast.stmt], helpers: Mapping[str, Any]
 ) -> FunctionType:
-    """A function with the original's globals, closure, defaults and line numbers, that also sees `helpers`."""
+    """A function with the original's globals, closure, defaults and line numbers, plus `helpers`."""
     original = definition.function
     cells = dict(zip(original.__code__.co_freevars, original.__closure__ or (), strict=True))
     cells.update({name: CellType(value) for name, value in helpers.items()})

@@ -39,7 +39,7 @@ def convert(model: Model, *, sync: bool = False, process_group: Any = None) -> M
                 raise ValueError(f"cannot synchronise {name or 'the model'}: {error}") from None
 
     for module, new_class in plan:
-        module.__class__ = new_class
+        _set_class(module, new_class)
         if sync and isinstance(module, nn.SyncBatchNorm):
             if process_group is not None or not hasattr(module, "process_group"):
                 module.process_group = process_group
@@ -63,7 +63,7 @@ def revert(model: Model) -> Model:
             del module.process_group
         if vars(module).get("cls_to_become") in known.STOCK_LAYERS:
             del module.cls_to_become
-        module.__class__ = stock_class(type(module))
+        _set_class(module, stock_class(type(module)))
     return model
 
 
@@ -97,6 +97,11 @@ def _new_class(module: nn.Module, sync: bool, pinned_by: str | None) -> type:
     if pinned_by:
         return type(module)
     return converted_class(stock_class(type(module)), sync or known.is_synchronised(module))
+
+
+def _set_class(module: nn.Module, kind: type) -> None:
+    if kind is not type(module):  # A scripted module refuses any assignment.
+        module.__class__ = kind
 
 
 def _lazy_target(module: nn.Module) -> Any:

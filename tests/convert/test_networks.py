@@ -16,8 +16,8 @@ from tests.convert.helpers import example, pair, patterns, step
 NETWORKS = {
     ("torchvision", "resnet50"): {"relu": 33, "add + relu": 16, "": 4},
     ("torchvision", "densenet121"): {"relu": 121},
-    ("torchvision", "mobilenet_v3_small"): {},
-    ("torchvision", "efficientnet_b0"): {},
+    ("torchvision", "mobilenet_v3_small"): {"hardswish": 18, "relu": 5, "add": 6, "": 5},
+    ("torchvision", "efficientnet_b0"): {"silu": 33, "": 16},
     ("timm", "efficientnet_b0"): {"silu": 33, "add": 9, "": 7},
     ("timm", "resnet18"): {"relu": 9, "add + relu": 8, "": 3},
 }

@@ -94,6 +94,19 @@ class Method:
             isinstance(attribute, FunctionType) or not hasattr(type(attribute), "__get__")
         )
 
+    def is_attribute_probe(self, call: ast.Call) -> bool:
+        """Whether it is `hasattr(self, "name")` or `getattr(self, "name", None)`, for a stored attribute."""
+        function = self.constant(call.func)
+        match call.args:
+            case [base, ast.Constant(value=str(name))] | [
+                base,
+                ast.Constant(value=str(name)),
+                ast.Constant(),
+            ]:
+                probes = function is hasattr or function is getattr
+                return probes and self.is_self(base) and self.is_stored_attribute(name)
+        return False
+
     def constant(self, node: ast.expr) -> Any:
         """What a global name such as `F.relu` means now, or None."""
         function = self.definition.function

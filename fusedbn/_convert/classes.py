@@ -3,6 +3,7 @@
 The instance itself is not touched, so copies, replicas and slices of it need no special care.
 """
 
+import abc
 import ast
 import functools
 from collections.abc import Iterator
@@ -152,6 +153,8 @@ def _implementations(stock: type, name: str) -> Iterator[FunctionType]:
 def _refusal(stock: type) -> str | None:
     if stock is not nn.Sequential and _is_library_class(stock):
         return f"{stock.__name__} is a special class of {stock.__module__.partition('.')[0]}"
+    if type(stock) not in (type, abc.ABCMeta):
+        return f"{stock.__name__} has a metaclass"
     for base in stock.__mro__:
         if "_fusedbn_stock" in vars(base):
             return f"{stock.__name__} was derived from a converted class"

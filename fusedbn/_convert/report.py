@@ -161,9 +161,8 @@ def _trace(module: nn.Module, tracer: _Tracer, sites: dict[nn.Module, list[Site]
 
 
 def _copy(model: nn.Module, mute_hooks: bool) -> nn.Module:
-    """A copy with buffers of its own, that shares what is large or cannot be copied."""
-    memo: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
-    memo.update({id(buffer): buffer for buffer in model.buffers() if is_lazy(buffer)})
+    """A deep copy that shares what cannot be copied. Parameters are copied too: a forward may update them."""
+    memo: dict[int, Any] = {id(t): t for t in (*model.parameters(), *model.buffers()) if is_lazy(t)}
     for module in model.modules():
         for name, value in vars(module).items():
             if name == "process_group" or (isinstance(value, torch.Tensor) and not value.is_leaf):

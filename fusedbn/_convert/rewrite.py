@@ -205,13 +205,8 @@ class _Rewriter:
                 return ast.copy_location(ast.Attribute(self.inert(base), name, ast.Load()), node)
             case ast.Subscript(value=base, slice=ast.Name() | ast.Constant() as index):
                 return ast.copy_location(ast.Subscript(self.inert(base), self.inert(index), ast.Load()), node)
-            case ast.Call(func=callee, args=[base, ast.Constant(value=str(name))], keywords=[]):
-                if (
-                    method.constant(callee) is hasattr
-                    and method.is_self(base)
-                    and method.is_stored_attribute(name)
-                ):
-                    return node
+            case ast.Call() if method.is_attribute_probe(node):
+                return node
         if fusible := self.fusible(node):
             return _run("finish", fusible)
         flush = _run("flush", _quote(node))

@@ -247,6 +247,15 @@ def branches_on_data_and_mode(self, x):
     return F.silu(y)
 
 
+@case("relu")
+def optional_attributes(self, x):
+    y = self.bn(x)
+    pool = getattr(self, "pool", None)
+    if pool is not None or hasattr(self, "gate"):
+        y = y * 2
+    return self.relu(y)
+
+
 @case("", "relu")
 def context_manager(self, x):
     y = self.bn(x)

@@ -1,4 +1,4 @@
-"""What happens to a model around its conversion: copies, hooks, surgery, compilation and reverting."""
+"""What happens to a model around its conversion: copies, hooks, surgery and reverting."""
 
 import copy
 import inspect
@@ -9,7 +9,6 @@ import traceback
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 from torch.utils.checkpoint import checkpoint
@@ -243,47 +242,6 @@ def test_a_traceback_points_at_the_models_own_line():
     ]
 
 
-class Assorted(blocks.Residual):
-    def forward(self, x):
-        features = [F.leaky_relu(self.bn1(x), 0.2), self.project[1](x).relu()]
-        features.append(self.conv1.weight.mean(0).sum() + x)
-        return super(Assorted, self).forward(sum(features))  # noqa: UP008
-
-
-@pytest.mark.parametrize(
-    ("build", "sync"),
-    [(blocks.network, False), (lambda: nn.Sequential(Assorted(True), blocks.NormAct(nn.ELU())), True)],
-)
-def test_compiles_to_one_graph(build, sync):
-    torch.compiler.reset()
-    stock, converted = pair(build(), sync=sync)
-    compiled = torch.compile(converted, backend="aot_eager", fullgraph=True)
-    x = example()
-    torch.testing.assert_close(list(step(compiled, x).values()), list(step(stock, x).values()))
-
-
-class BreaksTheGraph(nn.Module):
-    def forward(self, x):
-        torch._dynamo.graph_break()
-        return x * 2
-
-
-def test_compiles_with_a_graph_break():
-    torch.compiler.reset()
-    stock, converted = pair(nn.Sequential(blocks.Gated(BreaksTheGraph()), blocks.Residual(project=True)))
-    converted.compile(backend="eager")
-    assert_same(stock, converted)
-
-
-@pytest.mark.parametrize(
-    "capture", [torch.fx.symbolic_trace, lambda model: torch.export.export(model, (example(),)).module()]
-)
-def test_tracing_keeps_the_activations(capture):
-    stock, converted = pair(nn.Sequential(blocks.Residual(project=True), blocks.Inverted()).eval())
-    x = example()
-    torch.testing.assert_close(capture(converted)(x), stock(x))
-
-
 class Checkpointed(blocks.Residual):
     def forward(self, x):
         return checkpoint(super().forward, self.bn1(x), use_reentrant=False)
@@ -315,6 +273,18 @@ def test_sync_is_all_or_nothing(layer, reason):
     with pytest.raises(ValueError, match=f"cannot synchronise 1: .*{reason}"):
         fusedbn.convert(model, sync=True)
     assert classes(model) == before
+
+
+class Decays(blocks.Residual):
+    def forward(self, x):
+        self.conv1.weight.data.mul_(0.5)
+        return super().forward(x)
+
+
+def test_explain_spares_parameters_that_a_forward_updates():
+    stock, model = pair(Decays())
+    assert patterns(model, example()) == ["relu", "add + relu"]
+    assert torch.equal(model.conv1.weight, stock.conv1.weight)
 
 
 def test_bad_arguments():

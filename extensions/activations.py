@@ -1,0 +1,80 @@
+"""The activations that can be fused, as the kernels number them."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+ActivationLike = str | nn.Module | None
+# The number in csrc/math/activations.h, and the slope or alpha.
+Activation = tuple[int, float]
+
+NO_ACTIVATION: Activation = (0, 0.0)
+RELU: Activation = (1, 0.0)
+_GELU_TANH: Activation = (9, 0.0)
+_BY_NAME: dict[str, Activation] = {
+    "relu": RELU,
+    "silu": (2, 0.0),
+    "relu6": (3, 0.0),
+    "leaky_relu": (4, 0.01),
+    "hardswish": (5, 0.0),
+    "gelu": (6, 0.0),
+    "elu": (7, 1.0),
+    "mish": (8, 0.0),
+}
+# Exact types: a subclass may compute anything.
+_NAME_OF_TYPE: dict[type, str] = {
+    nn.ReLU: "relu",
+    nn.SiLU: "silu",
+    nn.ReLU6: "relu6",
+    nn.LeakyReLU: "leaky_relu",
+    nn.Hardswish: "hardswish",
+    nn.GELU: "gelu",
+    nn.ELU: "elu",
+    nn.Mish: "mish",
+}
+_ATEN_FORMS: tuple[Callable[[Tensor, float], Tensor], ...] = (
+    lambda z, _: z,
+    lambda z, _: F.relu(z),
+    lambda z, _: F.silu(z),
+    lambda z, _: F.relu6(z),
+    lambda z, slope: F.leaky_relu(z, slope),
+    lambda z, _: F.hardswish(z),
+    lambda z, _: F.gelu(z),
+    lambda z, alpha: F.elu(z, alpha),
+    lambda z, _: F.mish(z),
+    lambda z, _: F.gelu(z, approximate="tanh"),
+)
+
+
+def parse_activation(activation: ActivationLike) -> Activation:
+    if activation is None:
+        return NO_ACTIVATION
+    if isinstance(activation, str):
+        if activation not in _BY_NAME:
+            raise ValueError(f"unknown activation {activation!r}; choose from {', '.join(_BY_NAME)}")
+        return _BY_NAME[activation]
+    name = _NAME_OF_TYPE.get(type(activation))
+    if name is None:
+        raise TypeError(
+            f"activation must be one of {', '.join(_BY_NAME)}, or the matching PyTorch module, "
+            f"but got {type(activation).__name__}"
+        )
+    if name == "relu":
+        return RELU
+    if isinstance(activation, nn.LeakyReLU):
+        return _BY_NAME[name][0], float(activation.negative_slope)
+    if isinstance(activation, nn.ELU):
+        return _BY_NAME[name][0], float(activation.alpha)
+    if isinstance(activation, nn.GELU) and activation.approximate == "tanh":
+        return _GELU_TANH
+    if isinstance(activation, nn.ReLU6) and (activation.min_val != 0 or activation.max_val != 6):
+        raise ValueError("activation is a ReLU6 whose limits are no longer 0 and 6")
+    return _BY_NAME[name]
+
+
+def add_and_activate(z: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
+    """`activation(z + residual)` in ATen operations."""
+    if residual is not None:
+        z = z + residual.to(z.dtype)
+    return _ATEN_FORMS[activation[0]](z, activation[1])

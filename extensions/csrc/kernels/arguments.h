@@ -1,0 +1,64 @@
+// What the operators hand to the kernels. Plain C++.
+#pragma once
+
+#include "math/activations.h"
+#include "math/moments.h"
+#include "plan.h"
+
+namespace fusedbn {
+
+// One value per channel, of the computing type or, if narrow, of the input's 16-bit type. May be absent.
+struct ChannelVector {
+  void* data = nullptr;
+  int64_t stride = 1;
+  bool narrow = false;
+};
+
+// What forward saves for backward, with y = scale * (x - mean) + shift.
+enum StatsRow { kMean, kMeanLow, kInvstd, kR, kD, kScale, kShift, kStatsRows };
+
+enum class Spread { kVariance, kStd, kInvstd };
+
+// What one launch does with each stripe, in this order.
+enum Phases { kReduce = 1, kFinish = 2, kApply = 4 };
+
+struct Forward {
+  const void *x, *residual;
+  void* y;
+  uint8_t* mask;  // a byte per chunk: which lanes a ReLU after a residual let through
+  ChannelVector weight, bias, pre_scale, pre_bias, running_mean, running_spread;
+  Spread spread;
+  bool training;
+  double eps, momentum;
+  RenormLimits limits;  // they apply if the spread is a standard deviation
+  Activation activation;
+  int64_t* counter_to_advance;
+  const int64_t* advanced_counter;  // for a schedule or a cumulative average
+  bool cumulative;
+  void* stats;
+  // A rank's moments are a row of means, low parts and squares, then the count.
+  double* own_moments;           // finishing writes these and nothing else
+  const double* ranks_moments;   // applying pools these
+  int ranks;
+};
+
+struct Backward {
+  const void *dy, *x, *residual;
+  const uint8_t* mask;
+  void *dx, *dresidual;
+  ChannelVector stats[kStatsRows], weight, pre_scale, pre_bias;
+  Spread spread;  // of stats[kInvstd]
+  bool training;
+  double eps;
+  Activation activation;
+  ChannelVector dweight, dbias, dpre_scale, dpre_bias;
+  double* totals;  // the rows of both sums, then the count: from finishing, for a later launch that applies
+};
+
+// False if the device refused a cluster or cooperative launch, as it may when it is shared.
+template <class T, class Direction>
+bool launch_kernels(const Direction& arguments, const Plan& plan, int phases, void* partials, void* stream);
+
+DeviceLimits query_limits(int device);
+
+}  // namespace fusedbn

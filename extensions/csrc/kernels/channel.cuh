@@ -1,0 +1,176 @@
+// The per-channel step between reducing and applying: from two sums to the coefficients of
+//
+//   y  = scale * (x - center) + shift
+//   dx = scale * (g - grad_mean - along_x * (x - center))
+//
+// It runs in float64. Of the threads that compute a channel's coefficients, only its owner writes results.
+#pragma once
+
+#include "kernels/chunk.cuh"
+
+namespace fusedbn {
+
+template <class R>
+struct Coefficients {
+  R center, scale, shift, grad_mean, along_x;
+};
+
+FUSEDBN_INLINE double to_invstd(double value, Spread spread, double eps) {
+  return spread == Spread::kInvstd ? value : spread == Spread::kStd ? 1 / value : inverse_sqrt(value + eps);
+}
+
+template <class T, class Direction>
+struct Channel;
+
+template <class T>
+struct Channel<T, Forward> {
+  using R = Real<T>;
+  R pivot, weight, bias, pre_scale, pre_bias, running_mean, running_spread;
+
+  // Before the team's barrier: Renorm reads the running statistics that the owner writes after it.
+  FUSEDBN_INLINE void load(const Forward& f, const Plan& plan, int channel) {
+    const T first = static_cast<const T*>(f.x)[channel * plan.plane];
+    const ChannelValue<T> w(f.weight, channel, 1), b(f.bias, channel, 0), s(f.pre_scale, channel, 1),
+        p(f.pre_bias, channel, 0), m(f.running_mean, channel, 0), v(f.running_spread, channel, 1);
+    *this = {to_real(first),    w.get(f.weight),       b.get(f.bias),          s.get(f.pre_scale),
+             p.get(f.pre_bias), m.get(f.running_mean), v.get(f.running_spread)};
+  }
+
+  FUSEDBN_INLINE Coefficients<R> for_reducing() const { return {pivot}; }
+
+  FUSEDBN_INLINE Coefficients<R> finish(const Forward& f, const Plan& plan, int channel, bool owner,
+                                        Sums<Wide<T>> sums) const {
+    const Moments moments = moments_about(pivot, sums, plan.count);
+    if (!f.own_moments) return from_batch(f, plan, channel, owner, moments);
+    if (owner) {
+      const int64_t row = plan.channels;
+      f.own_moments[channel] = moments.mean;
+      f.own_moments[row + channel] = moments.mean_low;
+      f.own_moments[2 * row + channel] = moments.squares;
+      if (channel == 0) f.own_moments[3 * row] = moments.count;
+    }
+    return {};
+  }
+
+  // For a launch that only applies.
+  FUSEDBN_INLINE Coefficients<R> given(const Forward& f, const Plan& plan, int channel, bool owner) const {
+    const int64_t row = plan.channels;
+    if (!f.training) return from_running(f, plan, channel, owner);
+    if (!f.ranks_moments) {
+      const R* stats = static_cast<const R*>(f.stats) + channel;
+      return {stats[kMean * row], stats[kScale * row], stats[kShift * row]};
+    }
+    Moments pooled = {};
+    for (int rank = 0; rank < f.ranks; ++rank) {
+      const double* of = f.ranks_moments + rank * (3 * row + 1);
+      pooled = pool(pooled, {of[3 * row], of[channel], of[row + channel], of[2 * row + channel]});
+    }
+    return from_batch(f, plan, channel, owner, pooled);
+  }
+
+  FUSEDBN_INLINE Coefficients<R> from_batch(const Forward& f, const Plan& plan, int channel, bool owner,
+                                            const Moments& moments) const {
+    const double s = pre_scale, squares = s * s * moments.squares;
+    const double mean = s * (moments.mean + pre_bias), padded_variance = squares / moments.count + f.eps;
+    const double invstd = inverse_sqrt(padded_variance), std = padded_variance * invstd;
+    const double batches = f.advanced_counter ? double(*f.advanced_counter) : 0;
+    const bool renorm = f.spread == Spread::kStd;
+    Corrections by;
+    if (renorm) by = renorm_corrections(f.limits, batches - 1, mean, std, running_mean, running_spread);
+    const R center = R(moments.mean);
+    const double center_low = (moments.mean - center) + moments.mean_low;
+    const double scale = weight * by.r * s * invstd;
+    const Coefficients<R> result = {center, R(scale), R(bias + weight * by.d - scale * center_low)};
+    if (owner) {
+      save(f, plan, channel, result, center_low, invstd, by);
+      const double factor = f.cumulative ? 1 / batches : f.momentum;
+      const double spread = renorm ? std : squares / (moments.count - 1);
+      store_channel<T>(f.running_mean, channel, (1 - factor) * running_mean + factor * mean);
+      store_channel<T>(f.running_spread, channel, (1 - factor) * running_spread + factor * spread);
+      if (channel == 0 && f.counter_to_advance) increment(f.counter_to_advance);
+    }
+    return result;
+  }
+
+  FUSEDBN_INLINE Coefficients<R> from_running(const Forward& f, const Plan& plan, int channel,
+                                              bool owner) const {
+    const double invstd = to_invstd(running_spread, f.spread, f.eps);
+    // The running mean is not in the units of a pre-scaled input. There, d holds the whole offset.
+    const bool rescaled = f.pre_scale.data || f.pre_bias.data;
+    const Corrections by = {1, rescaled ? (double(pre_scale) * pre_bias - running_mean) * invstd : 0};
+    const Coefficients<R> result = {rescaled ? 0 : running_mean, R(weight * invstd * pre_scale),
+                                    R(bias + weight * by.d)};
+    if (owner) save(f, plan, channel, result, 0, invstd, by);
+    return result;
+  }
+
+  static FUSEDBN_INLINE void save(const Forward& f, const Plan& plan, int channel, const Coefficients<R>& of,
+                                  double center_low, double invstd, Corrections by) {
+    if (!f.stats) return;
+    const R rows[kStatsRows] = {of.center, R(center_low), R(invstd), R(by.r), R(by.d), of.scale, of.shift};
+    FUSEDBN_UNROLL
+    for (int row = 0; row < kStatsRows; ++row) {
+      static_cast<R*>(f.stats)[row * int64_t(plan.channels) + channel] = rows[row];
+    }
+  }
+};
+
+template <class T>
+struct Channel<T, Backward> {
+  using R = Real<T>;
+  R stats[kStatsRows], weight, pre_scale;
+
+  FUSEDBN_INLINE void load(const Backward& b, const Plan&, int channel) {
+    ChannelValue<T> rows[kStatsRows];
+    FUSEDBN_UNROLL
+    for (int row = 0; row < kStatsRows; ++row) rows[row] = {b.stats[row], channel, R(row == kInvstd || row == kR)};
+    const ChannelValue<T> w(b.weight, channel, 1), s(b.pre_scale, channel, 1);
+    FUSEDBN_UNROLL
+    for (int row = 0; row < kStatsRows; ++row) stats[row] = rows[row].get(b.stats[row]);
+    weight = w.get(b.weight);
+    pre_scale = s.get(b.pre_scale);
+  }
+
+  // Forward's own coefficients, so that the activation's gate falls exactly as it did there.
+  FUSEDBN_INLINE Coefficients<R> for_reducing() const { return {stats[kMean], stats[kScale], stats[kShift]}; }
+
+  FUSEDBN_INLINE Coefficients<R> finish(const Backward& b, const Plan& plan, int channel, bool owner,
+                                        Sums<Wide<T>> sums) const {
+    const double sum = double(sums.first);
+    const bool has_low = stats[kMeanLow] != 0;  // without one, an infinite sum must not turn the dot into NaN
+    const double dot = double(has_low ? sums.second - sums.first * Wide<T>(stats[kMeanLow]) : sums.second);
+    if (owner) {
+      const double invstd = to_invstd(stats[kInvstd], b.spread, b.eps), r = stats[kR];
+      const double through_d = stats[kD] != 0 ? stats[kD] * sum : 0;
+      store_channel<T>(b.dweight, channel, r * pre_scale * invstd * dot + through_d);
+      store_channel<T>(b.dbias, channel, sum);
+      if (b.dpre_scale.data || b.dpre_bias.data) {
+        const double pre_bias = ChannelValue<T>(b.pre_bias, channel, 0).get(b.pre_bias);
+        const double effect = b.training ? r * dot * b.eps * invstd * invstd : dot + pre_bias * sum;
+        store_channel<T>(b.dpre_scale, channel, weight * invstd * effect);
+        store_channel<T>(b.dpre_bias, channel, b.training ? 0 : weight * invstd * pre_scale * sum);
+      }
+      if (b.totals) {
+        b.totals[channel] = sum;
+        b.totals[int64_t(plan.channels) + channel] = dot;
+        if (channel == 0) b.totals[2 * int64_t(plan.channels)] = plan.count;
+      }
+    }
+    return from_totals(b, sum, dot, plan.count);
+  }
+
+  FUSEDBN_INLINE Coefficients<R> given(const Backward& b, const Plan& plan, int channel, bool) const {
+    if (!b.training) return from_totals(b, 0, 0, 1);
+    const int64_t row = plan.channels;
+    return from_totals(b, b.totals[channel], b.totals[row + channel], b.totals[2 * row]);
+  }
+
+  FUSEDBN_INLINE Coefficients<R> from_totals(const Backward& b, double sum, double dot, double count) const {
+    const double k = pre_scale * to_invstd(stats[kInvstd], b.spread, b.eps), share = 1 / count;
+    const double along_x = k * k * dot * share;
+    const R scale = b.stats[kScale].data ? stats[kScale] : R(weight * k);
+    return {stats[kMean], scale, stats[kShift], R(sum * share - along_x * stats[kMeanLow]), R(along_x)};
+  }
+};
+
+}  // namespace fusedbn

@@ -1,0 +1,129 @@
+// Moving elements between memory and registers: 16-byte chunks, and per-channel values.
+#pragma once
+
+#include <string.h>
+
+#include "kernels/arguments.h"
+#include "kernels/primitives.cuh"
+
+namespace fusedbn {
+
+template <class T>
+constexpr int kLanes = kChunkBytes / sizeof(T);
+
+struct alignas(kChunkBytes) Chunk {
+  uint32_t words[4];
+};
+
+// An aligned chunk, of which the lanes [first, end) are this thread's.
+struct Item {
+  int64_t offset;  // in elements
+  int first, end;
+  int64_t mask_index;
+
+  FUSEDBN_INLINE bool covers(int lane) const { return lane >= first && lane < end; }
+  template <class T>
+  FUSEDBN_INLINE bool whole() const {
+    return end - first == kLanes<T>;
+  }
+};
+
+template <class To, class From>
+FUSEDBN_INLINE To same_bits(const From& from) {
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+FUSEDBN_INLINE float to_real(Half value) { return half_to_float(value.bits); }
+FUSEDBN_INLINE float to_real(BFloat16 value) { return same_bits<float>(uint32_t(value.bits) << 16); }
+FUSEDBN_INLINE float to_real(float value) { return value; }
+FUSEDBN_INLINE double to_real(double value) { return value; }
+
+template <class T>
+FUSEDBN_INLINE T element_of(const Chunk& chunk, int lane) {
+  if constexpr (sizeof(T) == 2) {
+    return T{uint16_t(chunk.words[lane / 2] >> (lane % 2 * 16))};
+  } else if constexpr (sizeof(T) == 4) {
+    return same_bits<float>(chunk.words[lane]);
+  } else {
+    return same_bits<double>(uint64_t(chunk.words[2 * lane + 1]) << 32 | chunk.words[2 * lane]);
+  }
+}
+
+template <class T>
+struct Values {
+  Real<T> lanes[kLanes<T>];
+
+  Values() = default;
+  FUSEDBN_INLINE explicit Values(const Chunk chunk) {
+    FUSEDBN_UNROLL
+    for (int lane = 0; lane < kLanes<T>; ++lane) {
+      const bool upper_bfloat = std::is_same_v<T, BFloat16> && lane % 2 == 1;  // one instruction, not two
+      lanes[lane] = upper_bfloat ? same_bits<float>(chunk.words[lane / 2] & 0xffff0000u)
+                                 : to_real(element_of<T>(chunk, lane));
+    }
+  }
+  FUSEDBN_INLINE Real<T>& operator[](int lane) { return lanes[lane]; }
+
+  FUSEDBN_INLINE Chunk rounded() const {
+    if constexpr (sizeof(T) == 2) {
+      Chunk chunk;
+      FUSEDBN_UNROLL
+      for (int i = 0; i < 4; ++i) chunk.words[i] = round_pair(T{}, lanes[2 * i], lanes[2 * i + 1]);
+      return chunk;
+    } else {
+      return same_bits<Chunk>(lanes);
+    }
+  }
+};
+
+// Lanes before the item's are inside the tensor, and are read. Lanes after it may not be.
+template <class T>
+FUSEDBN_INLINE void start_load(Chunk* slot, const void* tensor, const Item& item, uint64_t policy) {
+  const T* from = static_cast<const T*>(tensor) + (item.end > 0 ? item.offset : 0);
+  start_copy<kChunkBytes>(slot, from, item.end * int(sizeof(T)), policy);
+}
+
+template <class T>
+FUSEDBN_INLINE void store(void* tensor, const Item& item, const Chunk& chunk, uint64_t policy) {
+  T* to = static_cast<T*>(tensor) + item.offset;
+  if (item.whole<T>()) return store_words(to, chunk.words, policy);
+  FUSEDBN_UNROLL
+  for (int lane = 0; lane < kLanes<T>; ++lane) {
+    if (item.covers(lane)) to[lane] = element_of<T>(chunk, lane);
+  }
+}
+
+// A per-channel value on its way from memory. Nothing waits for it until get(), so several loads overlap.
+template <class T>
+struct ChannelValue {
+  Real<T> wide;
+  uint16_t narrow = 0;
+
+  ChannelValue() = default;
+  FUSEDBN_INLINE ChannelValue(const ChannelVector& vector, int channel, Real<T> if_absent) : wide(if_absent) {
+    const int64_t index = channel * vector.stride;
+    if (sizeof(T) == 2 && vector.narrow) narrow = static_cast<const uint16_t*>(vector.data)[index];
+    if (vector.data && !vector.narrow) wide = static_cast<const Real<T>*>(vector.data)[index];
+  }
+  FUSEDBN_INLINE Real<T> get(const ChannelVector& vector) const {
+    if constexpr (sizeof(T) == 2) return vector.narrow ? to_real(T{narrow}) : wide;
+    return wide;
+  }
+};
+
+template <class T>
+FUSEDBN_INLINE void store_channel(const ChannelVector& vector, int channel, double value) {
+  if (!vector.data) return;
+  const int64_t index = channel * vector.stride;
+  if constexpr (sizeof(T) == 2) {
+    if (vector.narrow) {
+      static_cast<uint16_t*>(vector.data)[index] = uint16_t(round_pair(T{}, float(value), 0));
+      return;
+    }
+  }
+  static_cast<Real<T>*>(vector.data)[index] = Real<T>(value);
+}
+
+}  // namespace fusedbn

@@ -1,0 +1,191 @@
+// What each direction does with one chunk: what it loads, what it adds to the sums, and what it writes.
+#pragma once
+
+#include "kernels/channel.cuh"
+
+namespace fusedbn {
+
+// A thread's place for one step in the ring: a chunk of each tensor.
+struct Slot {
+  Chunk* x;
+  Chunk* dy;
+};
+
+template <class T, class Walker, int Kind, class Direction>
+struct Pass;
+
+template <class T, class Walker, int Kind>
+struct Pass<T, Walker, Kind, Forward> {
+  static constexpr int kTensors = 1, kChannels = Walker::kChannels;
+  static constexpr Phases kSidePhase = kApply;
+  using Lanes = Coefficients<Real<T>>[kChannels];
+
+  const Forward& f;
+  MomentSums<T> sums[kChannels];
+  int seen = 0, last_end = kLanes<T>;  // how many values the first lane has summed; where the last chunk ended
+
+  FUSEDBN_INLINE explicit Pass(const Forward& arguments) : f(arguments) {}
+
+  FUSEDBN_INLINE bool has_side() const { return f.residual; }
+  FUSEDBN_INLINE int side_bytes() const { return kChunkBytes; }
+  FUSEDBN_INLINE void load_side(void* side, const Item& item, uint64_t policy) const {
+    start_load<T>(static_cast<Chunk*>(side), f.residual, item, policy);
+  }
+  FUSEDBN_INLINE void load(Slot slot, const Item& item, Phases, uint64_t policy) const {
+    start_load<T>(slot.x, f.x, item, policy);
+  }
+
+  FUSEDBN_INLINE void reduce(const Lanes& lanes, Slot slot, const void*, const Item& item, int step, bool,
+                             uint64_t) {
+    Values<T> x(*slot.x);
+    if (seen == 0) {
+      FUSEDBN_UNROLL
+      for (int lane = 0; lane < kLanes<T>; ++lane) {
+        if (item.covers(lane)) sums[lane % kChannels].start_at(x[lane]);
+      }
+    }
+    FUSEDBN_UNROLL
+    for (int channel = 0; channel < kChannels; ++channel) sums[channel].settle(step, seen);
+    if (!item.whole<T>()) {
+      FUSEDBN_UNROLL
+      for (int lane = 0; lane < kLanes<T>; ++lane) {
+        if (!item.covers(lane)) x[lane] = sums[lane % kChannels].neutral(lanes[lane % kChannels].center);
+      }
+    }
+    FUSEDBN_UNROLL
+    for (int lane = 0; lane < kLanes<T>; ++lane) {
+      sums[lane % kChannels].add(x[lane], lanes[lane % kChannels].center);
+    }
+    seen += Walker::kPlanar ? item.end - item.first : 1;
+    if (!Walker::kPlanar) last_end = item.end;
+  }
+
+  FUSEDBN_INLINE Sums<Wide<T>> total(const Lanes& lanes, int channel) const {
+    return sums[channel].total(lanes[channel].center, channel < last_end ? seen : seen - 1);
+  }
+
+  FUSEDBN_INLINE void apply(const Lanes& lanes, Slot slot, const void* side, const Item& item, bool,
+                            uint64_t policy) const {
+    Values<T> z(*slot.x);
+    FUSEDBN_UNROLL
+    for (int lane = 0; lane < kLanes<T>; ++lane) {
+      const auto& c = lanes[lane % kChannels];
+      z[lane] = fma(c.scale, z[lane] - c.center, c.shift);
+    }
+    if (f.residual) {
+      Values<T> residual(*static_cast<const Chunk*>(side));
+      uint32_t open = 0;
+      FUSEDBN_UNROLL
+      for (int lane = 0; lane < kLanes<T>; ++lane) {
+        z[lane] += residual[lane];
+        if (Kind == kRelu && !(z[lane] <= 0)) open |= 1u << lane;
+      }
+      if (Kind == kRelu && f.mask) f.mask[item.mask_index] = uint8_t(open);
+    }
+    FUSEDBN_UNROLL
+    for (int lane = 0; lane < kLanes<T>; ++lane) z[lane] = activate<T, Kind>(z[lane], f.activation);
+    store<T>(f.y, item, z.rounded(), policy);
+  }
+};
+
+// With a residual, reducing writes the gated gradient, which is the residual's, and applying reads that.
+template <class T, class Walker, int Kind>
+struct Pass<T, Walker, Kind, Backward> {
+  static constexpr int kTensors = 2, kChannels = Walker::kChannels;
+  static constexpr Phases kSidePhase = kReduce;
+  using Lanes = Coefficients<Real<T>>[kChannels];
+
+  const Backward& b;
+  GradientSums<T> sums[kChannels];
+
+  FUSEDBN_INLINE explicit Pass(const Backward& arguments) : b(arguments) {}
+
+  FUSEDBN_INLINE bool has_side() const { return Kind != kIdentity && b.dresidual; }
+  FUSEDBN_INLINE int side_bytes() const { return Kind == kRelu ? 4 : kChunkBytes; }
+  FUSEDBN_INLINE void load_side(void* side, const Item& item, uint64_t policy) const {
+    if constexpr (Kind == kRelu) {
+      const int byte = int(item.mask_index) & 3;  // four bytes are the smallest asynchronous copy
+      start_copy<4>(side, b.mask + (item.mask_index - byte), byte + 1, policy);
+    } else {
+      start_load<T>(static_cast<Chunk*>(side), b.residual, item, policy);
+    }
+  }
+  FUSEDBN_INLINE void load(Slot slot, const Item& item, Phases phase, uint64_t policy) const {
+    start_load<T>(slot.x, b.x, item, policy);
+    const bool gated = phase == kApply && has_side();
+    if (Walker::kPlanar && gated && item.first > 0) {
+      // The lanes before belong to another block, which may not have written them yet.
+      for (int lane = item.first; lane < item.end; ++lane) {
+        memcpy(reinterpret_cast<T*>(slot.dy) + lane, static_cast<const T*>(b.dresidual) + item.offset + lane,
+               sizeof(T));
+      }
+    } else {
+      start_load<T>(slot.dy, gated ? b.dresidual : b.dy, item, policy);
+    }
+  }
+
+  FUSEDBN_INLINE void gate_by_input(const Lanes& lanes, Values<T>& g, Values<T>& x, const void* residual) const {
+    Values<T> z;
+    FUSEDBN_UNROLL
+    for (int lane = 0; lane < kLanes<T>; ++lane) {
+      const auto& c = lanes[lane % kChannels];
+      z[lane] = fma(c.scale, x[lane] - c.center, c.shift);
+    }
+    if (Kind != kRelu && residual) {
+      Values<T> added(*static_cast<const Chunk*>(residual));
+      FUSEDBN_UNROLL
+      for (int lane = 0; lane < kLanes<T>; ++lane) z[lane] += added[lane];
+    }
+    FUSEDBN_UNROLL
+    for (int lane = 0; lane < kLanes<T>; ++lane) g[lane] = gate<T, Kind>(g[lane], z[lane], b.activation);
+  }
+
+  FUSEDBN_INLINE void reduce(const Lanes& lanes, Slot slot, const void* side, const Item& item, int step,
+                             bool stays, uint64_t policy) {
+    Values<T> x(*slot.x), g(*slot.dy);
+    if (Kind == kRelu && has_side()) {
+      const uint32_t open = static_cast<const uint8_t*>(side)[int(item.mask_index) & 3];
+      FUSEDBN_UNROLL
+      for (int lane = 0; lane < kLanes<T>; ++lane) g[lane] = open & (1u << lane) ? g[lane] : 0;
+    } else if (Kind != kIdentity) {
+      gate_by_input(lanes, g, x, has_side() ? side : nullptr);
+    }
+    if (Kind != kIdentity && (stays || has_side())) {
+      const Chunk gated = g.rounded();
+      if (stays) *slot.dy = gated;
+      if (has_side()) store<T>(b.dresidual, item, gated, policy);
+    }
+    if (!item.whole<T>()) {
+      FUSEDBN_UNROLL
+      for (int lane = 0; lane < kLanes<T>; ++lane) {
+        if (!item.covers(lane)) g[lane] = 0, x[lane] = lanes[lane % kChannels].center;
+      }
+    }
+    FUSEDBN_UNROLL
+    for (int lane = 0; lane < kLanes<T>; ++lane) {
+      sums[lane % kChannels].add(g[lane], x[lane], lanes[lane % kChannels].center);
+    }
+    FUSEDBN_UNROLL
+    for (int channel = 0; channel < kChannels; ++channel) sums[channel].settle(step, 0);
+  }
+
+  FUSEDBN_INLINE Sums<Wide<T>> total(const Lanes&, int channel) const { return sums[channel].total(0, 0); }
+
+  FUSEDBN_INLINE void apply(const Lanes& lanes, Slot slot, const void*, const Item& item, bool stayed,
+                            uint64_t policy) const {
+    Values<T> x(*slot.x), g(*slot.dy);
+    if (Kind != kIdentity && !stayed && !has_side()) gate_by_input(lanes, g, x, nullptr);
+    if (b.training) {
+      FUSEDBN_UNROLL
+      for (int lane = 0; lane < kLanes<T>; ++lane) {
+        const auto& c = lanes[lane % kChannels];
+        g[lane] = fma(c.along_x, c.center - x[lane], g[lane] - c.grad_mean);
+      }
+    }
+    FUSEDBN_UNROLL
+    for (int lane = 0; lane < kLanes<T>; ++lane) g[lane] *= lanes[lane % kChannels].scale;
+    store<T>(b.dx, item, g.rounded(), policy);
+  }
+};
+
+}  // namespace fusedbn

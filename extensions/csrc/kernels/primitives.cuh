@@ -1,0 +1,184 @@
+// Everything that the kernels need of the hardware. The tests replace this header to run them on a CPU.
+#pragma once
+
+#ifdef FUSEDBN_EMULATOR
+#include "emulated_primitives.h"
+#else
+
+#include <cooperative_groups.h>
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <stdexcept>
+#include <string>
+
+#include "math/common.h"
+#include "plan.h"
+
+namespace fusedbn {
+
+FUSEDBN_INLINE int thread_index() { return threadIdx.x; }
+FUSEDBN_INLINE int block_index() { return blockIdx.x; }
+
+FUSEDBN_INLINE char* shared_memory() {
+  extern __shared__ __align__(16) char dynamic_shared[];
+  return dynamic_shared;
+}
+
+FUSEDBN_INLINE void block_barrier() { __syncthreads(); }
+FUSEDBN_INLINE void grid_barrier() { cooperative_groups::this_grid().sync(); }
+FUSEDBN_INLINE void cluster_barrier() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.release;\nbarrier.cluster.wait.acquire;" ::: "memory");
+#endif
+}
+
+// A kernel launched early must call this before it touches global memory.
+FUSEDBN_INLINE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+FUSEDBN_INLINE double shuffle_xor(double value, int lanes) { return __shfl_xor_sync(0xffffffff, value, lanes); }
+FUSEDBN_INLINE void increment(int64_t* counter) { atomicAdd(reinterpret_cast<unsigned long long*>(counter), 1); }
+FUSEDBN_INLINE uint32_t multiply_high(uint32_t a, uint32_t b) { return __umulhi(a, b); }
+FUSEDBN_INLINE double inverse_sqrt(double value) { return rsqrt(value); }
+
+FUSEDBN_INLINE uint64_t cache_policy(bool evict_first) {
+  uint64_t first = 0, normal = 0;
+#if __CUDA_ARCH__ >= 800
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+#endif
+  return evict_first ? first : normal;
+}
+
+// Starts a copy to shared memory of `bytes` bytes, filled up to `Size` with zeros.
+template <int Size>
+FUSEDBN_INLINE void start_copy(void* to, const void* from, int bytes, uint64_t policy) {
+#if __CUDA_ARCH__ >= 800
+  const auto address = uint32_t(__cvta_generic_to_shared(to));
+  if constexpr (Size == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(address), "l"(from),
+                 "r"(bytes), "l"(policy)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(bytes) : "memory");
+  }
+#else
+  if (Size == 16 && bytes == 16) {
+    *static_cast<uint4*>(to) = *static_cast<const uint4*>(from);
+  } else {
+    for (int i = 0; i < Size; ++i) static_cast<char*>(to)[i] = i < bytes ? static_cast<const char*>(from)[i] : 0;
+  }
+#endif
+}
+
+FUSEDBN_INLINE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Returns when at most `Pending` of this thread's committed groups are still in flight.
+template <int Pending>
+FUSEDBN_INLINE void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+#endif
+}
+
+FUSEDBN_INLINE void store_words(void* to, const uint32_t (&words)[4], uint64_t policy) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(policy)
+               : "memory");
+#else
+  *static_cast<uint4*>(to) = make_uint4(words[0], words[1], words[2], words[3]);
+#endif
+}
+
+FUSEDBN_INLINE float half_to_float(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
+
+FUSEDBN_INLINE uint32_t round_pair(Half, float low, float high) {
+  const __half2 pair = __floats2half2_rn(low, high);
+  return *reinterpret_cast<const uint32_t*>(&pair);
+}
+
+FUSEDBN_INLINE uint32_t round_pair(BFloat16, float low, float high) {
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+  return *reinterpret_cast<const uint32_t*>(&pair);
+}
+
+inline void check_cuda(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
+}
+
+inline int device_attribute(cudaDeviceAttr attribute, int device) {
+  int value = 0;
+  check_cuda(cudaDeviceGetAttribute(&value, attribute, device));
+  return value;
+}
+
+inline DeviceLimits read_device_limits(int device) {
+  return {device_attribute(cudaDevAttrMultiProcessorCount, device),
+          device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+          device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device),
+          device_attribute(cudaDevAttrMaxThreadsPerMultiProcessor, device),
+          device_attribute(cudaDevAttrClusterLaunch, device) ? 16 : 1,
+          device_attribute(cudaDevAttrCooperativeLaunch, device) != 0,
+          device_attribute(cudaDevAttrL2CacheSize, device)};
+}
+
+// Lifts the kernel's limits once on each device. Returns whether that device can launch early.
+template <auto Kernel>
+bool prepare_kernel() {
+  static std::atomic<int> majors[256];
+  int device = 0;
+  check_cuda(cudaGetDevice(&device));
+  if (majors[device] == 0) {
+    const int major = device_attribute(cudaDevAttrComputeCapabilityMajor, device);
+    check_cuda(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)));
+    if (major >= 9) check_cuda(cudaFuncSetAttribute(Kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+    majors[device] = major;
+  }
+  return majors[device] >= 9;
+}
+
+// False if the device cannot hold the cluster or the cooperative grid.
+template <auto Kernel, class... Arguments>
+bool launch(const LaunchShape& shape, void* stream, const Arguments&... arguments) {
+  const bool early = prepare_kernel<Kernel>() && shape.early && !shape.cooperative;
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (shape.cooperative) {
+    attributes[count].id = cudaLaunchAttributeCooperative;
+    attributes[count++].val.cooperative = 1;
+  } else if (shape.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {unsigned(shape.cluster), 1, 1};
+  }
+  if (early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  const cudaLaunchConfig_t config = {dim3(shape.blocks),   dim3(shape.threads), size_t(shape.shared_bytes),
+                                     cudaStream_t(stream), attributes,          count};
+  const cudaError_t status = cudaLaunchKernelEx(&config, Kernel, arguments...);
+  if (status == cudaErrorCooperativeLaunchTooLarge || status == cudaErrorInvalidClusterSize) {
+    cudaGetLastError();
+    return false;
+  }
+  check_cuda(status);
+  return true;
+}
+
+}  // namespace fusedbn
+
+#endif

@@ -1,0 +1,56 @@
+// A channel's mean and spread, and Batch Renormalization's corrections from them.
+#pragma once
+
+#include "math/sums.h"
+
+namespace fusedbn {
+
+struct Moments {
+  double count;
+  double mean, mean_low;  // the mean is their sum
+  double squares;         // of the deviations from the mean
+};
+
+// From the sums of (x - center) and of its square. The centre is one of the values, so at most a factor of
+// `count` cancels, out of twice the digits that the result needs.
+template <class W>
+FUSEDBN_INLINE Moments moments_about(double center, Sums<W> sums, double count) {
+  const W offset = sums.first / count;
+  const TwoFloat<double> mean = TwoFloat<double>(center) + TwoFloat<double>(offset);
+  const double squares = double(sums.second - sums.first * offset);
+  // An overflow must show as NaN, and not as a plausible output of zeros.
+  return {count, mean.high, mean.low, squares < 0 ? 0 : isfinite(squares) ? squares : double(NAN)};
+}
+
+// Chan's merge: by the difference of the means.
+FUSEDBN_INLINE Moments pool(const Moments& a, const Moments& b) {
+  if (b.count == 0) return a;
+  if (a.count == 0) return b;
+  const double count = a.count + b.count, share = b.count / count;
+  const double gap = (b.mean - a.mean) + (b.mean_low - a.mean_low);
+  const auto mean = TwoFloat<double>(a.mean, a.mean_low) + TwoFloat<double>(gap * share);
+  return {count, mean.high, mean.low, a.squares + b.squares + gap * gap * a.count * share};
+}
+
+struct RenormLimits {
+  double rmax = 1, dmax = 0;
+  bool scheduled = false;
+  double warmup = 0, rmax_step = 0, dmax_step = 0;
+};
+
+struct Corrections {
+  double r = 1, d = 0;
+};
+
+FUSEDBN_INLINE Corrections renorm_corrections(const RenormLimits& limits, double step, double mean, double std,
+                                              double running_mean, double running_std) {
+  double rmax = limits.rmax, dmax = limits.dmax;
+  if (limits.scheduled) {
+    rmax = 1 + (rmax - 1) * clamp((step - limits.warmup) / (limits.rmax_step - limits.warmup), 0.0, 1.0);
+    dmax *= clamp((step - limits.warmup) / (limits.dmax_step - limits.warmup), 0.0, 1.0);
+  }
+  const double inverse = 1 / running_std;
+  return {clamp(std * inverse, 1 / rmax, rmax), clamp((mean - running_mean) * inverse, -dmax, dmax)};
+}
+
+}  // namespace fusedbn

@@ -1,0 +1,178 @@
+#include "ops/core.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <cstdlib>
+#include <mutex>
+#include <string_view>
+#include <unordered_map>
+
+namespace fusedbn {
+namespace {
+
+Inspection* inspection = nullptr;
+
+DeviceLimits limits_of(int device) {
+  static std::mutex mutex;
+  static std::unordered_map<int, DeviceLimits> known;
+  const std::lock_guard lock(mutex);
+  if (!known.contains(device)) {
+    DeviceLimits limits = query_limits(device);
+    const char* cooperative = std::getenv("FUSEDBN_COOPERATIVE");
+    limits.cooperative &= !cooperative || std::string_view(cooperative) != "0";
+    known[device] = limits;
+  }
+  return known[device];
+}
+
+void* current_stream(at::Device device) {
+  return device.is_cpu() ? nullptr : c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
+}
+
+Tensor dense_and_aligned(const Tensor& tensor, at::ScalarType type, at::MemoryFormat format) {
+  const bool aligned = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kChunkBytes == 0;
+  if (aligned && tensor.scalar_type() == type && tensor.is_contiguous(format)) return tensor;
+  return at::empty(tensor.sizes(), tensor.options().dtype(type), format).copy_(tensor);
+}
+
+template <class Direction>
+auto launcher_for(at::ScalarType type) {
+  if (type == at::kHalf) return launch_kernels<Half, Direction>;
+  if (type == at::kBFloat16) return launch_kernels<BFloat16, Direction>;
+  return type == at::kFloat ? launch_kernels<float, Direction> : launch_kernels<double, Direction>;
+}
+
+}  // namespace
+
+void start_inspecting(Inspection* target) { inspection = target; }
+
+Activation make_activation(int64_t kind, double parameter) {
+  TORCH_CHECK_VALUE(kind >= kIdentity && kind <= kGeluTanh, "unknown activation ", kind);
+  return {int(kind), parameter};
+}
+
+Call::Call(const Tensor& input) : guard_(input.device()), format_(input.suggest_memory_format()) {
+  check_input(input);
+  x_ = dense_and_aligned(input, input.scalar_type(), format_);
+}
+
+const void* Call::like_input(const char* name, const OptionalTensor& tensor) {
+  if (!present(tensor)) return nullptr;
+  check_like_input(name, *tensor, x_);
+  return copies_.emplace_back(dense_and_aligned(*tensor, x_.scalar_type(), format_)).const_data_ptr();
+}
+
+ChannelVector Call::per_channel(const char* name, const OptionalTensor& vector) const {
+  if (!present(vector)) return {};
+  check_per_channel(name, *vector, x_);
+  return {vector->data_ptr(), vector->stride(0), vector->element_size() == 2};
+}
+
+Tensor Call::new_like_input() const { return at::empty(x_.sizes(), x_.options(), format_); }
+
+Tensor Call::new_tensor(at::IntArrayRef sizes, at::ScalarType type) const {
+  return at::empty(sizes, x_.options().dtype(type));
+}
+
+Tensor Call::new_per_channel(const OptionalTensor& parameter) const {
+  return new_tensor({x_.size(1)}, present(parameter) ? parameter->scalar_type() : real_type(x_));
+}
+
+Tensor Call::new_stats(bool needed) const { return new_tensor({needed ? kStatsRows : 0, x_.size(1)}, real_type(x_)); }
+
+// A bound with no case for odd planes, so that torch.compile needs no guard to follow it.
+int64_t Call::mask_bytes() const {
+  const bool planar = x_.dim() > 2 && format_ == at::MemoryFormat::Contiguous;
+  return x_.numel() / (kChunkBytes / x_.element_size()) + (planar ? 2 * x_.size(0) * x_.size(1) : 1);
+}
+
+Tensor Call::new_mask(bool needed) const { return new_tensor({needed ? mask_bytes() : 0}, at::kByte); }
+
+void Call::restore(Backward& arguments, const Tensor& stats, const OptionalTensor& gate) {
+  check_buffer("stats", stats, x_, real_type(x_), kStatsRows * x_.size(1));
+  for (int row = 0; row < kStatsRows; ++row) {
+    arguments.stats[row].data = static_cast<char*>(stats.data_ptr()) + row * x_.size(1) * stats.element_size();
+  }
+  arguments.spread = Spread::kInvstd;
+  if (present(gate) && arguments.activation.kind == kRelu) {
+    check_buffer("mask", *gate, x_, at::kByte, mask_bytes());
+    arguments.mask = gate->const_data_ptr<uint8_t>();
+  } else {
+    arguments.residual = like_input("residual", gate);
+  }
+}
+
+void Call::run(const Forward& arguments, int phases) const {
+  launch(arguments, phases, 1, arguments.residual ? kChunkBytes : 0);
+}
+
+void Call::run(Backward arguments, int phases) const {
+  const int side_bytes = arguments.mask ? 4 : arguments.residual ? kChunkBytes : 0;
+  Tensor gated;
+  if (side_bytes > 0 && !arguments.dresidual) arguments.dresidual = (gated = new_like_input()).data_ptr();
+  launch(arguments, phases, 2, side_bytes);
+}
+
+template <class Direction>
+void Call::launch(const Direction& given, int phases, int tensors, int side_bytes) const {
+  const int64_t channels = x_.size(1), count = x_.numel() / channels;
+  const bool planar = format_ == at::MemoryFormat::Contiguous && count > x_.size(0);
+  const int64_t batch = planar ? x_.size(0) : count;
+  const Problem problem = {batch, channels, count / batch, planar, int(x_.element_size()), tensors, side_bytes,
+                           bool(phases & kReduce), bool(phases & kApply)};
+  DeviceLimits limits = inspection && inspection->limits ? *inspection->limits : limits_of(x_.get_device());
+  while (true) {
+    const Plan plan = make_plan(problem, limits, inspection ? inspection->forced : Choice{});
+    Direction arguments = given;
+    Tensor partials, between;
+    if (plan.partial_bytes > 0) partials = new_tensor({plan.partial_bytes}, at::kByte);
+    if (plan.schedule == Schedule::kSplit && problem.reduces && problem.applies) {
+      // The merging launch hands its results to the applying one.
+      if constexpr (std::is_same_v<Direction, Backward>) {
+        arguments.totals = (between = new_tensor({2 * channels + 1}, at::kDouble)).template data_ptr<double>();
+      } else if (!arguments.stats) {
+        arguments.stats = (between = new_stats(true)).data_ptr();
+      }
+    }
+    if (inspection) inspection->last_plan = plan, ++inspection->launches;
+    void* const sums = partials.defined() ? partials.data_ptr() : nullptr;
+    if (launcher_for<Direction>(x_.scalar_type())(arguments, plan, phases, sums, current_stream(x_.device()))) return;
+    // A shared or partitioned GPU has fewer SMs than it reports. The split schedule asks for none.
+    TORCH_CHECK(limits.cooperative || limits.max_cluster > 1, "the GPU refused the launch");
+    limits.cooperative = false;
+    limits.max_cluster = 1;
+  }
+}
+
+void bind_running_stats(Forward& arguments, const Call& call, const Tensor& input, const RunningStats& running) {
+  const bool renorm = arguments.spread == Spread::kStd;
+  const char* spread_name = renorm ? "running_std" : "running_var";
+  TORCH_CHECK(arguments.training || present(running.mean), "running_mean must be defined in evaluation mode");
+  TORCH_CHECK(arguments.training || present(running.spread), spread_name, " must be defined in evaluation mode");
+  TORCH_CHECK_VALUE(present(running.mean) == present(running.spread), "running_mean and ", spread_name,
+                    " must either both be None or neither be None");
+  arguments.running_mean = call.per_channel("running_mean", running.mean);
+  arguments.running_spread = call.per_channel(spread_name, running.spread);
+  arguments.momentum = running.momentum.value_or(0);
+  if (!arguments.training) return;
+  TORCH_CHECK(input.size(1) == 1 || (arguments.running_mean.stride != 0 && arguments.running_spread.stride != 0),
+              "running_mean and ", spread_name, " cannot be updated: their elements share memory");
+  if (!present(running.counter)) {
+    arguments.limits.scheduled = false;
+    return;
+  }
+  const Tensor& counter = *running.counter;
+  const bool read = !running.momentum || arguments.limits.scheduled;
+  const bool reachable = counter.device() == input.device() && counter.scalar_type() == at::kLong && counter.numel() == 1;
+  TORCH_CHECK(reachable || !read, "num_batches_tracked must be one int64 on input's device");
+  if (reachable && !read) {
+    arguments.counter_to_advance = counter.data_ptr<int64_t>();
+    return;
+  }
+  counter.add_(1);  // in a launch of its own, since blocks that never meet all read it
+  if (read) arguments.advanced_counter = counter.const_data_ptr<int64_t>();
+  arguments.cumulative = !running.momentum;
+}
+
+}  // namespace fusedbn

@@ -1,0 +1,126 @@
+// Turns a choice of parameters into a plan that is right for the problem and that the device can run.
+#include "plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <stdexcept>
+
+#include "tuning.h"
+
+namespace fusedbn {
+namespace {
+
+constexpr int kReservedShared = 1024;  // that the driver keeps for each block
+
+int align(int bytes) { return int(ceil_div(bytes, 128) * 128); }
+
+Divider make_divider(uint32_t divisor) {
+  const uint32_t shift = std::bit_width(divisor - 1);
+  return {divisor, uint32_t((((uint64_t(1) << shift) - divisor) << 32) / divisor + 1), shift};
+}
+
+int64_t rows_per_block(const Plan& plan) { return plan.threads / plan.width; }
+
+// Everything in shared memory but the ring, which the offsets are relative to until it is sized.
+void lay_out_shared(Plan& plan, const Problem& problem) {
+  const int lanes = problem.planar ? 1 : lanes_of(problem), columns = lanes * plan.width;
+  const int real_bytes = std::max(problem.element_bytes, 4);
+  const int scratch =
+      std::min(lanes, kLanesPerRound) * plan.width * int(rows_per_block(plan) | 1) * sums_bytes(problem);
+  const int side = plan.depth * plan.threads * problem.side_bytes;
+  plan.scratch_offset = plan.slots * slot_bytes(plan.threads, problem);
+  plan.table_offset = plan.scratch_offset + align(std::max(problem.reduces ? scratch : 0, side));
+  plan.channels_offset = plan.table_offset + align(columns * kTableValues * real_bytes);
+  plan.shared_bytes = plan.channels_offset + align(columns * kChannelValues * real_bytes);
+}
+
+int blocks_per_sm(const Plan& plan, const Problem& problem, const DeviceLimits& limits) {
+  const int threads = std::min(limits.threads_per_sm, resident_threads(problem.planar, problem.element_bytes));
+  return std::min({threads / plan.threads, limits.shared_per_sm / (plan.shared_bytes + kReservedShared), 16});
+}
+
+// Sets the threads, width and depth, lowered until a block fits with the smallest ring.
+void shape_block(Plan& plan, const Problem& problem, const DeviceLimits& limits, const Choice& choice) {
+  plan.threads = std::clamp(choice.threads / 32 * 32, 32, kMaxThreads);
+  plan.slots = plan.depth = choice.depth > 4 ? 8 : 4;
+  while (true) {
+    const int widest = std::min(plan.columns, plan.threads) / lanes_of(problem);
+    plan.width = problem.planar ? 1 : std::clamp(choice.width, 1, widest);
+    lay_out_shared(plan, problem);
+    if (plan.shared_bytes <= limits.shared_per_block) break;
+    if (plan.depth == 4) plan.threads = std::max(plan.threads / 64 * 32, 32);
+    plan.slots = plan.depth = 4;
+  }
+  const int columns = problem.planar ? 1 : plan.width * lanes_of(problem);
+  plan.stripes = int(ceil_div(plan.columns, columns));
+  plan.group = std::min(32, int(std::bit_floor(unsigned(plan.threads / columns))));
+}
+
+void form_teams(Plan& plan, const Problem& problem, const DeviceLimits& limits, const Choice& choice) {
+  plan.schedule = Schedule(choice.schedule);
+  plan.team = plan.schedule == Schedule::kBlock ? 1 : std::max(choice.team, 1);
+  plan.teams = std::clamp(choice.teams, 1, plan.stripes);
+  if (plan.schedule == Schedule::kCluster) {
+    if (limits.max_cluster > 1) plan.team = std::min(plan.team, limits.max_cluster);
+    if (limits.max_cluster == 1) plan.schedule = Schedule::kGrid;
+  }
+  if (plan.schedule == Schedule::kGrid && limits.cooperative) {
+    const int capacity = limits.sms * blocks_per_sm(plan, problem, limits);
+    plan.team = std::min(plan.team, capacity);
+    plan.teams = std::min(plan.teams, capacity / plan.team);
+  } else if (plan.schedule == Schedule::kGrid) {
+    plan.schedule = Schedule::kSplit;
+  }
+  if (plan.team == 1 && plan.schedule != Schedule::kSplit) plan.schedule = Schedule::kBlock;
+  // The columns of one channel meet only in the merging launch. With nothing to reduce, no block waits.
+  if (plan.columns > plan.channels || !problem.reduces) plan.schedule = Schedule::kSplit;
+  plan.teams = std::min(plan.teams, INT32_MAX / plan.team);
+}
+
+void size_ring(Plan& plan, const Problem& problem, const DeviceLimits& limits, const Choice& choice) {
+  const int64_t steps = ceil_div(plan.items, plan.team * rows_per_block(plan));
+  if (steps > INT32_MAX / 2) throw std::length_error("fusedbn: the input has too many values per channel");
+  if (plan.schedule != Schedule::kSplit && problem.applies) {
+    // The ring takes the room that is left when the blocks that are to share an SM have theirs.
+    const int64_t wanted = ceil_div(int64_t(plan.teams) * plan.team, limits.sms);
+    const int sharing = int(std::min<int64_t>(
+        {wanted, blocks_per_sm(plan, problem, limits), plan.schedule == Schedule::kGrid ? wanted : choice.sharing}));
+    const int room = std::min(limits.shared_per_block, limits.shared_per_sm / std::max(sharing, 1) - kReservedShared);
+    const int most = plan.slots + (room / 128 * 128 - plan.shared_bytes) / slot_bytes(plan.threads, problem);
+    plan.slots = std::max(plan.depth, std::min(choice.slots, most));
+  }
+  plan.slots = int(std::min<int64_t>(plan.slots, steps));
+  lay_out_shared(plan, problem);
+}
+
+}  // namespace
+
+Plan make_plan(const Problem& problem, const DeviceLimits& limits, const Choice& forced) {
+  const Matrix matrix = matrix_of(problem);
+  if (matrix.columns > INT32_MAX / 2 || (problem.planar && matrix.items > INT32_MAX)) {
+    throw std::length_error("fusedbn: the input has too many channels, or 32 GB or more in one");
+  }
+  Plan plan = {};
+  plan.planar = problem.planar;
+  plan.channels = int(problem.channels);
+  plan.columns = int(matrix.columns);
+  plan.plane = problem.plane;
+  plan.elements = problem.batch * problem.channels * problem.plane;
+  plan.items = matrix.items;
+  plan.count = double(problem.batch * problem.plane);
+  plan.chunks_per_plane = make_divider(problem.planar ? uint32_t(matrix.items / problem.batch) : 1);
+
+  Choice choice = choose(problem, limits);
+  for (const auto field : kChoiceFields) {
+    if (forced.*field >= 0) choice.*field = forced.*field;
+  }
+  plan.hints = choice.hints;
+  shape_block(plan, problem, limits, choice);
+  form_teams(plan, problem, limits, choice);
+  size_ring(plan, problem, limits, choice);
+  const bool exchanges = problem.reduces && plan.schedule != Schedule::kBlock;
+  plan.partial_bytes = exchanges ? matrix.columns * plan.team * sums_bytes(problem) : 0;
+  return plan;
+}
+
+}  // namespace fusedbn

@@ -1,0 +1,75 @@
+"""Drop-in BatchNorm layers."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Proxy
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fusedbn._normalize import run_batch_norm
+from fusedbn.extensions.activations import ActivationLike
+from fusedbn.extensions.portable import Running
+
+_TORCH_TAKES_BIAS = "bias" in inspect.signature(_BatchNorm.__init__).parameters
+
+
+def running_state(layer: _BatchNorm) -> tuple[Running, bool]:
+    """The buffers that a call may use, and whether it normalises with the batch's statistics."""
+    if layer.training and not layer.track_running_stats:
+        return Running(None, None, None, 0.0), True
+    mean, variance = layer.running_mean, layer.running_var
+    if layer.training:
+        return Running(mean, variance, layer.num_batches_tracked, layer.momentum), True
+    return Running(mean, variance, None, 0.0), mean is None and variance is None
+
+
+def trace_as_leaf(layer: nn.Module, input: Proxy, residual: Tensor | None, activation: ActivationLike) -> Any:
+    """Makes the layer one node of a torch.fx graph, as PyTorch's own are, so that it follows its mode."""
+    tracer: Any = input.tracer
+    extras = {"residual": residual, "activation": activation}
+    given = {name: value for name, value in extras.items() if value is not None}
+    return tracer.create_proxy("call_module", tracer.path_of_module(layer), (input,), given)
+
+
+class OptionalBias(_BatchNorm):
+    """Gives the keyword `bias` to the versions of PyTorch that lack it."""
+
+    if not _TORCH_TAKES_BIAS:
+
+        def __init__(self, *args: Any, bias: bool = True, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            if not bias:
+                self.register_parameter("bias", None)
+
+        def reset_parameters(self) -> None:
+            self.reset_running_stats()
+            with torch.no_grad():
+                for parameter, value in ((self.weight, 1), (self.bias, 0)):
+                    if parameter is not None:
+                        parameter.fill_(value)
+
+
+class _FusedBatchNorm(OptionalBias):
+    def forward(
+        self, input: Tensor, residual: Tensor | None = None, activation: ActivationLike = None
+    ) -> Tensor:
+        """`activation(norm(input) + residual)`, in one kernel each way."""
+        if isinstance(input, Proxy):
+            return trace_as_leaf(self, input, residual, activation)
+        self._check_input_dim(input)
+        running, training = running_state(self)
+        return run_batch_norm(input, residual, self.weight, self.bias, running, training, self.eps, activation)
+
+
+class BatchNorm1d(_FusedBatchNorm, nn.BatchNorm1d):
+    """PyTorch's BatchNorm1d on fused kernels. Call it as `layer(input, residual=None, activation=None)`."""
+
+
+class BatchNorm2d(_FusedBatchNorm, nn.BatchNorm2d):
+    """PyTorch's BatchNorm2d on fused kernels. Call it as `layer(input, residual=None, activation=None)`."""
+
+
+class BatchNorm3d(_FusedBatchNorm, nn.BatchNorm3d):
+    """PyTorch's BatchNorm3d on fused kernels. Call it as `layer(input, residual=None, activation=None)`."""

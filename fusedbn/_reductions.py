@@ -1,0 +1,118 @@
+"""BatchNorm's backward on its own, and the compensated per-channel sums that it is made of."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fusedbn.extensions.checks import check_input, check_like_input, check_per_channel
+from fusedbn.extensions.loader import OPS, kernels_serve
+from fusedbn.extensions.portable import batch_dims, like_input, per_channel, widen
+
+
+def _kernels_serve_without_autograd(input: Tensor, *others: Tensor | None) -> bool:
+    """These kernels have no derivative, so a call that needs one takes the portable path."""
+    if torch.is_grad_enabled():
+        for tensor in (input, *others):
+            if tensor is not None and tensor.requires_grad:
+                return False
+    return kernels_serve(input, "bn_backward")
+
+
+def _sum_channels(terms: Tensor, input: Tensor) -> Tensor:
+    dims = batch_dims(input)
+    if input.dtype != torch.float64 or input.numel() == 0:
+        return terms.sum(dims)
+    # No wider type exists. Rounded to a common grid, the terms add exactly; what is left of them is tiny.
+    bound = terms.detach().abs().sum(dims, keepdim=True)
+    grid = torch.exp2(bound.log2().ceil() + 2)
+    coarse = ((terms.detach() + grid) - grid).nan_to_num(0.0, 0.0, 0.0)
+    return coarse.sum(dims) + (terms - coarse).sum(dims)
+
+
+def wide_sums(dy: Tensor, x: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
+    """Σ dy and Σ dy (x - mean) in ATen operations, not yet rounded."""
+    grad = widen(dy.to(x.dtype), x)
+    return _sum_channels(grad, x), _sum_channels(grad * (widen(x, x) - per_channel(mean, x)), x)
+
+
+def _accumulator_type(input: Tensor) -> torch.dtype:
+    return torch.promote_types(input.dtype, torch.float32)
+
+
+def channel_sum_and_dot(dy: Tensor, x: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
+    """Σ dy and Σ dy (x - mean) for each channel (dimension 1), in float32 or for float64 in float64."""
+    if _kernels_serve_without_autograd(x, dy, mean):
+        return OPS.channel_sums.default(x, dy, mean)
+    check_input(x)
+    check_like_input("dy", dy, x)
+    check_per_channel(x, mean=mean)
+    total, dot = wide_sums(dy, x, mean)
+    return total.to(_accumulator_type(x)), dot.to(_accumulator_type(x))
+
+
+def channel_dot(dy: Tensor, x: Tensor, mean: Tensor) -> Tensor:
+    """Σ dy (x - mean) for each channel (dimension 1), in float32 or for float64 in float64."""
+    return channel_sum_and_dot(dy, x, mean)[1]
+
+
+def channel_sum(x: Tensor) -> Tensor:
+    """Σ x for each channel (dimension 1), in float32 or for float64 in float64."""
+    if _kernels_serve_without_autograd(x):
+        return OPS.channel_sums.default(x, x, None)[0]
+    check_input(x)
+    return _sum_channels(widen(x, x), x).to(_accumulator_type(x))
+
+
+def input_gradient(
+    dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor, scale: Tensor, mean_dy: Tensor, mean_dot: Tensor
+) -> Tensor:
+    """Training mode's dx in ATen operations, from the batch's means of dy and of dy (x - mean)."""
+    along_x = (widen(x, x) - per_channel(mean, x)) * per_channel(mean_dot * widen(invstd, x).square(), x)
+    return like_input((widen(dy, x) - per_channel(mean_dy, x) - along_x) * per_channel(scale, x), x)
+
+
+def _backward_portably(
+    dy: Tensor, x: Tensor, weight: Tensor | None, mean: Tensor, spread: Tensor, train: bool, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    invstd = widen(spread, x) if train else (widen(spread, x) + eps).rsqrt()
+    scale = invstd if weight is None else invstd * weight
+    total, dot = wide_sums(dy, x, mean)
+    if train:
+        count = max(x.numel() // max(x.size(1), 1), 1)
+        dx = input_gradient(dy, x, mean, invstd, scale, total / count, dot / count)
+    else:
+        dx = like_input(widen(dy, x) * per_channel(scale, x), x)
+    dtype = _accumulator_type(x) if weight is None else weight.dtype
+    return dx, (dot * invstd).to(dtype), total.to(dtype)
+
+
+def batch_norm_backward(
+    grad_out: Tensor,
+    input: Tensor,
+    weight: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    save_mean: Tensor | None,
+    save_invstd: Tensor | None,
+    train: bool,
+    eps: float,
+    output_mask: Sequence[bool],
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """(dx, dweight, dbias) as `aten.native_batch_norm_backward` gives them, with None where masked."""
+    names = ("save_mean", "save_invstd") if train else ("running_mean", "running_var")
+    mean, spread = (save_mean, save_invstd) if train else (running_mean, running_var)
+    if mean is None or spread is None:
+        raise RuntimeError(f"{names[0]} and {names[1]} must be defined when train is {train}")
+    if len(output_mask) != 3:
+        raise ValueError(f"output_mask must hold 3 flags, not {len(output_mask)}")
+    if _kernels_serve_without_autograd(input, grad_out, weight, mean, spread):
+        wanted = OPS.batch_norm_backward.default(grad_out, input, weight, mean, spread, train, eps, output_mask)
+        dx, dweight, dbias = [wanted.pop(0) if want else None for want in output_mask]
+        return dx, dweight, dbias
+    check_input(input)
+    check_like_input("grad_out", grad_out, input)
+    check_per_channel(input, **{"weight": weight, names[0]: mean, names[1]: spread})
+    results = _backward_portably(grad_out, input, weight, mean, spread, train, eps)
+    dx, dweight, dbias = [result if want else None for result, want in zip(results, output_mask, strict=True)]
+    return dx, dweight, dbias

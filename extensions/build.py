@@ -91,7 +91,7 @@ def _ninja_file(target: Target) -> str:
     sources = read_sources()
     core = f"{NAMESPACE}_core"
     libraries = {core: _CORE, **EXTENSIONS}
-    if target.architectures and "ops/linear.cpp" in sources:
+    if target.architectures:  # the emulator has no tensor cores
         gemm = [path for path in sources if path.startswith("gemm/") and path.endswith(".cu")]
         libraries["gemm_scale_bn"] = [*libraries["gemm_scale_bn"], "ops/linear.cpp", *gemm]
     lines = _ninja_rules(target)

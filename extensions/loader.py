@@ -1,7 +1,6 @@
 """Loads an extension into this process, once."""
 
 import functools
-import importlib.util
 import os
 
 import torch
@@ -10,6 +9,7 @@ from fusedbn.extensions.build import Target, build_extensions, library_path, pre
 from fusedbn.extensions.fakes import register_fakes
 from fusedbn.extensions.fallback import attempt_load
 from fusedbn.extensions.higher_order import register_differentiable_backward
+from fusedbn.extensions.linear_fakes import register_linear_fakes
 from fusedbn.extensions.sources import NAMESPACE
 
 OPS = getattr(torch.ops, NAMESPACE)
@@ -33,12 +33,13 @@ def _register_core() -> torch.library.Library:
 
 
 def load_extension(name: str) -> None:
-    (library,) = build_extensions([name], Backend.target or present_gpus())
+    target = Backend.target or present_gpus()
+    (library,) = build_extensions([name], target)
     torch.ops.load_library(str(library))
     _register_core()
     register_fakes(name)
-    if name == "gemm_scale_bn" and not Backend.on_cpu and importlib.util.find_spec("fusedbn.extensions.linear_fakes"):
-        importlib.import_module("fusedbn.extensions.linear_fakes").register_linear_fakes()
+    if name == "gemm_scale_bn" and target.architectures:
+        register_linear_fakes()
 
 
 def is_built(name: str) -> bool:

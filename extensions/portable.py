@@ -102,7 +102,7 @@ def finish_output(standardized: Tensor, operands: Operands, activation: Activati
     return like_input(add_and_activate(z, residual, activation), input)
 
 
-def move_running_stats(running: Running, mean: Tensor, spread: Tensor) -> None:
+def move_running_stats(running: Running, mean: Tensor, spread: Tensor, only_if: Tensor | None = None) -> None:
     """Moves the buffers toward a batch's statistics. The counter has already counted that batch."""
     if running.mean is None or running.spread is None:
         return
@@ -112,6 +112,7 @@ def move_running_stats(running: Running, mean: Tensor, spread: Tensor) -> None:
     traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
     for buffer, target in ((running.mean, mean), (running.spread, spread)):
         moved = buffer.to(target.dtype) * (1 - factor) + target * factor
+        moved = moved if only_if is None else moved.where(only_if, buffer)
         # PyTorch leaves the version of these buffers alone.
         (buffer if traced else buffer.data).copy_(moved)
 

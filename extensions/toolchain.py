@@ -1,7 +1,9 @@
 """Finds the compilers, and says how to get one that is missing."""
 
 import os
+import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -39,15 +41,22 @@ def _toolkit_at(home: Path) -> CudaToolkit | None:
     return CudaToolkit(nvcc, runtimes[0]) if nvcc.is_file() and runtimes else None
 
 
+def _homes_on_path() -> list[Path]:
+    nvcc = shutil.which("nvcc")
+    if nvcc is None:
+        return []
+    # It may be a wrapper script, so ask it where it lives.
+    steps = subprocess.run([nvcc, "--dryrun", "-E", "x.cu"], capture_output=True, text=True).stderr
+    return [*map(Path, re.findall(r"^#\$ TOP=(.+)$", steps, re.MULTILINE)), Path(nvcc).resolve().parent.parent]
+
+
 def find_cuda() -> CudaToolkit:
     """CUDA_HOME if it is set, else the compiler from PyPI, the one on PATH, or /usr/local/cuda."""
     chosen = os.environ.get("CUDA_HOME")
     homes = [Path(chosen)] if chosen else []
     if not chosen:
         homes += [Path(entry, "nvidia", "cu13").absolute() for entry in sys.path]
-        on_path = shutil.which("nvcc")
-        homes += [Path(on_path).resolve().parent.parent] if on_path else []
-        homes.append(Path("/usr/local/cuda"))
+        homes += [*_homes_on_path(), Path("/usr/local/cuda")]
     for home in homes:
         if toolkit := _toolkit_at(home):
             return toolkit

@@ -1,6 +1,6 @@
 """Fast, accurate, fused BatchNorm layers for PyTorch. Importing builds nothing."""
 
-from fusedbn import functional
+from fusedbn import apex, functional
 from fusedbn._batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from fusedbn._batch_renorm import BatchRenorm1d, BatchRenorm2d, BatchRenorm3d, RenormSchedule
 from fusedbn._convert import convert, explain, revert
@@ -16,6 +16,7 @@ __all__ = [
     "BatchRenorm3d",
     "RenormSchedule",
     "SyncBatchNorm",
+    "apex",
     "convert",
     "explain",
     "functional",

@@ -85,8 +85,10 @@ struct Channel<T, Forward> {
       save(f, plan, channel, result, center_low, invstd, by);
       const double factor = f.cumulative ? 1 / batches : f.momentum;
       const double spread = renorm ? std : squares / (moments.count - 1);
-      store_channel<T>(f.running_mean, channel, (1 - factor) * running_mean + factor * mean);
-      store_channel<T>(f.running_spread, channel, (1 - factor) * running_spread + factor * spread);
+      if (moments.count > 1) {  // ranks may pool a single value, and no host is there to refuse it
+        store_channel<T>(f.running_mean, channel, (1 - factor) * running_mean + factor * mean);
+        store_channel<T>(f.running_spread, channel, (1 - factor) * running_spread + factor * spread);
+      }
       if (channel == 0 && f.counter_to_advance) increment(f.counter_to_advance);
     }
     return result;

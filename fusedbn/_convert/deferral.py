@@ -93,7 +93,8 @@ class Run:
         parents = getattr(kind, "_fusedbn_parents", {})
         if kind in parents and child in parents:
             return Inherited(parents[child].forward, module)
-        return lambda *args, **kwargs: super(child, module).forward(*args, **kwargs)
+        parent: Any = super(child, module)
+        return lambda *args, **kwargs: parent.forward(*args, **kwargs)
 
     def member(self, owner: Any, name: str) -> Any:
         """`owner.name`, about to be called."""

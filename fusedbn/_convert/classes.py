@@ -33,6 +33,15 @@ _SPECIAL_METHODS = (
 )
 
 
+class _AheadOfTorchSync(SyncBatchNorm, nn.SyncBatchNorm):
+    """Puts fusedbn's SyncBatchNorm, which is no subclass of torch's, before it in a hierarchy."""
+
+    __init__: Any = nn.SyncBatchNorm.__init__
+
+
+_LAYER_BASES = {**known.FUSED_LAYERS, nn.SyncBatchNorm: _AheadOfTorchSync}
+
+
 class Survey(NamedTuple):
     """What a class's `forward`, and the methods that it reaches, allow."""
 
@@ -56,11 +65,11 @@ def build_class(stock: type, sync: bool, run_type: type[Run]) -> type:
     if stock in known.FUSED_LAYERS:
         return SyncBatchNorm if sync else known.FUSED_LAYERS[stock]
     found = survey(stock)
-    adds_sync = sync and not issubclass(stock, nn.SyncBatchNorm)
+    adds_sync = sync and not issubclass(stock, known.SYNC_LAYERS)
     if adds_sync:
         _check_synchronisable(stock, found)
     # Placed after the stock class, a layer takes the calls that would have reached torch's forward.
-    layers = [fused for base, fused in known.FUSED_LAYERS.items() if issubclass(stock, base)]
+    layers = [fused for base, fused in _LAYER_BASES.items() if issubclass(stock, base)]
     bases = [base for base in ([SyncBatchNorm] if adds_sync else layers) if not issubclass(stock, base)]
     if found.refusal or not (found.methods or bases):
         return stock

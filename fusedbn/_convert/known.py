@@ -6,6 +6,7 @@ from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -21,6 +22,7 @@ FUSED_LAYERS: dict[type, type] = {
     nn.SyncBatchNorm: SyncBatchNorm,
 }
 STOCK_LAYERS = {fused: stock for stock, fused in FUSED_LAYERS.items()}
+SYNC_LAYERS = (nn.SyncBatchNorm, SyncBatchNorm)
 LAYER_FORWARDS = {BatchNorm2d.forward, SyncBatchNorm.forward}
 BATCH_NORM_FUNCTION = F.batch_norm
 
@@ -116,9 +118,16 @@ def fused_batch_norm(
     eps: float = 1e-5,
 ) -> Callable[..., Tensor]:
     """A call of `F.batch_norm` by `layer`, as a function of the input, the residual and the activation."""
-    if training and layer.training and is_synchronised(layer):
-        stand_in = _SyncCall(layer.process_group, running_mean, running_var, weight, bias, momentum, eps)
-        return stand_in.forward
+    if (
+        training
+        and layer.training
+        and is_synchronised(layer)
+        and dist.is_available()
+        and dist.is_initialized()
+    ):
+        settings = {"process_group": layer.process_group, "momentum": momentum, "eps": eps}
+        tensors = {"running_mean": running_mean, "running_var": running_var, "weight": weight, "bias": bias}
+        return functools.partial(_synchronised_call, {**settings, **tensors})
 
     def normalize(input: Tensor, residual: Tensor | None = None, activation: ActivationLike = None) -> Tensor:
         state = running_mean, running_var, weight, bias, training, momentum, eps
@@ -127,16 +136,9 @@ def fused_batch_norm(
     return normalize
 
 
-class _SyncCall:
-    """One training call of a SyncBatchNorm: a plain object, as a module takes too long to build."""
-
-    forward: Any = SyncBatchNorm.forward
-    training = track_running_stats = True
-    num_batches_tracked = None  # The caller counts its own batches.
-
-    def __init__(self, process_group: Any, *state: Any) -> None:
-        self.process_group = process_group
-        self.running_mean, self.running_var, self.weight, self.bias, self.momentum, self.eps = state
-
-    def _check_input_dim(self, input: Tensor) -> None:
-        """The caller has checked."""
+@torch._disable_dynamo
+def _synchronised_call(state: dict[str, Any], input: Tensor, *fused: Any) -> Tensor:
+    stand_in = object.__new__(SyncBatchNorm)  # A whole module takes too long to build for every call.
+    # The calling layer counts its own batches.
+    vars(stand_in).update(state, training=True, track_running_stats=True, num_batches_tracked=None)
+    return stand_in.forward(input, *fused)

@@ -40,7 +40,7 @@ def convert(model: Model, *, sync: bool = False, process_group: Any = None) -> M
 
     for module, new_class in plan:
         _set_class(module, new_class)
-        if sync and isinstance(module, nn.SyncBatchNorm):
+        if sync and isinstance(module, known.SYNC_LAYERS):
             if process_group is not None or not hasattr(module, "process_group"):
                 module.process_group = process_group
         elif module not in pinned and _lazy_target(module) in known.FUSED_LAYERS:
@@ -87,7 +87,7 @@ def pinned_modules(model: nn.Module) -> dict[nn.Module, str]:
 
 
 def _new_class(module: nn.Module, sync: bool, pinned_by: str | None) -> type:
-    if sync and isinstance(module, _BatchNorm) and not isinstance(module, nn.SyncBatchNorm):
+    if sync and isinstance(module, _BatchNorm) and not isinstance(module, known.SYNC_LAYERS):
         if isinstance(module, LazyModuleMixin):
             raise Unsupported("it is lazy; run the model once before converting it")
         if "forward" in vars(module):

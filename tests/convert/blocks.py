@@ -82,6 +82,11 @@ class NormThenRelu(nn.BatchNorm2d):
         return F.relu(super().forward(x))
 
 
+class SyncThenRelu(nn.SyncBatchNorm):
+    def forward(self, x):
+        return F.relu(super().forward(x))
+
+
 class HandMadeNorm(nn.BatchNorm2d):
     def forward(self, x):
         return (x - x.mean()) * self.weight[:, None, None]

@@ -20,6 +20,7 @@ BLOCKS = {
     "dropout": (lambda: blocks.Gated(nn.Dropout()), [""]),
     "functional subclass": (lambda: blocks.NormAct(nn.SiLU(inplace=True)), ["silu"]),
     "subclass with super": (lambda: blocks.NormThenRelu(C), ["relu"]),
+    "subclass of torch's sync": (lambda: blocks.SyncThenRelu(C), ["relu"]),
     "hand-made subclass": (lambda: blocks.HandMadeNorm(C), [""]),
     "across modules": (blocks.Inverted, ["hardswish", "add"]),
     "sequential with super": (lambda: blocks.Skip(conv(), norm()), ["add"]),

@@ -23,6 +23,7 @@ def compare_with_the_whole_batch(rank, store):
     (dx,), (expected_dx,) = torch.autograd.grad(actual, x, dy[rows]), torch.autograd.grad(expected, x, dy)
     torch.testing.assert_close(dx[rows], expected_dx[rows])
     torch.testing.assert_close(converted.state_dict(), stock.state_dict())
+    torch.testing.assert_close(torch.compile(converted[1], backend="eager")(x[rows]), stock[1](x)[rows])
     dist.destroy_process_group()
 
 

@@ -17,6 +17,10 @@ def _replay(operands: Operands, stats: Tensor, training: bool, eps: float, activ
         z = standardize(operands, eps)[0] * per_channel(saved["r"], input) + per_channel(saved["d"], input)
     else:
         z = standardize_with(operands, saved["mean"], saved["invstd"])
+        if operands.pre_scale is not None or operands.pre_bias is not None:
+            # Here forward saved no running mean, but in d what an input of zero standardises to.
+            of_zero = standardize_with(operands._replace(input=torch.zeros_like(input)), saved["mean"], saved["invstd"])
+            z = z + (per_channel(saved["d"], input) - of_zero.detach())
     return finish_output(z, operands, activation)
 
 

@@ -53,7 +53,7 @@ def batch_dims(input: Tensor) -> list[int]:
 
 def like_input(result: Tensor, input: Tensor) -> Tensor:
     result = result.to(input.dtype)
-    if torch._C._are_functorch_transforms_active():  # vmap has no memory formats
+    if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():  # they have no memory formats
         return result
     return result.contiguous(memory_format=suggest_memory_format(input))
 
@@ -151,6 +151,8 @@ def normalize_portably(
 ) -> Tensor:
     """BatchNorm, or with `limits` (rmax, dmax, then the steps of any schedule) Renorm."""
     input, renorm = operands.input, len(limits) > 0
+    if input.dim() == 1 and input.numel() == 0:  # PyTorch lets this through, with no channels to check
+        return input.clone()
     check_operands(operands, running, training, renorm)
     if not training:
         assert running.mean is not None and running.spread is not None

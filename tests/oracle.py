@@ -47,10 +47,10 @@ def assert_near(actual, expected, name="value", roundings=4, scale=0.0, eps=None
     assert actual.shape == expected.shape, name
     if actual.numel() == 0:
         return
-    expected = expected.detach().double().cpu()
+    expected = expected.detach().to(actual.device, torch.float64)
     # The oracle is itself rounded, many times over, in float64.
     bound = roundings * max(eps or torch.finfo(actual.dtype).eps, 1e-13) * max(expected.abs().max().item(), scale)
-    error = (actual.detach().double().cpu() - expected).abs().max().item()
+    error = (actual.detach().double() - expected).abs().max().item()
     assert error <= bound, f"{name}: error {error:.3g} exceeds {bound:.3g}"
 
 
@@ -111,7 +111,7 @@ class Step:
         y = function(*arguments, residual=leaves.get("residual"), activation=self.activation)
         return self._results(y, leaves, self.dy, mean, spread)
 
-    def expected(self):
+    def expected(self, avoid_kinks=True):
         """Also zeroes dy where the activation's derivative jumps within rounding: no answer is wrong there."""
         leaves = self._leaves(lambda t: t.double().clone(memory_format=torch.contiguous_format))
         mean, spread = self.mean.double().clone(), self.spread.double().clone()
@@ -120,7 +120,7 @@ class Step:
         if self.residual is not None:
             y = y + leaves["residual"]
         if self.activation is not None:
-            for kink in _KINKS:
+            for kink in _KINKS if avoid_kinks else ():
                 self.dy.masked_fill_((y - kink).abs() < 1e-4, 0)
             y = ACTIVATIONS.get(self.activation, self.activation)(y)
         return self._results(y, leaves, self.dy.double(), mean, spread)

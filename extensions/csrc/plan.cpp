@@ -35,7 +35,8 @@ void lay_out_shared(Plan& plan, const Problem& problem) {
 }
 
 int blocks_per_sm(const Plan& plan, const Problem& problem, const DeviceLimits& limits) {
-  const int threads = std::min(limits.threads_per_sm, resident_threads(problem.planar, problem.element_bytes));
+  const int threads =
+      std::min(limits.threads_per_sm, resident_threads(problem.planar, problem.element_bytes));
   return std::min({threads / plan.threads, limits.shared_per_sm / (plan.shared_bytes + kReservedShared), 16});
 }
 
@@ -79,13 +80,14 @@ void form_teams(Plan& plan, const Problem& problem, const DeviceLimits& limits, 
 
 void size_ring(Plan& plan, const Problem& problem, const DeviceLimits& limits, const Choice& choice) {
   const int64_t steps = ceil_div(plan.items, plan.team * rows_per_block(plan));
-  if (steps > INT32_MAX / 2) throw std::length_error("fusedbn: the input has too many values per channel");
+  if (steps > INT32_MAX / 2) throw std::length_error("the input has too many values per channel");
   if (plan.schedule != Schedule::kSplit && problem.applies) {
     // The ring takes the room that is left when the blocks that are to share an SM have theirs.
     const int64_t wanted = ceil_div(int64_t(plan.teams) * plan.team, limits.sms);
-    const int sharing = int(std::min<int64_t>(
-        {wanted, blocks_per_sm(plan, problem, limits), plan.schedule == Schedule::kGrid ? wanted : choice.sharing}));
-    const int room = std::min(limits.shared_per_block, limits.shared_per_sm / std::max(sharing, 1) - kReservedShared);
+    const int sharing = int(std::min<int64_t>({wanted, blocks_per_sm(plan, problem, limits),
+                                               plan.schedule == Schedule::kGrid ? wanted : choice.sharing}));
+    const int room =
+        std::min(limits.shared_per_block, limits.shared_per_sm / std::max(sharing, 1) - kReservedShared);
     const int most = plan.slots + (room / 128 * 128 - plan.shared_bytes) / slot_bytes(plan.threads, problem);
     plan.slots = std::max(plan.depth, std::min(choice.slots, most));
   }
@@ -97,8 +99,11 @@ void size_ring(Plan& plan, const Problem& problem, const DeviceLimits& limits, c
 
 Plan make_plan(const Problem& problem, const DeviceLimits& limits, const Choice& forced) {
   const Matrix matrix = matrix_of(problem);
-  if (matrix.columns > INT32_MAX / 2 || (problem.planar && matrix.items > INT32_MAX)) {
-    throw std::length_error("fusedbn: the input has too many channels, or 32 GB or more in one");
+  const int64_t across = problem.planar ? matrix.columns : matrix.columns / lanes_of(problem);
+  // The kernels count chunks in 32 bits.
+  if (matrix.columns > INT32_MAX / 2 || matrix.items > INT32_MAX || across * matrix.items > UINT32_MAX) {
+    throw std::length_error(
+        "the input is too large: the limits are 64 GiB, 32 GiB a channel and 2^27 channels");
   }
   Plan plan = {};
   plan.planar = problem.planar;
@@ -107,6 +112,9 @@ Plan make_plan(const Problem& problem, const DeviceLimits& limits, const Choice&
   plan.plane = problem.plane;
   plan.elements = problem.batch * problem.channels * problem.plane;
   plan.items = matrix.items;
+  plan.ragged = (problem.planar ? plan.plane : plan.elements) % lanes_of(problem) != 0;
+  plan.chunks_in_last_row =
+      uint32_t(ceil_div(plan.elements, lanes_of(problem)) - (matrix.items - 1) * across);
   plan.count = double(problem.batch * problem.plane);
   plan.chunks_per_plane = make_divider(problem.planar ? uint32_t(matrix.items / problem.batch) : 1);
 

@@ -13,7 +13,7 @@ constexpr int kTableValues = 5, kChannelValues = 9;  // in shared memory for eac
 
 // Threads that the kernels' register use lets an SM hold.
 constexpr int resident_threads(bool planar, int element_bytes) {
-  return planar && element_bytes < 8 ? 2 * kMaxThreads : kMaxThreads;
+  return planar && element_bytes < 8 ? 768 : kMaxThreads;
 }
 
 struct Problem {
@@ -28,7 +28,9 @@ struct Problem {
 constexpr int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
 constexpr int lanes_of(const Problem& problem) { return kChunkBytes / problem.element_bytes; }
 constexpr int sums_bytes(const Problem& problem) { return problem.element_bytes == 8 ? 32 : 16; }
-constexpr int slot_bytes(int threads, const Problem& problem) { return threads * problem.tensors * kChunkBytes; }
+constexpr int slot_bytes(int threads, const Problem& problem) {
+  return threads * problem.tensors * kChunkBytes;
+}
 
 // The tensor as the walkers see it.
 struct Matrix {
@@ -57,7 +59,7 @@ struct DeviceLimits {
 // How the blocks that share a stripe of channels, a team, wait for each other's sums.
 enum class Schedule { kBlock, kCluster, kGrid, kSplit };
 
-enum Hints { kEvictLoads = 1, kEvictStores = 2, kEarlyLaunch = 4 };
+enum Hints { kEvictLoads = 1, kEarlyLaunch = 2 };
 
 // The free parameters of a plan. Tests and tuning force some, and -1 leaves one to the planner.
 struct Choice {
@@ -72,8 +74,9 @@ struct Choice {
   int sharing = -1;  // blocks that the ring leaves room for on an SM
 };
 
-constexpr int Choice::* kChoiceFields[] = {&Choice::schedule, &Choice::threads, &Choice::width, &Choice::team, &Choice::teams,
-  &Choice::slots, &Choice::depth, &Choice::hints, &Choice::sharing};
+constexpr int Choice::* kChoiceFields[] = {&Choice::schedule, &Choice::threads, &Choice::width,
+                                           &Choice::team,     &Choice::teams,   &Choice::slots,
+                                           &Choice::depth,    &Choice::hints,   &Choice::sharing};
 
 // Division by a constant as a multiplication, for values below 2^31.
 struct Divider {
@@ -92,7 +95,9 @@ struct Plan {
   int64_t items;  // of the Matrix
   double count;   // of values in a channel
   Divider chunks_per_plane;
-  int group;  // threads that add up one column together
+  uint32_t chunks_in_last_row;
+  bool ragged;  // some chunk is only partly in its plane or in the tensor
+  int group;    // threads that add up one column together
 
   // Byte offsets in shared memory, after the ring. The side ring and the scratch memory take turns.
   int scratch_offset, table_offset, channels_offset, shared_bytes;

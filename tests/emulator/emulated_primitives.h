@@ -17,6 +17,7 @@ constexpr DeviceLimits kPretendDevice = {6, 99 * 1024, 100 * 1024, 1536, 4, true
 
 inline int thread_index() { return machine.current->thread; }
 inline int block_index() { return machine.current->block_index; }
+inline int recomputed(int value) { return value; }
 inline char* shared_memory() { return machine.current->block->shared; }
 inline void block_barrier() { emulator::wait_at(machine.current->block->barrier); }
 inline void cluster_barrier() { emulator::wait_at(machine.cluster); }
@@ -33,6 +34,7 @@ inline double shuffle_xor(double value, int lanes) {
 
 inline void increment(int64_t* counter) { ++*counter; }
 inline uint32_t multiply_high(uint32_t a, uint32_t b) { return uint64_t(a) * b >> 32; }
+inline int log2_of(int power_of_two) { return 31 - __builtin_clz(power_of_two); }
 inline double inverse_sqrt(double value) { return 1 / sqrt(value); }
 inline uint64_t cache_policy(bool) { return 0; }
 
@@ -63,15 +65,16 @@ void wait_for_copies() {
   copies.erase(copies.begin(), copy);
 }
 
-inline void store_words(void* to, const uint32_t (&words)[4], uint64_t) {
+inline void store_words(void* to, const uint32_t (&words)[4]) {
   check_alignment(to, 16);
   std::memcpy(to, words, 16);
 }
 
 inline float half_to_float(uint16_t bits) {
   const int exponent = bits >> 10 & 31, fraction = bits & 1023;
-  const float size = exponent == 31 ? (fraction ? NAN : INFINITY)
-                                    : ldexpf(exponent ? 1024 + fraction : fraction, std::max(exponent, 1) - 25);
+  const float size = exponent == 31
+                         ? (fraction ? NAN : INFINITY)
+                         : ldexpf(exponent ? 1024 + fraction : fraction, std::max(exponent, 1) - 25);
   return bits >> 15 ? -size : size;
 }
 
@@ -98,11 +101,14 @@ inline DeviceLimits read_device_limits(int) { return kPretendDevice; }
 template <auto Kernel, class... Arguments>
 bool launch(const LaunchShape& shape, void*, const Arguments&... arguments) {
   const DeviceLimits& device = kPretendDevice;
-  if (shape.shared_bytes > device.shared_per_block || shape.threads > kMaxThreads || shape.blocks % shape.cluster) {
+  if (shape.shared_bytes > device.shared_per_block || shape.threads > kMaxThreads ||
+      shape.blocks % shape.cluster) {
     throw std::runtime_error("emulator: an invalid launch");
   }
-  const int per_sm = std::min(device.threads_per_sm / shape.threads, device.shared_per_sm / (shape.shared_bytes + 1024));
-  if (shape.cluster > device.max_cluster || (shape.cooperative && shape.blocks > device.sms * per_sm)) return false;
+  const int per_sm =
+      std::min(device.threads_per_sm / shape.threads, device.shared_per_sm / (shape.shared_bytes + 1024));
+  if (shape.cluster > device.max_cluster || (shape.cooperative && shape.blocks > device.sms * per_sm))
+    return false;
   emulator::run_grid(shape.blocks, shape.threads, shape.shared_bytes, shape.cluster, shape.cooperative,
                      [&] { Kernel(arguments...); });
   return true;

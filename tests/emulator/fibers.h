@@ -41,7 +41,8 @@ struct Block {
 
   void map_shared(size_t bytes) {
     mapped = (bytes + kPage - 1) / kPage * kPage + kPage;
-    mapping = static_cast<char*>(mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    mapping =
+        static_cast<char*>(mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
     mprotect(mapping + mapped - kPage, kPage, PROT_NONE);
     shared = mapping + mapped - kPage - bytes;
   }
@@ -104,7 +105,8 @@ inline void add_fiber() {
   machine.current = &machine.fibers.emplace_back();
   ucontext_t start;
   getcontext(&start);
-  start.uc_stack = {mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 0, kStackBytes};
+  start.uc_stack = {mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 0,
+                    kStackBytes};
   makecontext(&start, serve_launches, 0);
   if (!_setjmp(machine.scheduler)) setcontext(&start);
 }

@@ -37,8 +37,8 @@ struct Forward {
   bool cumulative;
   void* stats;
   // A rank's moments are a row of means, low parts and squares, then the count.
-  double* own_moments;           // finishing writes these and nothing else
-  const double* ranks_moments;   // applying pools these
+  double* own_moments;          // finishing writes these and nothing else
+  const double* ranks_moments;  // applying pools these
   int ranks;
 };
 

@@ -125,7 +125,8 @@ struct Channel<T, Backward> {
   FUSEDBN_INLINE void load(const Backward& b, const Plan&, int channel) {
     ChannelValue<T> rows[kStatsRows];
     FUSEDBN_UNROLL
-    for (int row = 0; row < kStatsRows; ++row) rows[row] = {b.stats[row], channel, R(row == kInvstd || row == kR)};
+    for (int row = 0; row < kStatsRows; ++row)
+      rows[row] = {b.stats[row], channel, R(row == kInvstd || row == kR)};
     const ChannelValue<T> w(b.weight, channel, 1), s(b.pre_scale, channel, 1);
     FUSEDBN_UNROLL
     for (int row = 0; row < kStatsRows; ++row) stats[row] = rows[row].get(b.stats[row]);

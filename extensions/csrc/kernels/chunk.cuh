@@ -17,9 +17,9 @@ struct alignas(kChunkBytes) Chunk {
 
 // An aligned chunk, of which the lanes [first, end) are this thread's.
 struct Item {
-  int64_t offset;  // in elements
+  uint32_t chunk;  // its index in the tensor
   int first, end;
-  int64_t mask_index;
+  uint32_t mask_index;
 
   FUSEDBN_INLINE bool covers(int lane) const { return lane >= first && lane < end; }
   template <class T>
@@ -81,14 +81,14 @@ struct Values {
 // Lanes before the item's are inside the tensor, and are read. Lanes after it may not be.
 template <class T>
 FUSEDBN_INLINE void start_load(Chunk* slot, const void* tensor, const Item& item, uint64_t policy) {
-  const T* from = static_cast<const T*>(tensor) + (item.end > 0 ? item.offset : 0);
+  const Chunk* from = static_cast<const Chunk*>(tensor) + (item.end > 0 ? item.chunk : 0);
   start_copy<kChunkBytes>(slot, from, item.end * int(sizeof(T)), policy);
 }
 
 template <class T>
-FUSEDBN_INLINE void store(void* tensor, const Item& item, const Chunk& chunk, uint64_t policy) {
-  T* to = static_cast<T*>(tensor) + item.offset;
-  if (item.whole<T>()) return store_words(to, chunk.words, policy);
+FUSEDBN_INLINE void store(void* tensor, const Item& item, const Chunk& chunk) {
+  T* to = reinterpret_cast<T*>(static_cast<Chunk*>(tensor) + item.chunk);
+  if (item.whole<T>()) return store_words(to, chunk.words);
   FUSEDBN_UNROLL
   for (int lane = 0; lane < kLanes<T>; ++lane) {
     if (item.covers(lane)) to[lane] = element_of<T>(chunk, lane);

@@ -18,7 +18,8 @@ bool launch_schedule(const Direction& arguments, const Plan& plan, int phases, v
   if (plan.schedule != Schedule::kSplit || !(phases & kReduce)) {
     return launch<kKernel>(shape, stream, arguments, plan, phases, sums);
   }
-  const LaunchShape merge_shape = {(plan.channels - 1) / (kMergeThreads / 32) + 1, kMergeThreads, 0, 1, false, early};
+  const LaunchShape merge_shape = {
+      (plan.channels - 1) / (kMergeThreads / 32) + 1, kMergeThreads, 0, 1, false, early};
   return launch<kKernel>(shape, stream, arguments, plan, int(kReduce), sums) &&
          launch<merge_kernel<T, Direction>>(merge_shape, stream, arguments, plan, sums) &&
          (!(phases & kApply) || launch<kKernel>(shape, stream, arguments, plan, int(kApply), sums));
@@ -47,7 +48,7 @@ bool launch_kernels(const Direction& arguments, const Plan& plan, int phases, vo
   return launcher(arguments, plan, phases, partials, stream);
 }
 
-template bool launch_kernels<FUSEDBN_SCALAR, FUSEDBN_DIRECTION>(const FUSEDBN_DIRECTION&, const Plan&, int, void*,
-                                                                void*);
+template bool launch_kernels<FUSEDBN_SCALAR, FUSEDBN_DIRECTION>(const FUSEDBN_DIRECTION&, const Plan&, int,
+                                                                void*, void*);
 
 }  // namespace fusedbn

@@ -22,7 +22,8 @@ struct Pass<T, Walker, Kind, Forward> {
 
   const Forward& f;
   MomentSums<T> sums[kChannels];
-  int seen = 0, last_end = kLanes<T>;  // how many values the first lane has summed; where the last chunk ended
+  int seen = 0,
+      last_end = kLanes<T>;  // how many values the first lane has summed; where the last chunk ended
 
   FUSEDBN_INLINE explicit Pass(const Forward& arguments) : f(arguments) {}
 
@@ -35,8 +36,7 @@ struct Pass<T, Walker, Kind, Forward> {
     start_load<T>(slot.x, f.x, item, policy);
   }
 
-  FUSEDBN_INLINE void reduce(const Lanes& lanes, Slot slot, const void*, const Item& item, int step, bool,
-                             uint64_t) {
+  FUSEDBN_INLINE void reduce(const Lanes& lanes, Slot slot, const void*, const Item& item, int step, bool) {
     Values<T> x(*slot.x);
     if (seen == 0) {
       FUSEDBN_UNROLL
@@ -44,8 +44,11 @@ struct Pass<T, Walker, Kind, Forward> {
         if (item.covers(lane)) sums[lane % kChannels].start_at(x[lane]);
       }
     }
-    FUSEDBN_UNROLL
-    for (int channel = 0; channel < kChannels; ++channel) sums[channel].settle(step, seen);
+    if (MomentSums<T>::settles_at(step) && seen > 0) {
+      const float count = float(seen), inverse = 1 / count;
+      FUSEDBN_UNROLL
+      for (int channel = 0; channel < kChannels; ++channel) sums[channel].settle(count, inverse);
+    }
     if (!item.whole<T>()) {
       FUSEDBN_UNROLL
       for (int lane = 0; lane < kLanes<T>; ++lane) {
@@ -64,8 +67,7 @@ struct Pass<T, Walker, Kind, Forward> {
     return sums[channel].total(lanes[channel].center, channel < last_end ? seen : seen - 1);
   }
 
-  FUSEDBN_INLINE void apply(const Lanes& lanes, Slot slot, const void* side, const Item& item, bool,
-                            uint64_t policy) const {
+  FUSEDBN_INLINE void apply(const Lanes& lanes, Slot slot, const void* side, const Item& item, bool) const {
     Values<T> z(*slot.x);
     FUSEDBN_UNROLL
     for (int lane = 0; lane < kLanes<T>; ++lane) {
@@ -84,7 +86,7 @@ struct Pass<T, Walker, Kind, Forward> {
     }
     FUSEDBN_UNROLL
     for (int lane = 0; lane < kLanes<T>; ++lane) z[lane] = activate<T, Kind>(z[lane], f.activation);
-    store<T>(f.y, item, z.rounded(), policy);
+    store<T>(f.y, item, z.rounded());
   }
 };
 
@@ -115,16 +117,18 @@ struct Pass<T, Walker, Kind, Backward> {
     const bool gated = phase == kApply && has_side();
     if (Walker::kPlanar && gated && item.first > 0) {
       // The lanes before belong to another block, which may not have written them yet.
+      const T* from = reinterpret_cast<const T*>(static_cast<const Chunk*>(b.dresidual) + item.chunk);
+      FUSEDBN_NO_UNROLL
       for (int lane = item.first; lane < item.end; ++lane) {
-        memcpy(reinterpret_cast<T*>(slot.dy) + lane, static_cast<const T*>(b.dresidual) + item.offset + lane,
-               sizeof(T));
+        memcpy(reinterpret_cast<T*>(slot.dy) + lane, from + lane, sizeof(T));
       }
     } else {
       start_load<T>(slot.dy, gated ? b.dresidual : b.dy, item, policy);
     }
   }
 
-  FUSEDBN_INLINE void gate_by_input(const Lanes& lanes, Values<T>& g, Values<T>& x, const void* residual) const {
+  FUSEDBN_INLINE void gate_by_input(const Lanes& lanes, Values<T>& g, Values<T>& x,
+                                    const void* residual) const {
     Values<T> z;
     FUSEDBN_UNROLL
     for (int lane = 0; lane < kLanes<T>; ++lane) {
@@ -141,7 +145,7 @@ struct Pass<T, Walker, Kind, Backward> {
   }
 
   FUSEDBN_INLINE void reduce(const Lanes& lanes, Slot slot, const void* side, const Item& item, int step,
-                             bool stays, uint64_t policy) {
+                             bool stays) {
     Values<T> x(*slot.x), g(*slot.dy);
     if (Kind == kRelu && has_side()) {
       const uint32_t open = static_cast<const uint8_t*>(side)[int(item.mask_index) & 3];
@@ -153,7 +157,7 @@ struct Pass<T, Walker, Kind, Backward> {
     if (Kind != kIdentity && (stays || has_side())) {
       const Chunk gated = g.rounded();
       if (stays) *slot.dy = gated;
-      if (has_side()) store<T>(b.dresidual, item, gated, policy);
+      if (has_side()) store<T>(b.dresidual, item, gated);
     }
     if (!item.whole<T>()) {
       FUSEDBN_UNROLL
@@ -165,14 +169,15 @@ struct Pass<T, Walker, Kind, Backward> {
     for (int lane = 0; lane < kLanes<T>; ++lane) {
       sums[lane % kChannels].add(g[lane], x[lane], lanes[lane % kChannels].center);
     }
-    FUSEDBN_UNROLL
-    for (int channel = 0; channel < kChannels; ++channel) sums[channel].settle(step, 0);
+    if (GradientSums<T>::settles_at(step)) {
+      FUSEDBN_UNROLL
+      for (int channel = 0; channel < kChannels; ++channel) sums[channel].settle(0, 0);
+    }
   }
 
   FUSEDBN_INLINE Sums<Wide<T>> total(const Lanes&, int channel) const { return sums[channel].total(0, 0); }
 
-  FUSEDBN_INLINE void apply(const Lanes& lanes, Slot slot, const void*, const Item& item, bool stayed,
-                            uint64_t policy) const {
+  FUSEDBN_INLINE void apply(const Lanes& lanes, Slot slot, const void*, const Item& item, bool stayed) const {
     Values<T> x(*slot.x), g(*slot.dy);
     if (Kind != kIdentity && !stayed && !has_side()) gate_by_input(lanes, g, x, nullptr);
     if (b.training) {
@@ -184,7 +189,7 @@ struct Pass<T, Walker, Kind, Backward> {
     }
     FUSEDBN_UNROLL
     for (int lane = 0; lane < kLanes<T>; ++lane) g[lane] *= lanes[lane % kChannels].scale;
-    store<T>(b.dx, item, g.rounded(), policy);
+    store<T>(b.dx, item, g.rounded());
   }
 };
 

@@ -22,6 +22,12 @@ namespace fusedbn {
 FUSEDBN_INLINE int thread_index() { return threadIdx.x; }
 FUSEDBN_INLINE int block_index() { return blockIdx.x; }
 
+// Hides where a value came from, so that what follows from it is computed again and not held in registers.
+FUSEDBN_INLINE int recomputed(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 FUSEDBN_INLINE char* shared_memory() {
   extern __shared__ __align__(16) char dynamic_shared[];
   return dynamic_shared;
@@ -42,9 +48,14 @@ FUSEDBN_INLINE void wait_for_previous_kernel() {
 #endif
 }
 
-FUSEDBN_INLINE double shuffle_xor(double value, int lanes) { return __shfl_xor_sync(0xffffffff, value, lanes); }
-FUSEDBN_INLINE void increment(int64_t* counter) { atomicAdd(reinterpret_cast<unsigned long long*>(counter), 1); }
+FUSEDBN_INLINE double shuffle_xor(double value, int lanes) {
+  return __shfl_xor_sync(0xffffffff, value, lanes);
+}
+FUSEDBN_INLINE void increment(int64_t* counter) {
+  atomicAdd(reinterpret_cast<unsigned long long*>(counter), 1);
+}
 FUSEDBN_INLINE uint32_t multiply_high(uint32_t a, uint32_t b) { return __umulhi(a, b); }
+FUSEDBN_INLINE int log2_of(int power_of_two) { return 31 - __clz(power_of_two); }
 FUSEDBN_INLINE double inverse_sqrt(double value) { return rsqrt(value); }
 
 FUSEDBN_INLINE uint64_t cache_policy(bool evict_first) {
@@ -66,13 +77,15 @@ FUSEDBN_INLINE void start_copy(void* to, const void* from, int bytes, uint64_t p
                  "r"(bytes), "l"(policy)
                  : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(bytes) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(bytes)
+                 : "memory");
   }
 #else
   if (Size == 16 && bytes == 16) {
     *static_cast<uint4*>(to) = *static_cast<const uint4*>(from);
   } else {
-    for (int i = 0; i < Size; ++i) static_cast<char*>(to)[i] = i < bytes ? static_cast<const char*>(from)[i] : 0;
+    for (int i = 0; i < Size; ++i)
+      static_cast<char*>(to)[i] = i < bytes ? static_cast<const char*>(from)[i] : 0;
   }
 #endif
 }
@@ -91,14 +104,8 @@ FUSEDBN_INLINE void wait_for_copies() {
 #endif
 }
 
-FUSEDBN_INLINE void store_words(void* to, const uint32_t (&words)[4], uint64_t policy) {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to), "r"(words[0]),
-               "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(policy)
-               : "memory");
-#else
+FUSEDBN_INLINE void store_words(void* to, const uint32_t (&words)[4]) {
   *static_cast<uint4*>(to) = make_uint4(words[0], words[1], words[2], words[3]);
-#endif
 }
 
 FUSEDBN_INLINE float half_to_float(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
@@ -145,7 +152,8 @@ bool prepare_kernel() {
     const int major = device_attribute(cudaDevAttrComputeCapabilityMajor, device);
     check_cuda(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                     device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)));
-    if (major >= 9) check_cuda(cudaFuncSetAttribute(Kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+    if (major >= 9)
+      check_cuda(cudaFuncSetAttribute(Kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
     majors[device] = major;
   }
   return majors[device] >= 9;

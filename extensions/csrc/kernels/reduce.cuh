@@ -17,7 +17,8 @@ FUSEDBN_INLINE S sum_share(const S* values, int count, int member, int group) {
   for (int first = member; first < count; first += kBatch * group) {
     S batch[kBatch];
     FUSEDBN_UNROLL
-    for (int i = 0; i < kBatch; ++i) batch[i] = first + i * group < count ? values[first + i * group] : S{0, 0};
+    for (int i = 0; i < kBatch; ++i)
+      batch[i] = first + i * group < count ? values[first + i * group] : S{0, 0};
     FUSEDBN_UNROLL
     for (int i = 0; i < kBatch; ++i) total = total + batch[i];
   }
@@ -38,7 +39,8 @@ template <class S, class Walker, class SumsOf>
 FUSEDBN_INLINE S sum_over_block(const Walker& walker, int group, S* scratch, SumsOf sums_of) {
   constexpr int kRound = Walker::kChannels < kLanesPerRound ? Walker::kChannels : kLanesPerRound;
   const int pitch = walker.rows | 1;  // odd, against bank conflicts
-  const int column = thread_index() / group, member = thread_index() % group;
+  const int thread = recomputed(thread_index()), column = thread >> log2_of(group),
+            member = thread & (group - 1);
   S share = {0, 0};
   FUSEDBN_UNROLL
   for (int first_lane = 0; first_lane < Walker::kChannels; first_lane += kRound) {
@@ -55,7 +57,7 @@ FUSEDBN_INLINE S sum_over_block(const Walker& walker, int group, S* scratch, Sum
       share = sum_share(scratch + in_round * pitch, walker.rows, member, group);
     }
   }
-  const bool warp_has_column = thread_index() / 32 * 32 < Walker::kChannels * walker.width() * group;
+  const bool warp_has_column = thread / 32 * 32 < Walker::kChannels * walker.width() * group;
   return warp_has_column ? sum_over_group(share, group) : share;
 }
 

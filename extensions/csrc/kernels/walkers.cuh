@@ -1,17 +1,15 @@
 // Which chunks a thread takes, step by step, in each of the two memory layouts.
 //
 // A block's threads form rows of `width` threads. The block's columns are numbered lane by lane: column
-// `lane * width + position`.
+// `lane * width + position`. `item<false>` is the cheaper form for a plan whose chunks are all whole.
 #pragma once
 
 #include "kernels/chunk.cuh"
 
 namespace fusedbn {
 
-FUSEDBN_INLINE int steps_from(int64_t start, int stride, int64_t items) {
-  if (start >= items) return 0;
-  const int64_t last = items - start - 1;
-  return 1 + (last >> 32 ? int(last / stride) : int(uint32_t(last) / uint32_t(stride)));
+FUSEDBN_INLINE int steps_from(uint32_t start, uint32_t stride, uint32_t end) {
+  return start < end ? int((end - start - 1) / stride) + 1 : 0;
 }
 
 // (N, C, plane): a stripe is one channel, and all lanes of a chunk belong to it. A plane may start and end
@@ -27,31 +25,34 @@ struct PlanarWalker {
   FUSEDBN_INLINE PlanarWalker(const Plan& launch_plan, int stripe, int rank) : plan(launch_plan) {
     channel = stripe;
     position = 0;
-    row = thread_index();
+    row = recomputed(thread_index());
     rows = plan.threads;
     start = rank * rows + row;
     stride = plan.team * rows;
-    steps = stripe < plan.stripes ? steps_from(start, stride, plan.items) : 0;
+    steps = stripe < plan.stripes ? steps_from(start, stride, uint32_t(plan.items)) : 0;
   }
 
   FUSEDBN_INLINE int width() const { return 1; }
   // The column of the whole matrix that a column of the block is, or -1.
-  FUSEDBN_INLINE int matrix_column(int column) const { return column == 0 && channel < plan.stripes ? channel : -1; }
+  FUSEDBN_INLINE int matrix_column(int column) const {
+    return column == 0 && channel < plan.stripes ? channel : -1;
+  }
 
+  template <bool Ragged>
   FUSEDBN_INLINE Item item(int step) const {
-    const uint32_t index = start + step * stride;
     const Divider& by = plan.chunks_per_plane;
+    const uint32_t index = start + step * stride;
     const uint32_t sample = (multiply_high(index, by.multiplier) + index) >> by.shift;
-    const uint32_t chunk = index - sample * by.divisor;
-    const int64_t plane_start = sample * (plan.plane * plan.channels) + channel * plan.plane;
-    const int64_t mask_index = channel * plan.items + index;
-    if ((plan.plane & (kLanes<T> - 1)) == 0) {
-      return {plane_start + int64_t(chunk) * kLanes<T>, 0, kLanes<T>, mask_index};
-    }
-    const int lead = int(plane_start) & (kLanes<T> - 1);
-    const int64_t within = int64_t(chunk) * kLanes<T> - lead;
-    const int end = int(clamp<int64_t>(plan.plane - within, 0, kLanes<T>));
-    return {plane_start + within, chunk == 0 ? lead : 0, end, mask_index};
+    const uint32_t within = index - sample * by.divisor, plane = sample * plan.channels + channel;
+    const uint32_t mask_index = channel * uint32_t(plan.items) + index;
+    if constexpr (!Ragged) return {plane * by.divisor + within, 0, kLanes<T>, mask_index};
+    const uint64_t plane_start = uint64_t(plane) * uint64_t(plan.plane);
+    const int lead = int(plane_start % kLanes<T>);
+    // Only a plane's last two chunks can end early.
+    const int last_end = int(uint32_t(plan.plane) - (by.divisor - 1) * kLanes<T>) + lead;
+    const int to_last = int(by.divisor - 1 - within);
+    const int end = to_last > 1 ? kLanes<T> : clamp(last_end + to_last * kLanes<T>, 0, kLanes<T>);
+    return {uint32_t(plane_start / kLanes<T>) + within, within == 0 ? lead : 0, end, mask_index};
   }
 };
 
@@ -63,21 +64,21 @@ struct InterleavedWalker {
   static constexpr int kChannels = kLanes<T>;
   const Plan& plan;
   int first_column, position, row, rows, steps;
-  int last_end;
-  int64_t start, stride;  // in elements
+  uint32_t start, stride;  // in chunks
 
   FUSEDBN_INLINE InterleavedWalker(const Plan& launch_plan, int stripe, int rank) : plan(launch_plan) {
     first_column = stripe * plan.width * kLanes<T>;
-    row = thread_index() / plan.width;
-    position = thread_index() - row * plan.width;
+    const unsigned thread = recomputed(thread_index());
+    row = thread / plan.width;
+    position = thread - row * plan.width;
     rows = plan.threads / plan.width;
     const int column = first_column + position * kLanes<T>;
-    const int64_t first_row = rank * rows + row;
-    start = first_row * plan.columns + column;
-    stride = int64_t(plan.team * rows) * plan.columns;
-    steps = row < rows && column < plan.columns ? steps_from(first_row, plan.team * rows, plan.items) : 0;
-    if (steps > 0 && start + (steps - 1) * stride >= plan.elements) --steps;
-    last_end = int(clamp<int64_t>(plan.elements - (start + (steps - 1) * stride), 0, kLanes<T>));
+    const uint32_t first_row = rank * rows + row, across = uint32_t(plan.columns) / kLanes<T>;
+    const uint32_t position_across = uint32_t(column) / kLanes<T>;
+    start = first_row * across + position_across;
+    stride = plan.team * rows * across;
+    const uint32_t end_row = uint32_t(plan.items) - (position_across >= plan.chunks_in_last_row);
+    steps = row < rows && column < plan.columns ? steps_from(first_row, plan.team * rows, end_row) : 0;
   }
 
   FUSEDBN_INLINE int width() const { return plan.width; }
@@ -87,9 +88,11 @@ struct InterleavedWalker {
     return lane < kLanes<T> && in_matrix < plan.columns ? in_matrix : -1;
   }
 
+  template <bool Ragged>
   FUSEDBN_INLINE Item item(int step) const {
-    const int64_t offset = start + step * stride;
-    return {offset, 0, step == steps - 1 ? last_end : kLanes<T>, int64_t(uint64_t(offset) / kLanes<T>)};
+    const uint32_t chunk = start + step * stride;
+    const bool cut = Ragged && chunk == uint32_t(uint64_t(plan.elements) / kLanes<T>);
+    return {chunk, 0, cut ? int(uint64_t(plan.elements) % kLanes<T>) : kLanes<T>, chunk};
   }
 };
 

@@ -6,7 +6,18 @@
 namespace fusedbn {
 
 // extensions/activations.py has the same numbers. The first three get kernels of their own.
-enum ActivationKind { kIdentity, kRelu, kSilu, kRelu6, kLeakyRelu, kHardswish, kGelu, kElu, kMish, kGeluTanh };
+enum ActivationKind {
+  kIdentity,
+  kRelu,
+  kSilu,
+  kRelu6,
+  kLeakyRelu,
+  kHardswish,
+  kGelu,
+  kElu,
+  kMish,
+  kGeluTanh
+};
 constexpr int kAnyActivation = -1;
 
 struct Activation {

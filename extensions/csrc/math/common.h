@@ -9,9 +9,11 @@
 #ifdef __CUDACC__
 #define FUSEDBN_INLINE __device__ __forceinline__
 #define FUSEDBN_UNROLL _Pragma("unroll")
+#define FUSEDBN_NO_UNROLL _Pragma("unroll 1")
 #else
 #define FUSEDBN_INLINE inline
 #define FUSEDBN_UNROLL
+#define FUSEDBN_NO_UNROLL
 #endif
 
 namespace fusedbn {

@@ -42,8 +42,8 @@ struct Corrections {
   double r = 1, d = 0;
 };
 
-FUSEDBN_INLINE Corrections renorm_corrections(const RenormLimits& limits, double step, double mean, double std,
-                                              double running_mean, double running_std) {
+FUSEDBN_INLINE Corrections renorm_corrections(const RenormLimits& limits, double step, double mean,
+                                              double std, double running_mean, double running_std) {
   double rmax = limits.rmax, dmax = limits.dmax;
   if (limits.scheduled) {
     rmax = 1 + (rmax - 1) * clamp((step - limits.warmup) / (limits.rmax_step - limits.warmup), 0.0, 1.0);

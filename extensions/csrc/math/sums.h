@@ -31,7 +31,8 @@ struct ExactSums {
   Term first = 0, second = 0;
 
   FUSEDBN_INLINE void start_at(T) {}
-  FUSEDBN_INLINE void settle(int, int) {}
+  static FUSEDBN_INLINE bool settles_at(int) { return false; }
+  FUSEDBN_INLINE void settle(float, float) {}
   FUSEDBN_INLINE T neutral(T center) const { return center; }
   FUSEDBN_INLINE void add(T x, T center) {
     const Term offset = Term(x) - Term(center);
@@ -58,16 +59,19 @@ struct PivotedMoments {
     second = fma(offset, offset, second);
   }
   // Moving at steps 4, 16, 64, ... costs next to nothing and bounds the cancellation by that factor.
-  FUSEDBN_INLINE void settle(int step, int count) {
-    if ((step & (step - 1)) != 0 || (step & 0x55555554) == 0 || count == 0) return;
-    const float moved = fma(first, 1.0f / float(count), pivot), shift = moved - pivot;
-    const float rest = fma(-float(count), shift, first);
+  static FUSEDBN_INLINE bool settles_at(int step) {
+    return (step & (step - 1)) == 0 && (step & 0x55555554) != 0;
+  }
+  FUSEDBN_INLINE void settle(float count, float inverse_count) {
+    const float moved = fma(first, inverse_count, pivot), shift = moved - pivot;
+    const float rest = fma(-count, shift, first);
     second = fma(-shift, first + rest, second);
     first = rest;
     pivot = moved;
   }
   FUSEDBN_INLINE Sums<double> total(float center, int count) const {
-    const double shift = double(pivot) - double(center), about_center = fma(double(count), shift, double(first));
+    const double shift = double(pivot) - double(center),
+                 about_center = fma(double(count), shift, double(first));
     return {about_center, fma(shift, about_center + double(first), double(second))};
   }
 };
@@ -92,8 +96,8 @@ struct TiledGradientSums {
     first.tile += g;
     second.tile = fma(g, x - center, second.tile);
   }
-  FUSEDBN_INLINE void settle(int step, int) {
-    if ((step & 31) != 31) return;
+  static FUSEDBN_INLINE bool settles_at(int step) { return (step & 31) == 31; }
+  FUSEDBN_INLINE void settle(float, float) {
     first.settle();
     second.settle();
   }

@@ -12,20 +12,23 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 // extensions/higher_order.py implements it.
-using DifferentiableBackward = std::vector<Tensor>(const Tensor&, const c10::List<OptionalTensor>&, const Tensor&,
-                                                   const OptionalTensor&, bool, double, int64_t, double, c10::List<bool>);
+using DifferentiableBackward = std::vector<Tensor>(const Tensor&, const c10::List<OptionalTensor>&,
+                                                   const Tensor&, const OptionalTensor&, bool, double,
+                                                   int64_t, double, c10::List<bool>);
 
 std::tuple<Tensor, Tensor, Tensor> run_forward(const Layer& layer, bool for_backward) {
   static const auto train = find_operator<ForwardOperator>(FUSEDBN_OP_NAME("_train"));
   static const auto evaluate = find_operator<ForwardOperator>(FUSEDBN_OP_NAME("_evaluate"));
   const at::AutoDispatchBelowADInplaceOrView below;
   return (layer.training ? train : evaluate)
-      .call(layer.input, layer.residual, layer.activation, layer.activation_parameter, for_backward, layer.weight,
-            layer.bias, layer.pre_scale, layer.pre_bias, layer.running.mean, layer.running.spread,
-            layer.running.counter, layer.running.momentum, layer.eps, layer.limits);
+      .call(layer.input, layer.residual, layer.activation, layer.activation_parameter, for_backward,
+            layer.weight, layer.bias, layer.pre_scale, layer.pre_bias, layer.running.mean,
+            layer.running.spread, layer.running.counter, layer.running.momentum, layer.eps, layer.limits);
 }
 
-OptionalTensor if_defined(const Tensor& tensor) { return tensor.defined() ? OptionalTensor(tensor) : std::nullopt; }
+OptionalTensor if_defined(const Tensor& tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+}
 
 // The kernels give plain first derivatives. Anything more needs ATen operations.
 bool needs_more_than_kernels(const Tensor& grad) {
@@ -40,7 +43,8 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
 
   // The tensors are given twice: on their own for autograd to see, and in the layer with the buffers.
   static Tensor forward(AutogradContext* context, const Tensor&, const OptionalTensor&, const OptionalTensor&,
-                        const OptionalTensor&, const OptionalTensor&, const OptionalTensor&, const Layer& layer) {
+                        const OptionalTensor&, const OptionalTensor&, const OptionalTensor&,
+                        const Layer& layer) {
     auto [y, stats, mask] = run_forward(layer, true);
     const auto kept = [](const OptionalTensor& tensor, bool needed = true) {
       return needed && present(tensor) ? *tensor : Tensor();
@@ -51,7 +55,8 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
                                 kept(layer.bias, replays), kept(layer.pre_scale), kept(layer.pre_bias), stats,
                                 kept(mask, masked)});
     int64_t given = 1 << kInput, operand = kResidual;
-    for (const auto* tensor : {&layer.residual, &layer.weight, &layer.bias, &layer.pre_scale, &layer.pre_bias}) {
+    for (const auto* tensor :
+         {&layer.residual, &layer.weight, &layer.bias, &layer.pre_scale, &layer.pre_bias}) {
       given |= int64_t(present(*tensor)) << operand++;
     }
     context->saved_data["settings"] =
@@ -61,7 +66,8 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
     static const auto kernels = find_operator<BackwardOperator>(FUSEDBN_OP_NAME("_backward"));
-    static const auto differentiable = find_operator<DifferentiableBackward>(FUSEDBN_OP_NAME("_differentiable_backward"));
+    static const auto differentiable =
+        find_operator<DifferentiableBackward>(FUSEDBN_OP_NAME("_differentiable_backward"));
     const variable_list saved = context->get_saved_variables();
     const auto [training, eps, activation, parameter, given] =
         context->saved_data["settings"].to<std::tuple<bool, double, int64_t, double, int64_t>>();
@@ -78,8 +84,8 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
       const at::AutoDispatchBelowADInplaceOrView below;
       const Tensor& gate = saved[kMask].defined() ? saved[kMask] : saved[kResidual];
       return kernels.call(of, saved[kInput], saved[kStats], if_defined(gate), if_defined(saved[kWeight]),
-                          if_defined(saved[kPreScale]), if_defined(saved[kPreBias]), training, eps, activation,
-                          parameter, c10::List<bool>(flags));
+                          if_defined(saved[kPreScale]), if_defined(saved[kPreBias]), training, eps,
+                          activation, parameter, c10::List<bool>(flags));
     };
     std::vector<Tensor> computed;
     if (needs_more_than_kernels(grad)) {
@@ -89,8 +95,10 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
       }
       c10::List<OptionalTensor> operands;
       for (int operand = 0; operand < kOperands; ++operand) operands.push_back(if_defined(saved[operand]));
-      computed = differentiable.call(grad, operands, saved[kStats], gate, training, eps, activation, parameter,
-                                     c10::List<bool>(at::ArrayRef<bool>(wanted)));
+      // Straight to the function: a transform has no rule for it, but has one for each operation in it.
+      computed = differentiable.redispatch(c10::DispatchKeySet(c10::DispatchKey::CPU), grad, operands,
+                                           saved[kStats], gate, training, eps, activation, parameter,
+                                           c10::List<bool>(at::ArrayRef<bool>(wanted)));
     } else {
       computed = run_kernels(grad, wanted);
     }
@@ -107,12 +115,14 @@ bool requires_grad(const OptionalTensor& tensor) { return present(tensor) && ten
 
 Tensor normalize(const Layer& layer) {
   if (at::GradMode::is_enabled()) {
-    TORCH_CHECK(!requires_grad(layer.running.mean), "normalisation is not differentiable with respect to running_mean");
+    TORCH_CHECK(!requires_grad(layer.running.mean),
+                "normalisation is not differentiable with respect to running_mean");
     TORCH_CHECK(!requires_grad(layer.running.spread), "normalisation is not differentiable with respect to ",
                 layer.limits.empty() ? "running_var" : "running_std");
     if (layer.input.requires_grad() || requires_grad(layer.residual) || requires_grad(layer.weight) ||
         requires_grad(layer.bias) || requires_grad(layer.pre_scale) || requires_grad(layer.pre_bias)) {
-      return FusedNorm::apply(layer.input, layer.residual, layer.weight, layer.bias, layer.pre_scale, layer.pre_bias, layer);
+      return FusedNorm::apply(layer.input, layer.residual, layer.weight, layer.bias, layer.pre_scale,
+                              layer.pre_bias, layer);
     }
   }
   return std::get<0>(run_forward(layer, false));

@@ -19,8 +19,10 @@ std::vector<Tensor> batch_norm_backward(const Tensor& grad, const Tensor& input,
   arguments.stats[kInvstd] = call.per_channel(training ? "save_invstd" : "running_var", spread);
   std::vector<Tensor> results;
   if (wanted[0]) arguments.dx = results.emplace_back(call.new_like_input()).data_ptr();
-  if (wanted[1]) arguments.dweight = call.per_channel("dweight", results.emplace_back(call.new_per_channel(weight)));
-  if (wanted[2]) arguments.dbias = call.per_channel("dbias", results.emplace_back(call.new_per_channel(weight)));
+  if (wanted[1])
+    arguments.dweight = call.per_channel("dweight", results.emplace_back(call.new_per_channel(weight)));
+  if (wanted[2])
+    arguments.dbias = call.per_channel("dbias", results.emplace_back(call.new_per_channel(weight)));
   const bool reduces = training || wanted[1] || wanted[2];
   if (!results.empty()) call.run(arguments, (reduces ? kReduce | kFinish : 0) | (wanted[0] ? kApply : 0));
   return results;
@@ -44,7 +46,8 @@ std::tuple<Tensor, Tensor> channel_sums(const Tensor& x, const Tensor& dy, const
 
 FUSEDBN_LIBRARY(library) {
   library.def(
-      "batch_norm_backward(Tensor grad, Tensor input, Tensor? weight, Tensor mean, Tensor spread, bool training, "
+      "batch_norm_backward(Tensor grad, Tensor input, Tensor? weight, Tensor mean, Tensor spread, bool "
+      "training, "
       "float eps, bool[3] wanted) -> Tensor[]");
   library.def("channel_sums(Tensor x, Tensor dy, Tensor? mean) -> (Tensor, Tensor)");
 }

@@ -16,20 +16,25 @@ inline at::ScalarType real_type(const Tensor& input) {
 
 inline void check_input(const Tensor& input) {
   const auto type = input.scalar_type();
-  TORCH_CHECK_VALUE(input.dim() >= 2, "input must have a batch and a channel dimension, but has shape ", input.sizes());
-  TORCH_CHECK_NOT_IMPLEMENTED(type == at::kHalf || type == at::kBFloat16 || type == at::kFloat || type == at::kDouble,
-                              "input must be float16, bfloat16, float32 or float64, not ", type);
+  TORCH_CHECK_VALUE(input.dim() >= 2, "input must have a batch and a channel dimension, but has shape ",
+                    input.sizes());
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      type == at::kHalf || type == at::kBFloat16 || type == at::kFloat || type == at::kDouble,
+      "input must be float16, bfloat16, float32 or float64, not ", type);
   TORCH_CHECK(input.numel() > 0, "the kernels take no empty input");
 }
 
 inline void check_device(const char* name, const Tensor& tensor, const Tensor& input) {
-  TORCH_CHECK(tensor.device() == input.device(), name, " is on ", tensor.device(), ", but input is on ", input.device());
+  TORCH_CHECK(tensor.device() == input.device(), name, " is on ", tensor.device(), ", but input is on ",
+              input.device());
 }
 
 inline void check_like_input(const char* name, const Tensor& tensor, const Tensor& input) {
   check_device(name, tensor, input);
-  TORCH_CHECK(tensor.sizes() == input.sizes(), name, " must have input's shape ", input.sizes(), ", but has ", tensor.sizes());
-  TORCH_CHECK(tensor.is_floating_point(), name, " must have a floating-point dtype, not ", tensor.scalar_type());
+  TORCH_CHECK(tensor.sizes() == input.sizes(), name, " must have input's shape ", input.sizes(), ", but has ",
+              tensor.sizes());
+  TORCH_CHECK(tensor.is_floating_point(), name, " must have a floating-point dtype, not ",
+              tensor.scalar_type());
 }
 
 inline void check_per_channel(const char* name, const Tensor& vector, const Tensor& input) {
@@ -41,10 +46,11 @@ inline void check_per_channel(const char* name, const Tensor& vector, const Tens
 }
 
 // For a tensor that one of our operators made for another.
-inline void check_buffer(const char* name, const Tensor& tensor, const Tensor& input, at::ScalarType type, int64_t size) {
+inline void check_buffer(const char* name, const Tensor& tensor, const Tensor& input, at::ScalarType type,
+                         int64_t size) {
   check_device(name, tensor, input);
-  TORCH_CHECK(tensor.scalar_type() == type && tensor.numel() == size && tensor.is_contiguous(), name, " must be ", size,
-              " contiguous elements of ", type);
+  TORCH_CHECK(tensor.scalar_type() == type && tensor.numel() == size && tensor.is_contiguous(), name,
+              " must be ", size, " contiguous elements of ", type);
 }
 
 }  // namespace fusedbn

@@ -27,7 +27,8 @@ DeviceLimits limits_of(int device) {
 }
 
 void* current_stream(at::Device device) {
-  return device.is_cpu() ? nullptr : c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
+  return device.is_cpu() ? nullptr
+                         : c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
 }
 
 Tensor dense_and_aligned(const Tensor& tensor, at::ScalarType type, at::MemoryFormat format) {
@@ -79,7 +80,9 @@ Tensor Call::new_per_channel(const OptionalTensor& parameter) const {
   return new_tensor({x_.size(1)}, present(parameter) ? parameter->scalar_type() : real_type(x_));
 }
 
-Tensor Call::new_stats(bool needed) const { return new_tensor({needed ? kStatsRows : 0, x_.size(1)}, real_type(x_)); }
+Tensor Call::new_stats(bool needed) const {
+  return new_tensor({needed ? kStatsRows : 0, x_.size(1)}, real_type(x_));
+}
 
 // A bound with no case for odd planes, so that torch.compile needs no guard to follow it.
 int64_t Call::mask_bytes() const {
@@ -92,7 +95,8 @@ Tensor Call::new_mask(bool needed) const { return new_tensor({needed ? mask_byte
 void Call::restore(Backward& arguments, const Tensor& stats, const OptionalTensor& gate) {
   check_buffer("stats", stats, x_, real_type(x_), kStatsRows * x_.size(1));
   for (int row = 0; row < kStatsRows; ++row) {
-    arguments.stats[row].data = static_cast<char*>(stats.data_ptr()) + row * x_.size(1) * stats.element_size();
+    arguments.stats[row].data =
+        static_cast<char*>(stats.data_ptr()) + row * x_.size(1) * stats.element_size();
   }
   arguments.spread = Spread::kInvstd;
   if (present(gate) && arguments.activation.kind == kRelu) {
@@ -119,8 +123,15 @@ void Call::launch(const Direction& given, int phases, int tensors, int side_byte
   const int64_t channels = x_.size(1), count = x_.numel() / channels;
   const bool planar = format_ == at::MemoryFormat::Contiguous && count > x_.size(0);
   const int64_t batch = planar ? x_.size(0) : count;
-  const Problem problem = {batch, channels, count / batch, planar, int(x_.element_size()), tensors, side_bytes,
-                           bool(phases & kReduce), bool(phases & kApply)};
+  const Problem problem = {batch,
+                           channels,
+                           count / batch,
+                           planar,
+                           int(x_.element_size()),
+                           tensors,
+                           side_bytes,
+                           bool(phases & kReduce),
+                           bool(phases & kApply)};
   DeviceLimits limits = inspection && inspection->limits ? *inspection->limits : limits_of(x_.get_device());
   while (true) {
     const Plan plan = make_plan(problem, limits, inspection ? inspection->forced : Choice{});
@@ -130,14 +141,16 @@ void Call::launch(const Direction& given, int phases, int tensors, int side_byte
     if (plan.schedule == Schedule::kSplit && problem.reduces && problem.applies) {
       // The merging launch hands its results to the applying one.
       if constexpr (std::is_same_v<Direction, Backward>) {
-        arguments.totals = (between = new_tensor({2 * channels + 1}, at::kDouble)).template data_ptr<double>();
+        arguments.totals =
+            (between = new_tensor({2 * channels + 1}, at::kDouble)).template data_ptr<double>();
       } else if (!arguments.stats) {
         arguments.stats = (between = new_stats(true)).data_ptr();
       }
     }
     if (inspection) inspection->last_plan = plan, ++inspection->launches;
     void* const sums = partials.defined() ? partials.data_ptr() : nullptr;
-    if (launcher_for<Direction>(x_.scalar_type())(arguments, plan, phases, sums, current_stream(x_.device()))) return;
+    if (launcher_for<Direction>(x_.scalar_type())(arguments, plan, phases, sums, current_stream(x_.device())))
+      return;
     // A shared or partitioned GPU has fewer SMs than it reports. The split schedule asks for none.
     TORCH_CHECK(limits.cooperative || limits.max_cluster > 1, "the GPU refused the launch");
     limits.cooperative = false;
@@ -145,26 +158,30 @@ void Call::launch(const Direction& given, int phases, int tensors, int side_byte
   }
 }
 
-void bind_running_stats(Forward& arguments, const Call& call, const Tensor& input, const RunningStats& running) {
+void bind_running_stats(Forward& arguments, const Call& call, const Tensor& input,
+                        const RunningStats& running) {
   const bool renorm = arguments.spread == Spread::kStd;
   const char* spread_name = renorm ? "running_std" : "running_var";
   TORCH_CHECK(arguments.training || present(running.mean), "running_mean must be defined in evaluation mode");
-  TORCH_CHECK(arguments.training || present(running.spread), spread_name, " must be defined in evaluation mode");
+  TORCH_CHECK(arguments.training || present(running.spread), spread_name,
+              " must be defined in evaluation mode");
   TORCH_CHECK_VALUE(present(running.mean) == present(running.spread), "running_mean and ", spread_name,
                     " must either both be None or neither be None");
   arguments.running_mean = call.per_channel("running_mean", running.mean);
   arguments.running_spread = call.per_channel(spread_name, running.spread);
   arguments.momentum = running.momentum.value_or(0);
   if (!arguments.training) return;
-  TORCH_CHECK(input.size(1) == 1 || (arguments.running_mean.stride != 0 && arguments.running_spread.stride != 0),
-              "running_mean and ", spread_name, " cannot be updated: their elements share memory");
+  TORCH_CHECK(
+      input.size(1) == 1 || (arguments.running_mean.stride != 0 && arguments.running_spread.stride != 0),
+      "running_mean and ", spread_name, " cannot be updated: their elements share memory");
   if (!present(running.counter)) {
     arguments.limits.scheduled = false;
     return;
   }
   const Tensor& counter = *running.counter;
   const bool read = !running.momentum || arguments.limits.scheduled;
-  const bool reachable = counter.device() == input.device() && counter.scalar_type() == at::kLong && counter.numel() == 1;
+  const bool reachable =
+      counter.device() == input.device() && counter.scalar_type() == at::kLong && counter.numel() == 1;
   TORCH_CHECK(reachable || !read, "num_batches_tracked must be one int64 on input's device");
   if (reachable && !read) {
     arguments.counter_to_advance = counter.data_ptr<int64_t>();

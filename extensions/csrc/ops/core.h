@@ -49,7 +49,8 @@ struct RunningStats {
 };
 
 // Checks the buffers and points the arguments at them. Call it last: it may advance the counter.
-void bind_running_stats(Forward& arguments, const Call& call, const Tensor& input, const RunningStats& running);
+void bind_running_stats(Forward& arguments, const Call& call, const Tensor& input,
+                        const RunningStats& running);
 
 Activation make_activation(int64_t kind, double parameter);
 

@@ -14,11 +14,14 @@ RenormLimits make_limits(at::ArrayRef<double> limits) {
 }
 
 template <bool Training>
-std::tuple<Tensor, Tensor, Tensor> forward(
-    const Tensor& input, const OptionalTensor& residual, int64_t activation, double activation_parameter,
-    bool for_backward, const OptionalTensor& weight, const OptionalTensor& bias, const OptionalTensor& pre_scale,
-    const OptionalTensor& pre_bias, const OptionalTensor& running_mean, const OptionalTensor& running_spread,
-    const OptionalTensor& counter, std::optional<double> momentum, double eps, at::ArrayRef<double> limits) {
+std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& input, const OptionalTensor& residual,
+                                           int64_t activation, double activation_parameter, bool for_backward,
+                                           const OptionalTensor& weight, const OptionalTensor& bias,
+                                           const OptionalTensor& pre_scale, const OptionalTensor& pre_bias,
+                                           const OptionalTensor& running_mean,
+                                           const OptionalTensor& running_spread,
+                                           const OptionalTensor& counter, std::optional<double> momentum,
+                                           double eps, at::ArrayRef<double> limits) {
   Call call(input);
   TORCH_CHECK_VALUE(!Training || input.numel() > input.size(1),
                     "Expected more than 1 value per channel when training, got input size ", input.sizes());
@@ -43,10 +46,11 @@ std::tuple<Tensor, Tensor, Tensor> forward(
   return {y, stats, mask};
 }
 
-std::vector<Tensor> backward(const Tensor& grad, const Tensor& input, const Tensor& stats, const OptionalTensor& gate,
-                             const OptionalTensor& weight, const OptionalTensor& pre_scale,
-                             const OptionalTensor& pre_bias, bool training, double eps, int64_t activation,
-                             double activation_parameter, c10::List<bool> wanted) {
+std::vector<Tensor> backward(const Tensor& grad, const Tensor& input, const Tensor& stats,
+                             const OptionalTensor& gate, const OptionalTensor& weight,
+                             const OptionalTensor& pre_scale, const OptionalTensor& pre_bias, bool training,
+                             double eps, int64_t activation, double activation_parameter,
+                             c10::List<bool> wanted) {
   TORCH_CHECK(wanted.size() == kOperands && (!wanted[kResidual] || present(gate)), "invalid gradient flags");
   Call call(input);
   Backward arguments = {.dy = call.like_input("grad_out", grad),
@@ -85,11 +89,15 @@ std::string forward_schema(const std::string& name, const std::string& buffers) 
 }  // namespace
 
 FUSEDBN_LIBRARY(library) {
-  library.def(forward_schema("_train", "Tensor(a!)? running_mean, Tensor(b!)? running_spread, Tensor(c!)? counter").c_str());
-  library.def(forward_schema("_evaluate", "Tensor? running_mean, Tensor? running_spread, Tensor? counter").c_str());
+  library.def(
+      forward_schema("_train", "Tensor(a!)? running_mean, Tensor(b!)? running_spread, Tensor(c!)? counter")
+          .c_str());
+  library.def(
+      forward_schema("_evaluate", "Tensor? running_mean, Tensor? running_spread, Tensor? counter").c_str());
   library.def(
       "_backward(Tensor grad, Tensor input, Tensor stats, Tensor? gate, Tensor? weight, Tensor? pre_scale, "
-      "Tensor? pre_bias, bool training, float eps, int activation, float activation_parameter, bool[] wanted) "
+      "Tensor? pre_bias, bool training, float eps, int activation, float activation_parameter, bool[] "
+      "wanted) "
       "-> Tensor[]");
 }
 

@@ -22,9 +22,10 @@ Tensor normalize(const Layer& layer);
 // The operators that it is made of, which torch.compile sees. Forward gives y, the statistics and the mask.
 using ForwardOperator = std::tuple<Tensor, Tensor, Tensor>(
     const Tensor& input, const OptionalTensor& residual, int64_t activation, double activation_parameter,
-    bool for_backward, const OptionalTensor& weight, const OptionalTensor& bias, const OptionalTensor& pre_scale,
-    const OptionalTensor& pre_bias, const OptionalTensor& running_mean, const OptionalTensor& running_spread,
-    const OptionalTensor& counter, std::optional<double> momentum, double eps, at::ArrayRef<double> limits);
+    bool for_backward, const OptionalTensor& weight, const OptionalTensor& bias,
+    const OptionalTensor& pre_scale, const OptionalTensor& pre_bias, const OptionalTensor& running_mean,
+    const OptionalTensor& running_spread, const OptionalTensor& counter, std::optional<double> momentum,
+    double eps, at::ArrayRef<double> limits);
 
 // Flags for the gradients of a Layer's first six tensors, in their order. Backward gives those that are set.
 enum Operand { kInput, kResidual, kWeight, kBias, kPreScale, kPreBias, kOperands };

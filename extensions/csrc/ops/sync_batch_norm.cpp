@@ -8,15 +8,19 @@ namespace {
 Tensor rank_moments(const Tensor& input) {
   const Call call(input);
   const Tensor moments = call.new_tensor({3 * input.size(1) + 1}, at::kDouble);
-  call.run(Forward{.x = call.x(), .training = true, .own_moments = moments.data_ptr<double>()}, kReduce | kFinish);
+  call.run(Forward{.x = call.x(), .training = true, .own_moments = moments.data_ptr<double>()},
+           kReduce | kFinish);
   return moments;
 }
 
-// With `moments`, a row for each rank, it trains. Without, the buffers are the mean and the inverse deviation.
-std::tuple<Tensor, Tensor, Tensor> pooled_forward(
-    const Tensor& input, const OptionalTensor& residual, int64_t activation, double parameter, bool for_backward,
-    const OptionalTensor& weight, const OptionalTensor& bias, const OptionalTensor& moments, const OptionalTensor& mean,
-    const OptionalTensor& spread, const OptionalTensor& counter, std::optional<double> momentum, double eps) {
+// With `moments`, a row for each rank, it trains. Without, the buffers are the mean and the inverse
+// deviation.
+std::tuple<Tensor, Tensor, Tensor> pooled_forward(const Tensor& input, const OptionalTensor& residual,
+                                                  int64_t activation, double parameter, bool for_backward,
+                                                  const OptionalTensor& weight, const OptionalTensor& bias,
+                                                  const OptionalTensor& moments, const OptionalTensor& mean,
+                                                  const OptionalTensor& spread, const OptionalTensor& counter,
+                                                  std::optional<double> momentum, double eps) {
   Call call(input);
   const Tensor y = call.new_like_input(), stats = call.new_stats(for_backward);
   const Tensor mask = call.new_mask(for_backward && present(residual) && activation == kRelu);
@@ -43,11 +47,11 @@ std::tuple<Tensor, Tensor, Tensor> pooled_forward(
 
 // The totals, dweight, dbias and, with a gate, the gradient after it.
 std::vector<Tensor> rank_gradient_sums(const Tensor& grad, const Tensor& input, const Tensor& stats,
-                                       const OptionalTensor& gate, const OptionalTensor& weight, int64_t activation,
-                                       double parameter) {
+                                       const OptionalTensor& gate, const OptionalTensor& weight,
+                                       int64_t activation, double parameter) {
   Call call(input);
-  std::vector<Tensor> results = {call.new_tensor({2 * input.size(1) + 1}, at::kDouble), call.new_per_channel(weight),
-                                 call.new_per_channel(weight)};
+  std::vector<Tensor> results = {call.new_tensor({2 * input.size(1) + 1}, at::kDouble),
+                                 call.new_per_channel(weight), call.new_per_channel(weight)};
   Backward arguments = {.dy = call.like_input("grad_out", grad),
                         .x = call.x(),
                         .training = true,
@@ -61,8 +65,8 @@ std::vector<Tensor> rank_gradient_sums(const Tensor& grad, const Tensor& input, 
   return results;
 }
 
-Tensor pooled_input_gradient(const Tensor& grad, const Tensor& input, const Tensor& stats, const Tensor& totals,
-                             int64_t activation, double parameter) {
+Tensor pooled_input_gradient(const Tensor& grad, const Tensor& input, const Tensor& stats,
+                             const Tensor& totals, int64_t activation, double parameter) {
   Call call(input);
   check_buffer("totals", totals, input, at::kDouble, 2 * input.size(1) + 1);
   const Tensor dx = call.new_like_input();
@@ -82,11 +86,14 @@ Tensor pooled_input_gradient(const Tensor& grad, const Tensor& input, const Tens
 FUSEDBN_LIBRARY(library) {
   library.def("rank_moments(Tensor input) -> Tensor");
   library.def(
-      "pooled_forward(Tensor input, Tensor? residual, int activation, float activation_parameter, bool for_backward, "
-      "Tensor? weight, Tensor? bias, Tensor? moments, Tensor(a!)? mean, Tensor(b!)? spread, Tensor(c!)? counter, "
+      "pooled_forward(Tensor input, Tensor? residual, int activation, float activation_parameter, bool "
+      "for_backward, "
+      "Tensor? weight, Tensor? bias, Tensor? moments, Tensor(a!)? mean, Tensor(b!)? spread, Tensor(c!)? "
+      "counter, "
       "float? momentum, float eps) -> (Tensor, Tensor, Tensor)");
   library.def(
-      "rank_gradient_sums(Tensor grad, Tensor input, Tensor stats, Tensor? gate, Tensor? weight, int activation, "
+      "rank_gradient_sums(Tensor grad, Tensor input, Tensor stats, Tensor? gate, Tensor? weight, int "
+      "activation, "
       "float activation_parameter) -> Tensor[]");
   library.def(
       "pooled_input_gradient(Tensor grad, Tensor input, Tensor stats, Tensor totals, int activation, "

@@ -57,6 +57,18 @@ def library_path(name: str, target: Target) -> Path:
     return _cache_root() / hashlib.sha256(repr(recipe).encode()).hexdigest()[:16] / f"{name}.so"
 
 
+def _own_sources(name: str, tensor_cores: bool) -> list[str]:
+    if name != "gemm_scale_bn" or not tensor_cores:
+        return EXTENSIONS[name]
+    gemm = [path for path in read_sources() if path.startswith("gemm/") and path.endswith(".cu")]
+    return [*EXTENSIONS[name], "ops/linear.cpp", *gemm]
+
+
+def compiled_sources(names: Sequence[str]) -> list[str]:
+    """The files that are handed to a compiler to build these extensions for a GPU."""
+    return [*_CORE, "kernels/launch.cu", *(path for name in names for path in _own_sources(name, True))]
+
+
 def _words(words: Sequence[object]) -> str:
     return shlex.join(map(str, words)).replace("$", "$$")
 
@@ -88,12 +100,8 @@ def _ninja_rules(target: Target) -> list[str]:
 
 
 def _ninja_file(target: Target) -> str:
-    sources = read_sources()
     core = f"{NAMESPACE}_core"
-    libraries = {core: _CORE, **EXTENSIONS}
-    if target.architectures:  # the emulator has no tensor cores
-        gemm = [path for path in sources if path.startswith("gemm/") and path.endswith(".cu")]
-        libraries["gemm_scale_bn"] = [*libraries["gemm_scale_bn"], "ops/linear.cpp", *gemm]
+    libraries = {core: _CORE} | {name: _own_sources(name, bool(target.architectures)) for name in EXTENSIONS}
     lines = _ninja_rules(target)
     kernels = [f"kernels/{scalar}{direction}.o" for scalar, direction in _KERNEL_UNITS]
     for output, (scalar, direction) in zip(kernels, _KERNEL_UNITS, strict=True):

@@ -57,4 +57,6 @@ def check_running_stats(
 
 def check_batch_size(input: Tensor) -> None:
     if input.numel() == input.size(1) and input.numel() != 0:
-        raise ValueError(f"Expected more than 1 value per channel when training, got input size {input.shape}")
+        raise ValueError(
+            f"Expected more than 1 value per channel when training, got input size {input.shape}"
+        )

@@ -79,10 +79,14 @@ _FAKES: dict[str, dict[str, Callable[..., Any]]] = {
 def register_checked_fake(name: str, fake: Callable[..., Any]) -> None:
     """One meta argument sends a call to the fake, which must not answer real input with empty memory."""
     schema = getattr(getattr(torch.ops, NAMESPACE), name).default._schema
-    names = [argument.name.replace("running_spread", "running_var or running_std") for argument in schema.arguments]
+    names = [
+        argument.name.replace("running_spread", "running_var or running_std") for argument in schema.arguments
+    ]
 
     def checked(*arguments: Any) -> Any:
-        tensors = {name: value for name, value in zip(names, arguments, strict=True) if isinstance(value, Tensor)}
+        tensors = {
+            name: value for name, value in zip(names, arguments, strict=True) if isinstance(value, Tensor)
+        }
         on_meta = [name for name, tensor in tensors.items() if tensor.is_meta]
         if 0 < len(on_meta) < len(tensors):
             raise RuntimeError(f"{on_meta[0]} is on the meta device, but other arguments are not")

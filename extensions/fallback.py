@@ -7,14 +7,11 @@ from collections.abc import Callable
 from fusedbn.extensions.toolchain import BuildError
 
 _lock = threading.Lock()
-_loaded: set[str] = set()
 _warned = threading.Event()
 
 
 def attempt_load(load: Callable[[str], None], name: str, strict: bool) -> bool:
     with _lock:
-        if name in _loaded:  # by another thread, while this one waited
-            return True
         try:
             load(name)
         except (BuildError, OSError) as error:
@@ -30,5 +27,4 @@ def attempt_load(load: Callable[[str], None], name: str, strict: bool) -> bool:
                     stacklevel=2,
                 )
             return False
-        _loaded.add(name)
         return True

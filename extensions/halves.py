@@ -43,7 +43,9 @@ def pool_moments(moments: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return mean, low, (squares + counts * (gaps - low).square()).sum(0), count
 
 
-def stats_from(mean: Tensor, low: Tensor, invstd: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+def stats_from(
+    mean: Tensor, low: Tensor, invstd: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
     """What forward saves: the rows of `STATS_ROWS`."""
     scale = invstd if weight is None else invstd * weight
     shift = -scale * low if bias is None else bias - scale * low
@@ -99,7 +101,12 @@ class PortableHalves:
 
     @staticmethod
     def rank_gradient_sums(
-        grad: Tensor, input: Tensor, stats: Tensor, gate: Tensor | None, _weight: Tensor | None, *activation: Any
+        grad: Tensor,
+        input: Tensor,
+        stats: Tensor,
+        gate: Tensor | None,
+        _weight: Tensor | None,
+        *activation: Any,
     ) -> list[Tensor]:
         g, dims = _gated(grad, input, stats, gate, *activation), batch_dims(input)
         total, dot = g.sum(dims), (g * _centered(input, stats[0], stats[1])).sum(dims)

@@ -19,7 +19,9 @@ def _replay(operands: Operands, stats: Tensor, training: bool, eps: float, activ
         z = standardize_with(operands, saved["mean"], saved["invstd"])
         if operands.pre_scale is not None or operands.pre_bias is not None:
             # Here forward saved no running mean, but in d what an input of zero standardises to.
-            of_zero = standardize_with(operands._replace(input=torch.zeros_like(input)), saved["mean"], saved["invstd"])
+            of_zero = standardize_with(
+                operands._replace(input=torch.zeros_like(input)), saved["mean"], saved["invstd"]
+            )
             z = z + (per_channel(saved["d"], input) - of_zero.detach())
     return finish_output(z, operands, activation)
 
@@ -52,7 +54,9 @@ def _differentiable_backward(
             operands, stats, training, eps, (activation, parameter) if gate is None else NO_ACTIVATION
         )
         grad = grad if gate is None else grad * gate
-        leaves = [tensor for tensor, want in zip(operands, wanted, strict=True) if want and tensor is not None]
+        leaves = [
+            tensor for tensor, want in zip(operands, wanted, strict=True) if want and tensor is not None
+        ]
         return list(torch.autograd.grad(output, leaves, grad, create_graph=create_graph))
 
 

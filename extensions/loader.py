@@ -1,6 +1,5 @@
 """Loads an extension into this process, once."""
 
-import functools
 import os
 
 import torch
@@ -23,23 +22,23 @@ class Backend:
 
 
 _outcomes: dict[str, bool] = {}
-
-
-@functools.cache
-def _register_core() -> torch.library.Library:
-    """The caller's cache keeps the library alive, and its registrations with it."""
-    register_fakes("core")
-    return register_differentiable_backward()
+# Kept with the operators and not in this module, since an exported file may be run twice in one process.
+_registered: dict[str, object] = vars(OPS).setdefault("_fusedbn_registered", {})
 
 
 def load_extension(name: str) -> None:
+    if name in _registered:
+        return
     target = Backend.target or present_gpus()
     (library,) = build_extensions([name], target)
     torch.ops.load_library(str(library))
-    _register_core()
+    if not _registered:
+        register_fakes("core")
+        _registered["core"] = register_differentiable_backward()  # it lasts as long as this object
     register_fakes(name)
     if name == "gemm_scale_bn" and target.architectures:
         register_linear_fakes()
+    _registered[name] = library
 
 
 def is_built(name: str) -> bool:

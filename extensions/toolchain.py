@@ -47,7 +47,10 @@ def _homes_on_path() -> list[Path]:
         return []
     # It may be a wrapper script, so ask it where it lives.
     steps = subprocess.run([nvcc, "--dryrun", "-E", "x.cu"], capture_output=True, text=True).stderr
-    return [*map(Path, re.findall(r"^#\$ TOP=(.+)$", steps, re.MULTILINE)), Path(nvcc).resolve().parent.parent]
+    return [
+        *map(Path, re.findall(r"^#\$ TOP=(.+)$", steps, re.MULTILINE)),
+        Path(nvcc).resolve().parent.parent,
+    ]
 
 
 def find_cuda() -> CudaToolkit:

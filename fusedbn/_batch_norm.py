@@ -60,7 +60,9 @@ class _FusedBatchNorm(OptionalBias):
             return trace_as_leaf(self, input, residual, activation)
         self._check_input_dim(input)
         running, training = running_state(self)
-        return run_batch_norm(input, residual, self.weight, self.bias, running, training, self.eps, activation)
+        return run_batch_norm(
+            input, residual, self.weight, self.bias, running, training, self.eps, activation
+        )
 
 
 class BatchNorm1d(_FusedBatchNorm, nn.BatchNorm1d):

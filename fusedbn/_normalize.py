@@ -63,7 +63,9 @@ def run_batch_renorm(
     if running.mean is None or running.spread is None:
         raise ValueError("Batch Renormalization needs running_mean and running_std, in training too")
     if kernels_serve(input, "batch_renorm"):
-        return OPS.batch_renorm.default(input, residual, weight, bias, *running, training, eps, limits, *parsed)
+        return OPS.batch_renorm.default(
+            input, residual, weight, bias, *running, training, eps, limits, *parsed
+        )
     return normalize_portably(Operands(input, residual, weight, bias), running, training, eps, limits, parsed)
 
 
@@ -72,5 +74,7 @@ def run_scaled_batch_norm(operands: Operands, running: Running, training: bool, 
     check_eps(eps, training)
     input, _, weight, bias, pre_scale, pre_bias = operands
     if kernels_serve(input, "gemm_scale_bn"):
-        return OPS.scaled_batch_norm.default(input, weight, bias, pre_scale, pre_bias, *running, training, eps)
+        return OPS.scaled_batch_norm.default(
+            input, weight, bias, pre_scale, pre_bias, *running, training, eps
+        )
     return normalize_portably(operands, running, training, eps, (), NO_ACTIVATION)

@@ -107,7 +107,9 @@ def batch_norm_backward(
     if len(output_mask) != 3:
         raise ValueError(f"output_mask must hold 3 flags, not {len(output_mask)}")
     if _kernels_serve_without_autograd(input, grad_out, weight, mean, spread):
-        wanted = OPS.batch_norm_backward.default(grad_out, input, weight, mean, spread, train, eps, output_mask)
+        wanted = OPS.batch_norm_backward.default(
+            grad_out, input, weight, mean, spread, train, eps, output_mask
+        )
         dx, dweight, dbias = [wanted.pop(0) if want else None for want in output_mask]
         return dx, dweight, dbias
     check_input(input)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.fx import Proxy
 
 from fusedbn._batch_norm import _FusedBatchNorm, running_state
@@ -68,7 +68,9 @@ class _SyncedNorm(torch.autograd.Function):
             raise RuntimeError("SyncBatchNorm has no double backward across ranks (create_graph=True)")
         input, stats, gate, weight = ctx.saved_tensors
         halves, activation = ctx.halves, ctx.activation
-        totals, dweight, dbias, *gated = halves.rank_gradient_sums(grad, input, stats, gate, weight, *activation)
+        totals, dweight, dbias, *gated = halves.rank_gradient_sums(
+            grad, input, stats, gate, weight, *activation
+        )
         if gated:
             grad, activation = gated[0], NO_ACTIVATION
         dx = None
@@ -80,7 +82,11 @@ class _SyncedNorm(torch.autograd.Function):
 
 
 def synced_batch_norm(
-    layer: "SyncBatchNorm", input: Tensor, residual: Tensor | None, activation: ActivationLike, exchange: NoExchange
+    layer: "SyncBatchNorm",
+    input: Tensor,
+    residual: Tensor | None,
+    activation: ActivationLike,
+    exchange: NoExchange,
 ) -> Tensor:
     parsed, running = parse_activation(activation), running_state(layer)[0]
     weight, bias = layer.weight, layer.bias
@@ -133,10 +139,3 @@ class SyncBatchNorm(_FusedBatchNorm):
         self._check_input_dim(input)
         run = _synced_outside_compile if torch.compiler.is_compiling() else synced_batch_norm
         return run(self, input, residual, activation, GroupExchange(self.process_group, size))
-
-    @classmethod
-    def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
-        """`fusedbn.convert(module, sync=True, process_group=process_group)`, under PyTorch's name."""
-        from fusedbn._convert import convert  # which imports this module
-
-        return convert(module, sync=True, process_group=process_group)

@@ -9,4 +9,6 @@ class ModelNew(nn.Module):
     def forward(
         self, grad_out: Tensor, x: Tensor, weight: Tensor, mean: Tensor, invstd: Tensor
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        return batch_norm_backward(grad_out, x, weight, None, None, mean, invstd, True, 0.0, (True, True, True))
+        return batch_norm_backward(
+            grad_out, x, weight, None, None, mean, invstd, True, 0.0, (True, True, True)
+        )

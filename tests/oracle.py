@@ -49,7 +49,9 @@ def assert_near(actual, expected, name="value", roundings=4, scale=0.0, eps=None
         return
     expected = expected.detach().to(actual.device, torch.float64)
     # The oracle is itself rounded, many times over, in float64.
-    bound = roundings * max(eps or torch.finfo(actual.dtype).eps, 1e-13) * max(expected.abs().max().item(), scale)
+    bound = (
+        roundings * max(eps or torch.finfo(actual.dtype).eps, 1e-13) * max(expected.abs().max().item(), scale)
+    )
     error = (actual.detach().double() - expected).abs().max().item()
     assert error <= bound, f"{name}: error {error:.3g} exceeds {bound:.3g}"
 
@@ -81,7 +83,9 @@ class Step:
     renorm: bool = False
 
     @classmethod
-    def random(cls, device, shape, dtype=torch.float32, layout="nchw", residual=False, parameters=None, **options):
+    def random(
+        cls, device, shape, dtype=torch.float32, layout="nchw", residual=False, parameters=None, **options
+    ):
         def vector():
             return torch.randn(shape[1], dtype=torch.float64)
 
@@ -112,7 +116,7 @@ class Step:
         return self._results(y, leaves, self.dy, mean, spread)
 
     def expected(self, avoid_kinks=True):
-        """Also zeroes dy where the activation's derivative jumps within rounding: no answer is wrong there."""
+        """Also zeroes dy where the activation's derivative jumps within rounding: either side is right."""
         leaves = self._leaves(lambda t: t.double().clone(memory_format=torch.contiguous_format))
         mean, spread = self.mean.double().clone(), self.spread.double().clone()
         function = renorm_oracle if self.renorm else F.batch_norm
@@ -136,7 +140,12 @@ class Step:
         variance = x.var(batch_dims(x), correction=0) if self.training else self.spread.double()
         gain = (self.weight.double() * (variance + 1e-5).rsqrt()).abs().max().item()
         # What cancels in a result sets the size of its rounding errors.
-        scales = {"y": 1.0, "dx": gain * self.dy.abs().max().item(), "dweight": count**0.5, "dbias": count**0.5}
+        scales = {
+            "y": 1.0,
+            "dx": gain * self.dy.abs().max().item(),
+            "dweight": count**0.5,
+            "dbias": count**0.5,
+        }
         for name, value in actual.items():
             # A smooth derivative carries its argument's error, and 16-bit data is summed in plain tiles.
             exact = self.activation in (None, "relu") and self.x.element_size() > 2

@@ -54,7 +54,9 @@ _PLAIN_LAYERS = (
 )
 
 
-def convert_syncbn_model(module: nn.Module, process_group: Any = None, channel_last: bool = False) -> nn.Module:
+def convert_syncbn_model(
+    module: nn.Module, process_group: Any = None, channel_last: bool = False
+) -> nn.Module:
     """Turns every BatchNorm into a `SyncBatchNorm`, in place: parameters, buffers and hooks stay."""
     layers = {name: layer for name, layer in module.named_modules() if isinstance(layer, _BatchNorm)}
     for name, layer in layers.items():

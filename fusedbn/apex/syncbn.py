@@ -52,7 +52,9 @@ def welford_mean_var_c_last(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @torch.no_grad()
-def welford_parallel(means: Tensor, biased_vars: Tensor, counts: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+def welford_parallel(
+    means: Tensor, biased_vars: Tensor, counts: Tensor, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
     """The pooled mean, the unbiased variance, and the inverse deviation of the biased one."""
     if means.dim() != 2 or biased_vars.shape != means.shape or counts.shape != means.shape[:1]:
         raise RuntimeError(
@@ -62,7 +64,11 @@ def welford_parallel(means: Tensor, biased_vars: Tensor, counts: Tensor, eps: fl
     sizes = counts.double()[:, None]
     moments = torch.cat([means, torch.zeros_like(means), biased_vars * sizes, sizes], dim=1)
     mean, low, squares, count = pool_moments(moments.where(sizes > 0, 0))
-    return _real(mean + low, means), _real(squares / (count - 1), means), _real((squares / count + eps).rsqrt(), means)
+    return (
+        _real(mean + low, means),
+        _real(squares / (count - 1), means),
+        _real((squares / count + eps).rsqrt(), means),
+    )
 
 
 @torch.no_grad()
@@ -77,10 +83,14 @@ def _apply(
 ) -> Tensor:
     check_input(x)
     check_per_channel(x, mean=mean, inv_std=inv_std, weight=weight, shift=shift)
-    return halves_for(x).pooled_forward(x, z, *activation, False, weight, shift, None, mean, inv_std, None, 0.0, 0.0)[0]
+    return halves_for(x).pooled_forward(
+        x, z, *activation, False, weight, shift, None, mean, inv_std, None, 0.0, 0.0
+    )[0]
 
 
-def batchnorm_forward(x: Tensor, mean: Tensor, inv_std: Tensor, weight: Tensor | None, shift: Tensor | None) -> Tensor:
+def batchnorm_forward(
+    x: Tensor, mean: Tensor, inv_std: Tensor, weight: Tensor | None, shift: Tensor | None
+) -> Tensor:
     return _apply(x, None, mean, inv_std, weight, shift, NO_ACTIVATION)
 
 
@@ -94,7 +104,9 @@ def batchnorm_forward_c_last(
     fuse_relu: bool,
 ) -> Tensor:
     added = None if z is None else _rows_like("z", z, x)
-    return _apply(_rows(x), added, mean, inv_std, weight, shift, RELU if fuse_relu else NO_ACTIVATION).view(x.shape)
+    return _apply(_rows(x), added, mean, inv_std, weight, shift, RELU if fuse_relu else NO_ACTIVATION).view(
+        x.shape
+    )
 
 
 @torch.no_grad()
@@ -147,7 +159,9 @@ def batchnorm_backward_c_last(
     sum_dy_xmu: Tensor,
     counts: Tensor,
 ) -> Tensor:
-    dx = batchnorm_backward(_rows_like("dy", dy, x), _rows(x), mean, inv_std, weight, sum_dy, sum_dy_xmu, counts)
+    dx = batchnorm_backward(
+        _rows_like("dy", dy, x), _rows(x), mean, inv_std, weight, sum_dy, sum_dy_xmu, counts
+    )
     return dx.view(x.shape)
 
 

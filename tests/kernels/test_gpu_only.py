@@ -15,7 +15,9 @@ pytestmark = [pytest.mark.kernel, pytest.mark.gpu]
 
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [((256, 128, 294, 294), torch.float32), ((70, 32, 100, 100, 100), torch.float16)], ids=str
+    ("shape", "dtype"),
+    [((256, 128, 294, 294), torch.float32), ((70, 32, 100, 100, 100), torch.float16)],
+    ids=str,
 )
 def test_more_than_2_to_the_31_elements(kernels, shape, dtype, layout):
     torch.cuda.empty_cache()
@@ -31,7 +33,13 @@ def test_more_than_2_to_the_31_elements(kernels, shape, dtype, layout):
         alone = Step(step.x[:, one], step.dy[:, one].clone(), None, *vectors, activation="silu")
         for name, expected in alone.expected(avoid_kinks=False).items():
             got = actual[name][:, one] if expected.dim() > 1 else actual[name][one]
-            assert_near(got, expected, name, 16 if got.element_size() > 2 else 1.5, scale=1e4 * (name in ("dweight", "dbias")))
+            assert_near(
+                got,
+                expected,
+                name,
+                16 if got.element_size() > 2 else 1.5,
+                scale=1e4 * (name in ("dweight", "dbias")),
+            )
     del step, actual, alone, got
     torch.cuda.empty_cache()
 
@@ -60,7 +68,10 @@ def test_sizes_that_fill_the_gpu(kernels, shape, dtype, layout, training):
     ids=str,
 )
 def test_1000_repeats_on_two_streams_are_bit_identical(kernels, layout, plan):
-    steps = [Step.random(kernels, (32, 64, 28, 28), layout=layout, residual=True, activation="relu") for _ in range(2)]
+    steps = [
+        Step.random(kernels, (32, 64, 28, 28), layout=layout, residual=True, activation="relu")
+        for _ in range(2)
+    ]
 
     def repeat(step, first):
         with torch.cuda.stream(torch.cuda.Stream()):

@@ -21,11 +21,15 @@ def before_guard_page(tensor):
     memory = torch.frombuffer(mmap.mmap(-1, readable + mmap.PAGESIZE), dtype=torch.uint8)
     assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + readable), mmap.PAGESIZE, 0) == 0
     memory[:readable] = 0xFF  # NaN in every type
-    return memory[readable - size :].view(tensor.dtype).as_strided(tensor.shape, tensor.stride()).copy_(tensor)
+    return (
+        memory[readable - size :].view(tensor.dtype).as_strided(tensor.shape, tensor.stride()).copy_(tensor)
+    )
 
 
 @pytest.mark.parametrize(
-    ("shape", "layout"), [((9, 3, 8, 4), "nchw"), ((9, 3, 7, 5), "nchw"), ((11, 20, 3, 5), "nhwc"), ((301, 3), "nhwc")], ids=str
+    ("shape", "layout"),
+    [((9, 3, 8, 4), "nchw"), ((9, 3, 7, 5), "nchw"), ((11, 20, 3, 5), "nhwc"), ((301, 3), "nhwc")],
+    ids=str,
 )
 @pytest.mark.parametrize("plan", PLANS)
 def test_nothing_is_read_past_the_end(kernels, plan, shape, layout):

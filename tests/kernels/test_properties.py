@@ -84,7 +84,9 @@ def any_size(largest_power):
     streams=st.sampled_from([(1, 0), (1, 16), (2, 0), (2, 4), (2, 16)]),
     phases=st.sampled_from([(1, 1), (1, 0), (0, 1)]),
     cooperative=st.booleans(),
-    forced=st.just({}) | plans | st.just({"schedule": "grid", "threads": 512, "width": 64, "team": 999, "depth": 8}),
+    forced=st.just({})
+    | plans
+    | st.just({"schedule": "grid", "threads": 512, "width": 64, "team": 999, "depth": 8}),
 )
 def test_plans_respect_the_gpu(built, gpu, size, planar, element_bytes, streams, phases, cooperative, forced):
     assume(math.prod(size) * element_bytes < 2**33)

@@ -13,7 +13,15 @@ PLANS = {
     "block-reread": {"schedule": "block", "threads": 32, "width": 3, "slots": 4, "depth": 4, "teams": 2},
     "cluster": {"schedule": "cluster", "threads": 64, "width": 2, "team": 2, "slots": 5, "depth": 4},
     "grid": {"schedule": "grid", "threads": 96, "width": 3, "team": 3, "depth": 8},
-    "grid-waves": {"schedule": "grid", "threads": 64, "width": 2, "team": 2, "teams": 2, "slots": 6, "depth": 4},
+    "grid-waves": {
+        "schedule": "grid",
+        "threads": 64,
+        "width": 2,
+        "team": 2,
+        "teams": 2,
+        "slots": 6,
+        "depth": 4,
+    },
     "split": {"schedule": "split", "threads": 64, "width": 4, "team": 3, "teams": 2, "depth": 4},
 }
 SHAPES = {

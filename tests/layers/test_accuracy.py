@@ -58,7 +58,9 @@ def test_parameter_gradients_are_within_one_ulp_of_the_same_statistics(device, l
     x, dy = (in_layout(torch.randn(shape, device=device) + shift, layout) for shift in (3, 1))
     variance, mean = torch.var_mean(x, batch_dims(x))
     invstd, weight = variance.rsqrt(), torch.randn(4, device=device)
-    _, dweight, dbias = functional.batch_norm_backward(dy, x, weight, None, None, mean, invstd, True, 0, [True] * 3)
+    _, dweight, dbias = functional.batch_norm_backward(
+        dy, x, weight, None, None, mean, invstd, True, 0, [True] * 3
+    )
     dot = (dy.double() * (x.double() - per_channel(mean, x))).sum(batch_dims(x))
     assert ulps(dweight, dot * invstd) <= 1
     assert ulps(dbias, dy.double().sum(batch_dims(x))) <= 1
@@ -137,4 +139,6 @@ def test_batch_norm_backward_matches_aten(device, dtype, train, mask):
     for got, wanted, flag in zip(actual, expected, mask, strict=True):
         assert (got is not None) == flag
         if flag:
-            assert_near(got, wanted, roundings=16 if got.element_size() > dtype.itemsize else 4)  # plain tiles
+            assert_near(
+                got, wanted, roundings=16 if got.element_size() > dtype.itemsize else 4
+            )  # plain tiles

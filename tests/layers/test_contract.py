@@ -26,7 +26,9 @@ def pair(device, kind="2d", **options):
     return ours.to(device), stock.to(device, torch.float64)
 
 
-def assert_same_step(ours, stock, device, shape=SHAPES["2d"], call=lambda layer, x: layer(x), input_grad=True):
+def assert_same_step(
+    ours, stock, device, shape=SHAPES["2d"], call=lambda layer, x: layer(x), input_grad=True
+):
     x, dy = torch.randn(shape, device=device) + 1, torch.randn(shape, device=device)
     found = []
     for layer, dtype in ((ours, torch.float32), (stock, torch.float64)):
@@ -40,7 +42,9 @@ def assert_same_step(ours, stock, device, shape=SHAPES["2d"], call=lambda layer,
 
 @pytest.mark.parametrize("kind", SHAPES)
 @pytest.mark.parametrize(
-    "options", [{}, {"momentum": None}, {"affine": False}, {"track_running_stats": False}, {"eps": 0.3}], ids=str
+    "options",
+    [{}, {"momentum": None}, {"affine": False}, {"track_running_stats": False}, {"eps": 0.3}],
+    ids=str,
 )
 def test_training_then_eval(device, kind, options):
     ours, stock = pair(device, kind, **options)
@@ -51,7 +55,13 @@ def test_training_then_eval(device, kind, options):
 
 def test_settings_are_read_on_every_call(device):
     ours, stock = pair(device)
-    changes = [("eps", 0.5), ("momentum", 0.7), ("momentum", None), ("track_running_stats", False), ("training", False)]
+    changes = [
+        ("eps", 0.5),
+        ("momentum", 0.7),
+        ("momentum", None),
+        ("track_running_stats", False),
+        ("training", False),
+    ]
     for name, value in [*changes, ("running_mean", None)]:
         for layer in (ours, stock):
             setattr(layer, name, value)

@@ -62,13 +62,17 @@ def test_exception_type_is_pytorchs(device, fault):
     assert layer.num_batches_tracked == 0 and not layer.running_mean.any()
 
 
-@pytest.mark.parametrize(("activation", "error"), [("tanh", ValueError), (nn.Tanh(), TypeError), (torch.relu, TypeError)])
+@pytest.mark.parametrize(
+    ("activation", "error"), [("tanh", ValueError), (nn.Tanh(), TypeError), (torch.relu, TypeError)]
+)
 def test_unknown_activation_lists_the_known_ones(device, activation, error):
     with pytest.raises(error, match="relu, silu"):
         fusedbn.BatchNorm1d(4).to(device)(torch.randn(3, 4, device=device), activation=activation)
 
 
-@pytest.mark.parametrize("options", [{"rmax": 0.5}, {"dmax": -1}, {"schedule": (10, 5, 20)}, {"schedule": (1, 2)}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"rmax": 0.5}, {"dmax": -1}, {"schedule": (10, 5, 20)}, {"schedule": (1, 2)}], ids=str
+)
 def test_renorm_settings(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         fusedbn.BatchRenorm1d(4, **options)

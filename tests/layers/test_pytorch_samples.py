@@ -30,7 +30,10 @@ def assert_same(ours, stock, leaves):
     actual, dy = ours(), torch.randn_like(expected)
     assert_near(actual, expected, roundings=100, scale=1)
     if expected.numel():
-        for got, wanted in zip(*(torch.autograd.grad(y, of, dy) for y, of in zip((actual, expected), leaves, strict=True)), strict=True):
+        for got, wanted in zip(
+            *(torch.autograd.grad(y, of, dy) for y, of in zip((actual, expected), leaves, strict=True)),
+            strict=True,
+        ):
             assert_near(got, wanted, roundings=1000, scale=1)
 
 
@@ -54,10 +57,18 @@ def test_op_info(device, databases):
 @pytest.mark.parametrize("name", ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d"])
 def test_module_info(device, databases, name, training):
     info = next(module for module in databases[1] if module.module_cls is getattr(nn, name))
-    samples = info.module_inputs_func(info, device=device, dtype=torch.float64, requires_grad=True, training=training)
+    samples = info.module_inputs_func(
+        info, device=device, dtype=torch.float64, requires_grad=True, training=training
+    )
     assert len(samples) > 5
     for sample in samples:
         built, (x,) = sample.constructor_input, sample.forward_input.args
-        layers = [getattr(module, name)(*built.args, **built.kwargs).to(x).train(training) for module in (fusedbn, nn)]
-        assert_same(*(lambda layer=layer, x=x: layer(x) for layer in layers), [[x, *layer.parameters()] for layer in layers])
+        layers = [
+            getattr(module, name)(*built.args, **built.kwargs).to(x).train(training)
+            for module in (fusedbn, nn)
+        ]
+        assert_same(
+            *(lambda layer=layer, x=x: layer(x) for layer in layers),
+            [[x, *layer.parameters()] for layer in layers],
+        )
         torch.testing.assert_close(*(layer.state_dict() for layer in layers))

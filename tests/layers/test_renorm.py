@@ -11,12 +11,16 @@ from tests.oracle import DTYPES, Step, assert_near, renorm_oracle
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_against_the_paper(device, dtype, layout, training):
     step = Step.random(device, (6, 24, 5, 4), dtype, layout, renorm=True, training=training)
-    step.spread[:2], step.mean[2:4] = torch.tensor([1e-2, 1e2]), torch.tensor([-300.0, 300.0])  # clipped both ways
+    step.spread[:2], step.mean[2:4] = (
+        torch.tensor([1e-2, 1e2]),
+        torch.tensor([-300.0, 300.0]),
+    )  # clipped both ways
     step.check()
 
 
 @pytest.mark.parametrize(
-    ("count", "rmax", "dmax"), [(0, 1, 0), (10, 1, 0), (20, 1.5, 2.5), (40, 2.5, 5), (50, 3, 5), (10**9, 3, 5)]
+    ("count", "rmax", "dmax"),
+    [(0, 1, 0), (10, 1, 0), (20, 1.5, 2.5), (40, 2.5, 5), (50, 3, 5), (10**9, 3, 5)],
 )
 def test_schedule(device, count, rmax, dmax):
     layer = fusedbn.BatchRenorm1d(4, momentum=0.1, schedule=fusedbn.RenormSchedule(10, 50, 30)).to(device)
@@ -35,7 +39,13 @@ def test_from_batch_norm_keeps_the_function(device):
     x = torch.randn(5, 4, 3, 3, device=device)
     trained(3 * x + 1)
     layer = fusedbn.BatchRenorm2d.from_batch_norm(trained.eval())
-    assert list(layer.state_dict()) == ["weight", "bias", "running_mean", "running_std", "num_batches_tracked"]
+    assert list(layer.state_dict()) == [
+        "weight",
+        "bias",
+        "running_mean",
+        "running_std",
+        "num_batches_tracked",
+    ]
     assert not layer.training and layer.num_batches_tracked == 1
     assert_near(layer(x), trained.double()(x.double()))
 

@@ -15,7 +15,9 @@ def test_every_channel_is_written(device, channels, layout):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
-@pytest.mark.parametrize("shape", [(9, 8, 1, 1), (3, 5, 7, 7), (1, 8, 9, 9), (2, 4, 14, 14), (1, 3, 20, 20)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(9, 8, 1, 1), (3, 5, 7, 7), (1, 8, 9, 9), (2, 4, 14, 14), (1, 3, 20, 20)], ids=str
+)
 def test_every_element_is_counted(device, shape, layout, dtype):
     Step.random(device, shape, dtype, layout).check()
 
@@ -45,7 +47,9 @@ def test_fusions(device, dtype, activation, residual, training):
     Step.random(device, (5, 8, 3, 5), dtype, layout, residual, **options).check()
 
 
-@pytest.mark.parametrize("module", [nn.LeakyReLU(0.3), nn.ELU(0.5), nn.GELU("tanh"), nn.ReLU(), nn.Mish()], ids=str)
+@pytest.mark.parametrize(
+    "module", [nn.LeakyReLU(0.3), nn.ELU(0.5), nn.GELU("tanh"), nn.ReLU(), nn.Mish()], ids=str
+)
 def test_an_activation_module_brings_its_settings(device, module):
     Step.random(device, (9, 4, 5), activation=module, residual=True).check()
 
@@ -70,7 +74,9 @@ VIEWS = {
 @pytest.mark.parametrize("name", ["x", "dy", "residual"])
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
 def test_each_tensor_may_have_its_own_strides(device, layout, name, view):
-    step = Step.random(device, (4, 6, 5, 3), layout=layout, residual=True, activation=None if name == "dy" else "silu")
+    step = Step.random(
+        device, (4, 6, 5, 3), layout=layout, residual=True, activation=None if name == "dy" else "silu"
+    )
     setattr(step, name, VIEWS[view](getattr(step, name)))
     step.check()
 

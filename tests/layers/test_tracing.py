@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import fusedbn
 from fusedbn.extensions import loader
@@ -46,11 +45,10 @@ def _fresh_compiler():
 @pytest.mark.parametrize(("layout", "training"), [("nchw", True), ("nhwc", True), ("nhwc", False)])
 def test_compile_with_dynamic_shapes(device, layout, training):
     model = Block().to(device).train(training)
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     inputs = [in_layout(torch.randn(n, 8, h, 6, device=device), layout) for n, h in ((3, 5), (4, 7), (9, 4))]
-    assert_same_steps(compiled, model, copy.deepcopy(model), inputs)
-    assert counter.frame_count == 1
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert_same_steps(compiled, model, copy.deepcopy(model), inputs)
 
 
 @pytest.mark.kernel
@@ -73,20 +71,35 @@ def test_compile_gemm_scale_bn(device):
 
 @pytest.mark.kernel
 @pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("name", ["batch_norm", "batch_renorm", "scaled_batch_norm", "batch_norm_backward", "channel_sums"])
+@pytest.mark.parametrize(
+    "name", ["batch_norm", "batch_renorm", "scaled_batch_norm", "batch_norm_backward", "channel_sums"]
+)
 def test_opcheck(kernels, name, training):
     assert all(map(loader.available, ("batch_norm", "batch_renorm", "gemm_scale_bn", "bn_backward")))
     step = Step.random(kernels, (3, 4, 5, 2), layout="nhwc" if training else "nchw", residual=True)
-    x, residual, weight, bias = (t.clone().requires_grad_() for t in (step.x, step.residual, step.weight, step.bias))
+    x, residual, weight, bias = (
+        t.clone().requires_grad_() for t in (step.x, step.residual, step.weight, step.bias)
+    )
     state = (step.mean, step.spread, torch.zeros((), dtype=torch.long, device=kernels), 0.1, training, 1e-5)
     arguments = {
         "batch_norm": (x, residual, weight, bias, *state, 1, 0.0),
         "batch_renorm": (x, None, weight, bias, *state, [3.0, 5.0], 2, 0.0),
         "scaled_batch_norm": (x, weight, bias, step.bias.clone().requires_grad_(), step.weight, *state),
-        "batch_norm_backward": (step.dy, step.x, step.weight, step.mean, step.spread, training, 1e-5, [True, False, True]),
+        "batch_norm_backward": (
+            step.dy,
+            step.x,
+            step.weight,
+            step.mean,
+            step.spread,
+            training,
+            1e-5,
+            [True, False, True],
+        ),
         "channel_sums": (step.x, step.dy, step.mean),
     }
-    assert set(torch.library.opcheck(getattr(loader.OPS, name).default, arguments[name]).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(getattr(loader.OPS, name).default, arguments[name]).values()) == {
+        "SUCCESS"
+    }
 
 
 @pytest.mark.parametrize("training", [True, False])

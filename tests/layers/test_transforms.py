@@ -33,13 +33,17 @@ def test_double_backward(device, with_residual, activation, training, renorm):
     expected = ACTIVATIONS.get(activation, nn.Identity())(z + source if with_residual else z)
     y = ours(x, step.mean, step.spread, weight, bias, training, residual=residual, activation=activation)
     dy = step.dy.requires_grad_()
-    for got, wanted in zip(penalty_gradients(y, leaves, dy), penalty_gradients(expected, leaves, dy), strict=True):
+    for got, wanted in zip(
+        penalty_gradients(y, leaves, dy), penalty_gradients(expected, leaves, dy), strict=True
+    ):
         assert_near(got, wanted, roundings=100, scale=1)
 
 
 @pytest.mark.parametrize("training", [True, False])
 def test_double_backward_of_gemm_scale_bn(device, training):
-    stock, ours = (kind(3, 4, (4,), eps=0.1).to(device, torch.float64).train(training) for kind in (Model, ModelNew))
+    stock, ours = (
+        kind(3, 4, (4,), eps=0.1).to(device, torch.float64).train(training) for kind in (Model, ModelNew)
+    )
     stock.bn.running_mean.normal_()
     ours.load_state_dict(stock.state_dict())
     x, dy = (torch.randn(6, n, device=device, dtype=torch.float64, requires_grad=True) for n in (3, 4))
@@ -50,7 +54,9 @@ def test_double_backward_of_gemm_scale_bn(device, training):
 
 def test_gradcheck_with_forward_and_batched_gradients(device):
     def function(x, weight, residual):
-        return fusedbn.functional.batch_norm(x, None, None, weight, None, True, residual=residual, activation="gelu")
+        return fusedbn.functional.batch_norm(
+            x, None, None, weight, None, True, residual=residual, activation="gelu"
+        )
 
     step = Step.random(device, (4, 2), torch.float64, residual=True)
     inputs = [t.requires_grad_() for t in (step.x, step.weight, step.residual)]
@@ -97,4 +103,6 @@ def test_vmap_over_stacked_parameters_and_buffers(device, kind):
 @pytest.mark.may_use_aten
 def test_the_sums_are_differentiable(device):
     step = Step.random(device, (3, 2, 2), torch.float64)
-    assert gradcheck(fusedbn.functional.channel_sum_and_dot, [t.requires_grad_() for t in (step.dy, step.x, step.mean)])
+    assert gradcheck(
+        fusedbn.functional.channel_sum_and_dot, [t.requires_grad_() for t in (step.dy, step.x, step.mean)]
+    )

@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Installs a wheel and the git URL outside the checkout. Each must run a task and claim only the name fusedbn.
+set -euo pipefail
+repository=$(cd "$(dirname "$0")/.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+git clone -q "$repository" clone
+pip wheel -q --no-deps --wheel-dir wheel ./clone
+rm -rf clone
+
+for source in wheel/fusedbn-*.whl "git+file://$repository"; do
+  pip install -q --no-deps --target site "$source"
+  claimed=$(ls site | grep -v -e '^bin$' -e '\.dist-info$')
+  [ "$claimed" = fusedbn ] || { echo "$source claims: $claimed"; exit 1; }
+  diff -r "$repository/extensions/csrc" site/fusedbn/extensions/csrc
+  PYTHONPATH=site python -c "import fusedbn; assert fusedbn.__file__.startswith('$work'), fusedbn.__file__"
+  PYTHONPATH=site site/bin/fusedbn-bench --task batch_renorm --size tiny >/dev/null
+  echo "installed and ran: $source"
+  rm -rf site
+done

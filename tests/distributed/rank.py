@@ -1,0 +1,58 @@
+"""One rank: python -m tests.distributed.rank FOLDER RANK SIZE BACKEND. It leaves its verdicts in FOLDER."""
+
+import contextlib
+import datetime
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import fusedbn
+from tests import backends
+from tests.distributed.scenarios import SCENARIOS
+
+
+def outlives_a_dead_rank(device):
+    dist.barrier()
+    if dist.get_rank() == 1:
+        os._exit(0)
+    try:
+        fusedbn.SyncBatchNorm(2)(torch.ones(2, 2, device=device))
+    except RuntimeError as error:
+        assert "Timed out" not in str(error)
+    else:
+        raise AssertionError("no error")
+
+
+def main(folder, rank, size, backend):
+    on_gpu = backend == "kernels" and backends.HAS_GPU
+    # NCCL refuses two ranks on one GPU unless they seem to be on different hosts.
+    os.environ.update(
+        GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1"
+    )
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=90)
+    dist.init_process_group("nccl" if on_gpu else "gloo", f"file://{folder}/store", timeout, size, rank)
+    if backend == "kernels":
+        backends.load_kernels()
+    verdicts = {}
+    last = {} if on_gpu else {"dead-rank": outlives_a_dead_rank}
+    with backends.on_kernels() if backend == "kernels" else contextlib.nullcontext("cpu") as device:
+        for name, scenario in (SCENARIOS | last).items():
+            torch.manual_seed(0)
+            try:
+                scenario(device)
+                verdicts[name] = "ok"
+            except BaseException:
+                verdicts[name] = traceback.format_exc()
+            verdicts["launches"] = backends.launches() if backend == "kernels" else 0
+            Path(folder, f"{rank}.json").write_text(json.dumps(verdicts))
+    os._exit(0)  # the group has lost a rank, and cannot shut down in order
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])

@@ -1,0 +1,96 @@
+"""SyncBatchNorm in real processes on loopback: gloo, or on a GPU two NCCL ranks that share it."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import fusedbn
+from fusedbn._sync import NoExchange, synced_batch_norm
+from tests.backends import HAS_GPU
+from tests.distributed.scenarios import SCENARIOS, layer_for
+from tests.oracle import Step, assert_near
+
+ROOT = Path(__file__).resolve().parents[2]
+WORLDS = [
+    (2, "portable"),
+    (3, "portable"),
+    *(pytest.param((size, "kernels"), marks=pytest.mark.kernel) for size in ([2] if HAS_GPU else [2, 3])),
+]
+
+
+@pytest.mark.parametrize("world", WORLDS, ids=str)
+def test_scenarios(world, tmp_path, request):
+    size, backend = world
+    if backend == "kernels":
+        request.getfixturevalue("built")
+    command = [sys.executable, "-m", "tests.distributed.rank", str(tmp_path)]
+    ranks = [subprocess.Popen([*command, str(rank), str(size), backend], cwd=ROOT) for rank in range(size)]
+    try:
+        codes = [rank.wait(timeout=400) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    for rank in range(size):
+        verdicts = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert (verdicts.pop("launches") > 0) == (backend == "kernels")
+        failures = [
+            f"rank {rank}, {name}: {verdict}" for name, verdict in verdicts.items() if verdict != "ok"
+        ]
+        assert not failures, "\n".join(failures)
+        assert set(verdicts) >= set(SCENARIOS)
+        assert "dead-rank" in verdicts or rank == 1 or (backend == "kernels" and HAS_GPU)
+    assert codes == [0] * size
+
+
+class Given(NoExchange):
+    """Stands for more ranks than can be started: their moments are fixed."""
+
+    def __init__(self, others):
+        self.others = others
+
+    def gather(self, moments):
+        return torch.cat([moments[None], self.others.to(moments)])
+
+
+@pytest.mark.parametrize(("ranks", "count"), [(150, 500), (3, 2**24 + 1)])
+def test_counts_stay_exact_with_float16_buffers(device, ranks, count):
+    layer = fusedbn.SyncBatchNorm(1, momentum=1.0, device=device, dtype=torch.float16)
+    others = torch.tensor([[2.0, 0, count, count]], dtype=torch.float64).repeat(ranks - 1, 1)
+    synced_batch_norm(layer, torch.full((500, 1), -70.0).to(layer.weight), None, None, Given(others))
+    total = (ranks - 1) * count + 500
+    assert_near(layer.running_mean, torch.tensor([(2 * (total - 500) - 70 * 500) / total]), roundings=0.5)
+
+
+def test_without_a_group_it_is_the_local_layer(device):
+    step = Step.random(device, (4, 3, 5), residual=True, activation="relu")
+    assert torch.equal(layer_for(step)(step.x, step.residual, "relu"), step.actual()["y"])
+
+
+def test_the_example_trains_under_torchrun():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = [
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+        "--local-addr=127.0.0.1",
+    ]
+    result = subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", *options, "examples/train_ddp.py"],
+        cwd=ROOT,
+        env={**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert result.returncode == 0, result.stderr
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
+    assert losses[-1] < losses[0] / 3

@@ -106,8 +106,7 @@ def task_results(kind, batch, in_features, out_features):
 
 
 @pytest.mark.parametrize("sizes", [(1024, 8192, 8192), (16384, 4096, 4096), (2049, 3001, 2051)], ids=str)
-# Outputs that one term dominates are a documented limit; test_product bounds their error.
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "ignored outlier"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_task_is_within_twice_eager(kind, sizes):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("the bar holds for the Hopper kernel")

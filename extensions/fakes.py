@@ -85,7 +85,7 @@ def register_checked_fake(name: str, fake: Callable[..., Any]) -> None:
 
     def checked(*arguments: Any) -> Any:
         tensors = {
-            name: value for name, value in zip(names, arguments, strict=True) if isinstance(value, Tensor)
+            name: value for name, value in zip(names, arguments, strict=False) if isinstance(value, Tensor)
         }
         on_meta = [name for name, tensor in tensors.items() if tensor.is_meta]
         if 0 < len(on_meta) < len(tensors):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusedbn.extensions.sources import NAMESPACE
+from fusedbn.extensions.fakes import register_checked_fake
 
 
 def _fake_split_linear(x: Tensor, weight: Tensor, _route: str | None = None) -> Tensor:
@@ -12,4 +12,4 @@ def _fake_split_linear(x: Tensor, weight: Tensor, _route: str | None = None) -> 
 
 
 def register_linear_fakes() -> None:
-    torch.library.register_fake(f"{NAMESPACE}::split_linear", _fake_split_linear)
+    register_checked_fake("split_linear", _fake_split_linear)

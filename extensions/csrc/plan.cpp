@@ -115,7 +115,7 @@ Plan make_plan(const Problem& problem, const DeviceLimits& limits, const Choice&
   plan.ragged = (problem.planar ? plan.plane : plan.elements) % lanes_of(problem) != 0;
   plan.chunks_in_last_row =
       uint32_t(ceil_div(plan.elements, lanes_of(problem)) - (matrix.items - 1) * across);
-  plan.count = double(problem.batch * problem.plane);
+  plan.count = count_of(double(problem.batch * problem.plane));
   plan.chunks_per_plane = make_divider(problem.planar ? uint32_t(matrix.items / problem.batch) : 1);
 
   Choice choice = choose(problem, limits);

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <numeric>
 
+#include "math/moments.h"
+
 namespace fusedbn {
 
 constexpr int kChunkBytes = 16;  // every access to a full-size tensor is one aligned chunk
@@ -93,7 +95,7 @@ struct Plan {
   int stripes;
   int64_t plane, elements;
   int64_t items;  // of the Matrix
-  double count;   // of values in a channel
+  Count count;    // of values in a channel
   Divider chunks_per_plane;
   uint32_t chunks_in_last_row;
   bool ragged;  // some chunk is only partly in its plane or in the tensor

@@ -10,6 +10,7 @@ from tests.oracle import assert_near
 
 @pytest.fixture(scope="module")
 def databases():
+    pytest.importorskip("expecttest")
     frozen = torch.backends.flags_frozen()
     from torch.testing._internal.common_methods_invocations import op_db
     from torch.testing._internal.common_modules import module_db

@@ -7,11 +7,11 @@
 
 namespace fusedbn {
 
-// One value per channel, of the computing type or, if narrow, of the input's 16-bit type. May be absent.
+// One value per channel, of the computing type or of the input's 16-bit type.
 struct ChannelVector {
-  void* data = nullptr;
-  int64_t stride = 1;
-  bool narrow = false;
+  char* data = nullptr;
+  uint32_t stride = 0;  // in bytes
+  int bytes = 0;        // of one value; 0 if the vector is absent
 };
 
 // What forward saves for backward, with y = scale * (x - mean) + shift.

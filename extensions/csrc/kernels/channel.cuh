@@ -28,20 +28,34 @@ struct Channel<T, Forward> {
   R pivot, weight, bias, pre_scale, pre_bias, running_mean, running_spread;
 
   // Before the team's barrier: Renorm reads the running statistics that the owner writes after it.
-  FUSEDBN_INLINE void load(const Forward& f, const Plan& plan, int channel) {
-    const T first = static_cast<const T*>(f.x)[channel * plan.plane];
-    const ChannelValue<T> w(f.weight, channel, 1), b(f.bias, channel, 0), s(f.pre_scale, channel, 1),
-        p(f.pre_bias, channel, 0), m(f.running_mean, channel, 0), v(f.running_spread, channel, 1);
-    *this = {to_real(first),    w.get(f.weight),       b.get(f.bias),          s.get(f.pre_scale),
-             p.get(f.pre_bias), m.get(f.running_mean), v.get(f.running_spread)};
-  }
+  struct Loading {
+    ChannelValue<T> pivot, weight, bias, pre_scale, pre_bias, mean, spread;
+
+    static FUSEDBN_INLINE ChannelVector first_value(const Forward& f, const Plan& plan, int c) {
+      return {static_cast<char*>(const_cast<void*>(f.x)) + c * plan.plane * sizeof(T), 0, sizeof(T)};
+    }
+    static FUSEDBN_INLINE Loading start(const Forward& f, const Plan& plan, int c) {
+      return {{first_value(f, plan, c), 0, 0},
+              {f.weight, c, 1},
+              {f.bias, c, 0},
+              {f.pre_scale, c, 1},
+              {f.pre_bias, c, 0},
+              {f.running_mean, c, 0},
+              {f.running_spread, c, 1}};
+    }
+    FUSEDBN_INLINE Channel get(const Forward& f, const Plan& plan) const {
+      return {pivot.get(first_value(f, plan, 0)), weight.get(f.weight),     bias.get(f.bias),
+              pre_scale.get(f.pre_scale),         pre_bias.get(f.pre_bias), mean.get(f.running_mean),
+              spread.get(f.running_spread)};
+    }
+  };
 
   FUSEDBN_INLINE Coefficients<R> for_reducing() const { return {pivot}; }
 
   FUSEDBN_INLINE Coefficients<R> finish(const Forward& f, const Plan& plan, int channel, bool owner,
                                         Sums<Wide<T>> sums) const {
     const Moments moments = moments_about(pivot, sums, plan.count);
-    if (!f.own_moments) return from_batch(f, plan, channel, owner, moments);
+    if (!f.own_moments) return from_batch(f, plan, channel, owner, moments, plan.count);
     if (owner) {
       const int64_t row = plan.channels;
       f.own_moments[channel] = moments.mean;
@@ -65,13 +79,13 @@ struct Channel<T, Forward> {
       const double* of = f.ranks_moments + rank * (3 * row + 1);
       pooled = pool(pooled, {of[3 * row], of[channel], of[row + channel], of[2 * row + channel]});
     }
-    return from_batch(f, plan, channel, owner, pooled);
+    return from_batch(f, plan, channel, owner, pooled, count_of(pooled.count));
   }
 
   FUSEDBN_INLINE Coefficients<R> from_batch(const Forward& f, const Plan& plan, int channel, bool owner,
-                                            const Moments& moments) const {
+                                            const Moments& moments, const Count& count) const {
     const double s = pre_scale, squares = s * s * moments.squares;
-    const double mean = s * (moments.mean + pre_bias), padded_variance = squares / moments.count + f.eps;
+    const double mean = s * (moments.mean + pre_bias), padded_variance = squares * count.inverse + f.eps;
     const double invstd = inverse_sqrt(padded_variance), std = padded_variance * invstd;
     const double batches = f.advanced_counter ? double(*f.advanced_counter) : 0;
     const bool renorm = f.spread == Spread::kStd;
@@ -83,8 +97,9 @@ struct Channel<T, Forward> {
     const Coefficients<R> result = {center, R(scale), R(bias + weight * by.d - scale * center_low)};
     if (owner) {
       save(f, plan, channel, result, center_low, invstd, by);
-      const double factor = f.cumulative ? 1 / batches : f.momentum;
-      const double spread = renorm ? std : squares / (moments.count - 1);
+      double factor = f.momentum;
+      if (f.cumulative) factor = 1 / batches;
+      const double spread = renorm ? std : squares * count.inverse_less_one;
       if (moments.count > 1) {  // ranks may pool a single value, and no host is there to refuse it
         store_channel<T>(f.running_mean, channel, (1 - factor) * running_mean + factor * mean);
         store_channel<T>(f.running_spread, channel, (1 - factor) * running_spread + factor * spread);
@@ -122,17 +137,23 @@ struct Channel<T, Backward> {
   using R = Real<T>;
   R stats[kStatsRows], weight, pre_scale;
 
-  FUSEDBN_INLINE void load(const Backward& b, const Plan&, int channel) {
-    ChannelValue<T> rows[kStatsRows];
-    FUSEDBN_UNROLL
-    for (int row = 0; row < kStatsRows; ++row)
-      rows[row] = {b.stats[row], channel, R(row == kInvstd || row == kR)};
-    const ChannelValue<T> w(b.weight, channel, 1), s(b.pre_scale, channel, 1);
-    FUSEDBN_UNROLL
-    for (int row = 0; row < kStatsRows; ++row) stats[row] = rows[row].get(b.stats[row]);
-    weight = w.get(b.weight);
-    pre_scale = s.get(b.pre_scale);
-  }
+  struct Loading {
+    ChannelValue<T> stats[kStatsRows], weight, pre_scale;
+
+    static FUSEDBN_INLINE Loading start(const Backward& b, const Plan&, int c) {
+      Loading loading = {{}, {b.weight, c, 1}, {b.pre_scale, c, 1}};
+      FUSEDBN_UNROLL
+      for (int row = 0; row < kStatsRows; ++row)
+        loading.stats[row] = {b.stats[row], c, R(row == kInvstd || row == kR)};
+      return loading;
+    }
+    FUSEDBN_INLINE Channel get(const Backward& b, const Plan&) const {
+      Channel channel = {{}, weight.get(b.weight), pre_scale.get(b.pre_scale)};
+      FUSEDBN_UNROLL
+      for (int row = 0; row < kStatsRows; ++row) channel.stats[row] = stats[row].get(b.stats[row]);
+      return channel;
+    }
+  };
 
   // Forward's own coefficients, so that the activation's gate falls exactly as it did there.
   FUSEDBN_INLINE Coefficients<R> for_reducing() const { return {stats[kMean], stats[kScale], stats[kShift]}; }
@@ -151,25 +172,26 @@ struct Channel<T, Backward> {
         const double pre_bias = ChannelValue<T>(b.pre_bias, channel, 0).get(b.pre_bias);
         const double effect = b.training ? r * dot * b.eps * invstd * invstd : dot + pre_bias * sum;
         store_channel<T>(b.dpre_scale, channel, weight * invstd * effect);
-        store_channel<T>(b.dpre_bias, channel, b.training ? 0 : weight * invstd * pre_scale * sum);
+        // In training it cancels, but a NaN must show.
+        store_channel<T>(b.dpre_bias, channel, (b.training ? 0 : 1) * weight * invstd * pre_scale * sum);
       }
       if (b.totals) {
         b.totals[channel] = sum;
         b.totals[int64_t(plan.channels) + channel] = dot;
-        if (channel == 0) b.totals[2 * int64_t(plan.channels)] = plan.count;
+        if (channel == 0) b.totals[2 * int64_t(plan.channels)] = plan.count.value;
       }
     }
-    return from_totals(b, sum, dot, plan.count);
+    return from_totals(b, sum, dot, plan.count.inverse);
   }
 
   FUSEDBN_INLINE Coefficients<R> given(const Backward& b, const Plan& plan, int channel, bool) const {
     if (!b.training) return from_totals(b, 0, 0, 1);
     const int64_t row = plan.channels;
-    return from_totals(b, b.totals[channel], b.totals[row + channel], b.totals[2 * row]);
+    return from_totals(b, b.totals[channel], b.totals[row + channel], 1 / b.totals[2 * row]);
   }
 
-  FUSEDBN_INLINE Coefficients<R> from_totals(const Backward& b, double sum, double dot, double count) const {
-    const double k = pre_scale * to_invstd(stats[kInvstd], b.spread, b.eps), share = 1 / count;
+  FUSEDBN_INLINE Coefficients<R> from_totals(const Backward& b, double sum, double dot, double share) const {
+    const double k = pre_scale * to_invstd(stats[kInvstd], b.spread, b.eps);
     const double along_x = k * k * dot * share;
     const R scale = b.stats[kScale].data ? stats[kScale] : R(weight * k);
     return {stats[kMean], scale, stats[kShift], R(sum * share - along_x * stats[kMeanLow]), R(along_x)};

@@ -95,35 +95,35 @@ FUSEDBN_INLINE void store(void* tensor, const Item& item, const Chunk& chunk) {
   }
 }
 
+FUSEDBN_INLINE char* address_of(const ChannelVector& vector, uint32_t channel) {
+  return vector.data + uint64_t(channel) * vector.stride;
+}
+
 // A per-channel value on its way from memory. Nothing waits for it until get(), so several loads overlap.
 template <class T>
 struct ChannelValue {
   Real<T> wide;
-  uint16_t narrow = 0;
+  uint32_t narrow = 0;
 
   ChannelValue() = default;
   FUSEDBN_INLINE ChannelValue(const ChannelVector& vector, int channel, Real<T> if_absent) : wide(if_absent) {
-    const int64_t index = channel * vector.stride;
-    if (sizeof(T) == 2 && vector.narrow) narrow = static_cast<const uint16_t*>(vector.data)[index];
-    if (vector.data && !vector.narrow) wide = static_cast<const Real<T>*>(vector.data)[index];
+    const char* from = address_of(vector, channel);
+    if (sizeof(T) == 2 && vector.bytes == 2) narrow = *reinterpret_cast<const uint16_t*>(from);
+    if (vector.bytes > 2) wide = *reinterpret_cast<const Real<T>*>(from);
   }
   FUSEDBN_INLINE Real<T> get(const ChannelVector& vector) const {
-    if constexpr (sizeof(T) == 2) return vector.narrow ? to_real(T{narrow}) : wide;
+    if constexpr (sizeof(T) == 2) return vector.bytes == 2 ? to_real(T{uint16_t(narrow)}) : wide;
     return wide;
   }
 };
 
 template <class T>
 FUSEDBN_INLINE void store_channel(const ChannelVector& vector, int channel, double value) {
-  if (!vector.data) return;
-  const int64_t index = channel * vector.stride;
+  char* to = address_of(vector, channel);
   if constexpr (sizeof(T) == 2) {
-    if (vector.narrow) {
-      static_cast<uint16_t*>(vector.data)[index] = uint16_t(round_pair(T{}, float(value), 0));
-      return;
-    }
+    if (vector.bytes == 2) *reinterpret_cast<uint16_t*>(to) = uint16_t(round_pair(T{}, float(value), 0));
   }
-  static_cast<Real<T>*>(vector.data)[index] = Real<T>(value);
+  if (vector.bytes > 2) *reinterpret_cast<Real<T>*>(to) = Real<T>(value);
 }
 
 }  // namespace fusedbn

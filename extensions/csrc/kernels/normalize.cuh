@@ -55,6 +55,7 @@ __global__ void __launch_bounds__(resident_threads(Walker::kPlanar, sizeof(T)), 
     normalize_kernel(const __grid_constant__ Direction arguments, const __grid_constant__ Plan plan,
                      const int phases, Sums<Wide<T>>* const partials) {
   using Work = Pass<T, Walker, Kind, Direction>;
+  using Loading = typename Channel<T, Direction>::Loading;
   using S = Sums<Wide<T>>;
   auto* const scratch = reinterpret_cast<S*>(shared_memory() + plan.scratch_offset);
   auto* const table = reinterpret_cast<Coefficients<Real<T>>*>(shared_memory() + plan.table_offset);
@@ -71,13 +72,14 @@ __global__ void __launch_bounds__(resident_threads(Walker::kPlanar, sizeof(T)), 
     const Walker walker(plan, wave_start + place.team, place.rank);
     Work work(arguments);
     Pipeline<Walker, Work> pipeline = {plan, walker, work};
-    reduces ? pipeline.start_reducing(applies) : pipeline.start_applying(false);
-
+    // The per-channel loads go first. Behind the copies they would wait until the pipeline had run dry.
     Role role(plan, walker, place.rank);
+    Loading loading = {};
+    if (role.leader) loading = Loading::start(arguments, plan, role.channel);
+    reduces ? pipeline.start_reducing(applies) : pipeline.start_applying(false);
     if (wave_start > 0) block_barrier();  // the last wave's table has been read
     if (role.leader) {
-      Channel<T, Direction>& channel = channels[role.column];
-      channel.load(arguments, plan, role.channel);
+      const Channel<T, Direction> channel = channels[role.column] = loading.get(arguments, plan);
       table[role.column] =
           reduces ? channel.for_reducing() : channel.given(arguments, plan, role.channel, role.owner);
     }
@@ -126,14 +128,13 @@ __global__ void __launch_bounds__(kMergeThreads, 1)
   const int index = block_index() * (kMergeThreads / 32) + thread_index() / 32, member = thread_index() % 32;
   wait_for_previous_kernel();
   if (index >= plan.channels) return;
-  Channel<T, Direction> channel = {};
-  if (member == 0) channel.load(arguments, plan, index);
+  const auto loading = Channel<T, Direction>::Loading::start(arguments, plan, index);
   Sums<Wide<T>> total = {0, 0};
   for (int64_t column = index; column < plan.columns; column += plan.channels) {
     total = total + sum_share(partials + column * plan.team, plan.team, member, 32);
   }
   total = sum_over_group(total, 32);
-  if (member == 0) channel.finish(arguments, plan, index, true, total);
+  if (member == 0) loading.get(arguments, plan).finish(arguments, plan, index, true, total);
 }
 
 }  // namespace fusedbn

@@ -71,7 +71,9 @@ FUSEDBN_INLINE uint64_t cache_policy(bool evict_first) {
 template <int Size>
 FUSEDBN_INLINE void start_copy(void* to, const void* from, int bytes, uint64_t policy) {
 #if __CUDA_ARCH__ >= 800
-  const auto address = uint32_t(__cvta_generic_to_shared(to));
+  // gridDim.y is 1. It keeps ptxas 13.0 from moving a uniform part of the address into the instruction, which
+  // together with a cache hint it encodes as an illegal one.
+  const auto address = uint32_t(__cvta_generic_to_shared(to)) * gridDim.y;
   if constexpr (Size == 16) {
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(address), "l"(from),
                  "r"(bytes), "l"(policy)

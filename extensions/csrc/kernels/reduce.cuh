@@ -12,15 +12,17 @@ FUSEDBN_INLINE TwoFloat<double> shuffle_xor(TwoFloat<double> value, int lanes) {
 // One member's share of `values[0, count)`, among the `group` members that add them up.
 template <class S>
 FUSEDBN_INLINE S sum_share(const S* values, int count, int member, int group) {
-  constexpr int kBatch = 64 / sizeof(S);  // loads in flight
+  constexpr int kBatch = 128 / sizeof(S);  // loads in flight
   S total = {0, 0};
+  FUSEDBN_NO_UNROLL
   for (int first = member; first < count; first += kBatch * group) {
     S batch[kBatch];
     FUSEDBN_UNROLL
     for (int i = 0; i < kBatch; ++i)
       batch[i] = first + i * group < count ? values[first + i * group] : S{0, 0};
     FUSEDBN_UNROLL
-    for (int i = 0; i < kBatch; ++i) total = total + batch[i];
+    for (int i = kBatch - 1; i > 0; --i) batch[(i - 1) / 2] = batch[(i - 1) / 2] + batch[i];  // as a tree
+    total = total + batch[0];
   }
   return total;
 }

@@ -8,10 +8,12 @@
 
 #ifdef __CUDACC__
 #define FUSEDBN_INLINE __device__ __forceinline__
+#define FUSEDBN_EVERYWHERE __host__ __device__ inline
 #define FUSEDBN_UNROLL _Pragma("unroll")
 #define FUSEDBN_NO_UNROLL _Pragma("unroll 1")
 #else
 #define FUSEDBN_INLINE inline
+#define FUSEDBN_EVERYWHERE inline
 #define FUSEDBN_UNROLL
 #define FUSEDBN_NO_UNROLL
 #endif

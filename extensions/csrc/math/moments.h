@@ -5,6 +5,18 @@
 
 namespace fusedbn {
 
+// A float64 division is slow enough to show in a small layer's time, so the host takes these.
+struct Count {
+  double value, inverse, inverse_less_one;
+};
+
+FUSEDBN_EVERYWHERE Count count_of(double value) { return {value, 1 / value, 1 / (value - 1)}; }
+
+FUSEDBN_INLINE double average(double sum, const Count& count) { return sum * count.inverse; }
+FUSEDBN_INLINE TwoFloat<double> average(TwoFloat<double> sum, const Count& count) {
+  return sum / count.value;
+}
+
 struct Moments {
   double count;
   double mean, mean_low;  // the mean is their sum
@@ -14,12 +26,12 @@ struct Moments {
 // From the sums of (x - center) and of its square. The centre is one of the values, so at most a factor of
 // `count` cancels, out of twice the digits that the result needs.
 template <class W>
-FUSEDBN_INLINE Moments moments_about(double center, Sums<W> sums, double count) {
-  const W offset = sums.first / count;
+FUSEDBN_INLINE Moments moments_about(double center, Sums<W> sums, const Count& count) {
+  const W offset = average(sums.first, count);
   const TwoFloat<double> mean = TwoFloat<double>(center) + TwoFloat<double>(offset);
   const double squares = double(sums.second - sums.first * offset);
   // An overflow must show as NaN, and not as a plausible output of zeros.
-  return {count, mean.high, mean.low, squares < 0 ? 0 : isfinite(squares) ? squares : double(NAN)};
+  return {count.value, mean.high, mean.low, squares < 0 ? 0 : isfinite(squares) ? squares : double(NAN)};
 }
 
 // Chan's merge: by the difference of the means.
@@ -33,7 +45,7 @@ FUSEDBN_INLINE Moments pool(const Moments& a, const Moments& b) {
 }
 
 struct RenormLimits {
-  double rmax = 1, dmax = 0;
+  double rmin = 1, rmax = 1, dmax = 0;
   bool scheduled = false;
   double warmup = 0, rmax_step = 0, dmax_step = 0;
 };
@@ -44,13 +56,14 @@ struct Corrections {
 
 FUSEDBN_INLINE Corrections renorm_corrections(const RenormLimits& limits, double step, double mean,
                                               double std, double running_mean, double running_std) {
-  double rmax = limits.rmax, dmax = limits.dmax;
+  double rmax = limits.rmax, rmin = limits.rmin, dmax = limits.dmax;
   if (limits.scheduled) {
     rmax = 1 + (rmax - 1) * clamp((step - limits.warmup) / (limits.rmax_step - limits.warmup), 0.0, 1.0);
+    rmin = 1 / rmax;
     dmax *= clamp((step - limits.warmup) / (limits.dmax_step - limits.warmup), 0.0, 1.0);
   }
   const double inverse = 1 / running_std;
-  return {clamp(std * inverse, 1 / rmax, rmax), clamp((mean - running_mean) * inverse, -dmax, dmax)};
+  return {clamp(std * inverse, rmin, rmax), clamp((mean - running_mean) * inverse, -dmax, dmax)};
 }
 
 }  // namespace fusedbn

@@ -67,7 +67,9 @@ const void* Call::like_input(const char* name, const OptionalTensor& tensor) {
 ChannelVector Call::per_channel(const char* name, const OptionalTensor& vector) const {
   if (!present(vector)) return {};
   check_per_channel(name, *vector, x_);
-  return {vector->data_ptr(), vector->stride(0), vector->element_size() == 2};
+  const int64_t bytes = vector->element_size(), stride = vector->size(0) > 1 ? vector->stride(0) * bytes : 0;
+  TORCH_CHECK(stride <= UINT32_MAX, name, " has elements that are 4 GiB or more apart; make it contiguous");
+  return {static_cast<char*>(vector->data_ptr()), uint32_t(stride), int(bytes)};
 }
 
 Tensor Call::new_like_input() const { return at::empty(x_.sizes(), x_.options(), format_); }
@@ -94,9 +96,10 @@ Tensor Call::new_mask(bool needed) const { return new_tensor({needed ? mask_byte
 
 void Call::restore(Backward& arguments, const Tensor& stats, const OptionalTensor& gate) {
   check_buffer("stats", stats, x_, real_type(x_), kStatsRows * x_.size(1));
+  const int bytes = int(stats.element_size());
   for (int row = 0; row < kStatsRows; ++row) {
-    arguments.stats[row].data =
-        static_cast<char*>(stats.data_ptr()) + row * x_.size(1) * stats.element_size();
+    arguments.stats[row] = {static_cast<char*>(stats.data_ptr()) + row * x_.size(1) * bytes, uint32_t(bytes),
+                            bytes};
   }
   arguments.spread = Spread::kInvstd;
   if (present(gate) && arguments.activation.kind == kRelu) {
@@ -171,9 +174,9 @@ void bind_running_stats(Forward& arguments, const Call& call, const Tensor& inpu
   arguments.running_spread = call.per_channel(spread_name, running.spread);
   arguments.momentum = running.momentum.value_or(0);
   if (!arguments.training) return;
-  TORCH_CHECK(
-      input.size(1) == 1 || (arguments.running_mean.stride != 0 && arguments.running_spread.stride != 0),
-      "running_mean and ", spread_name, " cannot be updated: their elements share memory");
+  TORCH_CHECK(input.size(1) == 1 || !present(running.mean) ||
+                  (arguments.running_mean.stride != 0 && arguments.running_spread.stride != 0),
+              "running_mean and ", spread_name, " cannot be updated: their elements share memory");
   if (!present(running.counter)) {
     arguments.limits.scheduled = false;
     return;

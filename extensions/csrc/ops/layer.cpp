@@ -8,9 +8,9 @@ namespace {
 
 RenormLimits make_limits(at::ArrayRef<double> limits) {
   if (limits.empty()) return {};
-  if (limits.size() == 2) return {limits[0], limits[1]};
+  if (limits.size() == 2) return {1 / limits[0], limits[0], limits[1]};
   TORCH_CHECK_VALUE(limits.size() == 5, "limits must hold 0, 2 or 5 numbers");
-  return {limits[0], limits[1], true, limits[2], limits[3], limits[4]};
+  return {1 / limits[0], limits[0], limits[1], true, limits[2], limits[3], limits[4]};
 }
 
 template <bool Training>

@@ -4,7 +4,8 @@ import os
 
 import torch
 
-from fusedbn.extensions.loader import OPS, is_exporting, kernels_serve
+from fusedbn.extensions.loader import OPS, kernels_serve
+from fusedbn.extensions.tracing import is_exporting
 
 # Below this many multiply-adds no GPU gains from the split, so nothing more is looked at.
 _SPLIT_GEMM_MIN_WORK = 2**30

@@ -10,6 +10,7 @@ from fusedbn.extensions.fallback import attempt_load
 from fusedbn.extensions.higher_order import register_differentiable_backward
 from fusedbn.extensions.linear_fakes import register_linear_fakes
 from fusedbn.extensions.sources import NAMESPACE
+from fusedbn.extensions.tracing import is_exporting
 
 OPS = getattr(torch.ops, NAMESPACE)
 
@@ -69,7 +70,3 @@ def kernels_serve(input: torch.Tensor, extension: str) -> bool:
         and not is_exporting()
         and available(extension)
     )
-
-
-def is_exporting() -> bool:
-    return torch.compiler.is_exporting() or torch._C._get_tracing_state() is not None

@@ -15,6 +15,7 @@ from fusedbn.extensions.checks import (
     check_per_channel,
     check_running_stats,
 )
+from fusedbn.extensions.tracing import kept_for_backward
 
 
 class Operands(NamedTuple):
@@ -170,6 +171,7 @@ def normalize_portably(
     if renorm:
         std = (variance + eps).sqrt()
         r, d = _renorm_corrections(running, mean, std, limits)
+        r, d = kept_for_backward(torch.stack([r, d]))
         z = z * per_channel(r, input) + per_channel(d, input)
         move_running_stats(running, mean, std)
     else:

@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fusedbn.extensions.activations import NO_ACTIVATION, ActivationLike, add_and_activate, parse_activation
-from fusedbn.extensions.loader import OPS, is_exporting, kernels_serve
+from fusedbn.extensions.loader import OPS, kernels_serve
 from fusedbn.extensions.portable import Operands, Running, normalize_portably
+from fusedbn.extensions.tracing import is_exporting
 
 
 def check_eps(eps: float, training: bool) -> None:

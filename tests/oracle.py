@@ -13,7 +13,7 @@ ACTIVATIONS = {
     "relu": nn.ReLU(),
     "relu6": nn.ReLU6(),
     "leaky_relu": nn.LeakyReLU(),
-    "hardswish": nn.Hardswish(),
+    "hardswish": lambda z: z * (z + 3).clamp(0, 6) / 6,  # on CUDA, PyTorch's has a float32 sixth
     "silu": nn.SiLU(),
     "gelu": nn.GELU(),
     "elu": nn.ELU(),

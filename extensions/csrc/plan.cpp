@@ -48,7 +48,7 @@ void shape_block(Plan& plan, const Problem& problem, const DeviceLimits& limits,
     const int widest = std::min(plan.columns, plan.threads) / lanes_of(problem);
     plan.width = problem.planar ? 1 : std::clamp(choice.width, 1, widest);
     lay_out_shared(plan, problem);
-    if (plan.shared_bytes <= limits.shared_per_block) break;
+    if (plan.shared_bytes <= std::min(limits.shared_per_block, limits.shared_per_sm - kReservedShared)) break;
     if (plan.depth == 4) plan.threads = std::max(plan.threads / 64 * 32, 32);
     plan.slots = plan.depth = 4;
   }
@@ -113,6 +113,8 @@ Plan make_plan(const Problem& problem, const DeviceLimits& limits, const Choice&
   plan.elements = problem.batch * problem.channels * problem.plane;
   plan.items = matrix.items;
   plan.ragged = (problem.planar ? plan.plane : plan.elements) % lanes_of(problem) != 0;
+  plan.whole_chunks = uint32_t(plan.elements / lanes_of(problem));
+  plan.whole_mask_bytes = uint32_t(problem.planar ? across * matrix.items : plan.whole_chunks) & ~3u;
   plan.chunks_in_last_row =
       uint32_t(ceil_div(plan.elements, lanes_of(problem)) - (matrix.items - 1) * across);
   plan.count = count_of(double(problem.batch * problem.plane));

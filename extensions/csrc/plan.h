@@ -19,7 +19,9 @@ constexpr int resident_threads(bool planar, int element_bytes) {
 }
 
 struct Problem {
-  int64_t batch, channels, plane;  // interleaved memory has plane 1 and every position in `batch`
+  // Channels-last memory has a plane of 1, and every position in `batch`. Planes that are only applied may be
+  // walked as interleaved too, with a column for each of their elements.
+  int64_t batch, channels, plane;
   bool planar;
   int element_bytes;
   int tensors;     // read in both phases: x, and in backward dy
@@ -46,8 +48,8 @@ constexpr Matrix matrix_of(const Problem& problem) {
     const int64_t latest_start = lanes - std::gcd(problem.plane, lanes);  // of a plane within a chunk
     return {problem.channels, problem.batch * ceil_div(latest_start + problem.plane, lanes)};
   }
-  const int64_t joined = lanes / std::gcd(problem.channels, lanes);
-  return {problem.channels * joined, ceil_div(problem.batch, joined)};
+  const int64_t joined = lanes / std::gcd(problem.channels * problem.plane, lanes);
+  return {problem.channels * problem.plane * joined, ceil_div(problem.batch, joined)};
 }
 
 struct DeviceLimits {
@@ -97,9 +99,10 @@ struct Plan {
   int64_t items;  // of the Matrix
   Count count;    // of values in a channel
   Divider chunks_per_plane;
-  uint32_t chunks_in_last_row;
-  bool ragged;  // some chunk is only partly in its plane or in the tensor
-  int group;    // threads that add up one column together
+  uint32_t whole_chunks, chunks_in_last_row;
+  uint32_t whole_mask_bytes;  // those that lie in whole 4-byte words
+  bool ragged;                // some chunk is only partly in its plane or in the tensor
+  int group;                  // threads that add up one column together
 
   // Byte offsets in shared memory, after the ring. The side ring and the scratch memory take turns.
   int scratch_offset, table_offset, channels_offset, shared_bytes;

@@ -1,4 +1,4 @@
-// The constants come from sweeps over plans on Hopper GPUs.
+// The constants come from sweeps over plans on an H200.
 #include "tuning.h"
 
 #include <algorithm>
@@ -10,10 +10,11 @@ namespace {
 // Three planar blocks of 256 threads share an SM, so that one streams while another reduces. Each holds two
 // thirds of this in its ring; L2 serves the rest.
 constexpr int64_t kPlanarBlockBytes = 104 * 1024;
-// In bytes per nanosecond: an SM's share of memory, the most that one SM can move, and its rate of reading
-// the team's sums.
-constexpr double kSharedRate = 22, kSoloRate = 50, kGatherRate = 60;
-constexpr double kGridBarrierNanoseconds = 3500;  // with the cooperative launch and the exchange
+// In bytes per nanosecond: an SM's share of memory, the most that one SM moves, and its rate of reading the
+// team's sums.
+constexpr double kSharedRate = 22, kSoloRate = 27, kGatherRate = 60;
+// What a team pays to meet, in nanoseconds.
+constexpr double kGridBarrier = 2500, kClusterBarrier = 1500;
 
 int power_of_two(int64_t at_most, int low, int high) {
   return int(std::bit_floor(uint64_t(std::clamp<int64_t>(at_most, low, high))));
@@ -23,17 +24,40 @@ int64_t tensor_bytes(const Problem& problem) {
   return problem.batch * problem.channels * problem.plane * problem.element_bytes;
 }
 
+// What shared memory and L2 hold between them.
+int64_t on_chip_bytes(const DeviceLimits& limits) {
+  return int64_t(limits.sms) * limits.shared_per_sm + limits.l2_bytes / 3;
+}
+
+// Larger clusters leave SMs idle.
+int useful_cluster(const DeviceLimits& limits) { return std::min(limits.max_cluster, 8); }
+
+// Whether what is read for the last time should leave L2 first. That pays while a call's tensors are of about
+// L2's size, and not where neighbouring planes share cache lines.
+bool evicts(const Problem& problem, const DeviceLimits& limits) {
+  if (!problem.applies || (problem.planar && problem.plane % lanes_of(problem) != 0 && problem.plane < 1024))
+    return false;
+  const int tensors = problem.tensors + 1 + (problem.side_bytes > 0);
+  const double share = double(tensor_bytes(problem)) * tensors / double(limits.l2_bytes);
+  const bool forward = problem.tensors == 1 && problem.reduces;  // backward may soon want its input
+  if (forward && problem.side_bytes == 0) return share > 1.25;
+  return share > 0.6 && share < (problem.planar ? 2 : 6);
+}
+
 // For launches in which no block waits for another: eval, and the split schedule.
 void choose_streaming(Choice& choice, const Problem& problem, const Matrix& matrix,
                       const DeviceLimits& limits) {
   const int64_t across = problem.planar ? matrix.columns : matrix.columns / lanes_of(problem);
   choice.schedule = int(Schedule::kSplit);
-  if (!problem.planar) choice.width = across % 16 == 0 ? 16 : int(ceil_div(across, ceil_div(across, 32)));
+  if (!problem.planar)
+    choice.width = across % 16 == 0 || across > 128 ? 16 : int(ceil_div(across, ceil_div(across, 32)));
   const int64_t stripes = ceil_div(across, choice.width), chunks = matrix.items * choice.width;
-  choice.threads = problem.planar ? power_of_two(chunks / 8, 64, 256) : 256;
-  // Sums are merged from few blocks. Without them, short blocks balance the SMs best.
-  const int64_t filling = std::min(2 * limits.sms / stripes, chunks / (2 * choice.threads));
-  const int64_t short_blocks = problem.reduces ? 1 : ceil_div(chunks, 16 * choice.threads);
+  choice.threads = problem.planar ? power_of_two(chunks / 4, 64, 256) : problem.reduces ? 512 : 256;
+  // Sums are merged from few blocks. Without them, short blocks balance the SMs best on a large tensor.
+  const int64_t filling =
+      std::min(limits.sms * 512 / choice.threads / stripes, chunks / (2 * choice.threads));
+  const bool large = tensor_bytes(problem) > limits.l2_bytes * 3 / 4;
+  const int64_t short_blocks = problem.reduces ? 1 : ceil_div(chunks, (large ? 8 : 32) * choice.threads);
   choice.team = int(std::max<int64_t>({filling, short_blocks, 1}));
 }
 
@@ -43,67 +67,90 @@ void choose_planar(Choice& choice, const Problem& problem, const Matrix& matrix,
   const int64_t to_fill =
       bytes <= 32 * 1024 ? 1 : std::min(ceil_div(limits.sms, stripes), bytes / (16 * 1024));
   const int64_t team = std::bit_ceil(uint64_t(std::max(to_hold, to_fill)));
-  const int portable_cluster = std::min(limits.max_cluster, 8);  // larger ones leave SMs idle
-  const bool fits_cluster =
-      team <= portable_cluster || (to_hold <= portable_cluster && stripes * bytes < (2 << 20));
-  if (fits_cluster) {
+  const int largest = useful_cluster(limits), resident = resident_threads(true, problem.element_bytes);
+  if (team <= largest || (to_hold <= largest && stripes * bytes < (2 << 20))) {
     choice.schedule = int(Schedule::kCluster);
-    choice.team = int(std::min<int64_t>(team, portable_cluster));
-    const bool crowded = stripes * choice.team > 3 * limits.sms;
-    choice.threads = power_of_two(matrix.items / choice.team / (crowded ? 10 : 2), 64, 256);
-    choice.sharing = resident_threads(true, problem.element_bytes) / choice.threads;
-    if (problem.tensors == 2) choice.hints &= ~kEvictLoads;  // here it cost backward up to a tenth
+    choice.team = int(std::min<int64_t>(team, largest));
+    // Large clusters that only just fit the GPU would run in two rounds.
+    const int64_t blocks = stripes * choice.team;
+    if (choice.team == 8 && blocks > 2 * limits.sms && blocks <= 4 * limits.sms) choice.team = 4;
+    const bool crowded = stripes * choice.team > 2 * limits.sms;
+    const int64_t chunks = matrix.items / choice.team;
+    choice.threads = power_of_two(crowded ? chunks * problem.tensors / 10 : chunks / 2, 64, 256);
+    if (!crowded && chunks > 4096) choice.threads = resident / 2;
+    choice.sharing = resident / choice.threads;
+    if (crowded && choice.team > 1 && problem.side_bytes == 0) choice.depth = 8;
     return;
   }
-  // As many channels at a time as shared memory and L2 hold between them.
-  const int64_t on_chip = int64_t(limits.sms) * limits.shared_per_sm + limits.l2_bytes / 3;
+  // As many channels at a time as fit on the chip, in waves that are evenly filled.
   const int blocks = 2 * limits.sms;
-  choice.threads = resident_threads(true, problem.element_bytes) / 2;
-  choice.teams =
-      int(ceil_div(stripes, std::max(ceil_div(stripes * bytes, on_chip), ceil_div(stripes, blocks / 2))));
+  const int64_t waves =
+      std::max(ceil_div(stripes * bytes, on_chip_bytes(limits)), ceil_div(stripes, blocks / 2));
+  choice.threads = resident / 2;
+  choice.teams = int(ceil_div(stripes, waves));
+  if (ceil_div(stripes, choice.teams) * choice.teams * 10 > stripes * 11) --choice.teams;
   choice.team = int(std::clamp<int64_t>(matrix.items / (2 * choice.threads), 1, blocks / choice.teams));
 }
 
-// Of the speed of whole cache lines, with stripes of this many chunks.
-double stripe_efficiency(int width) {
-  return width % 8 == 0 ? 1 : width % 4 == 0 ? 0.96 : width % 2 == 0 ? 0.85 : 0.7;
+// The share of full speed at which stripes of this many chunks are moved. A mask has only a byte for each.
+double stripe_efficiency(int width, bool has_side) {
+  if (width % 16 == 0) return 1;
+  if (width % 8 == 0) return has_side ? 0.94 : 0.98;
+  if (width % 4 == 0) return has_side ? 0.85 : 0.94;
+  return width % 2 == 0 ? (width > 8 ? 0.88 : 0.75) : 0.7;
 }
 
 // Wide stripes read memory best, but need large teams, whose sums every member reads.
 void choose_interleaved(Choice& choice, const Problem& problem, const Matrix& matrix,
                         const DeviceLimits& limits) {
   const int across = int(matrix.columns / lanes_of(problem));
+  const int64_t wide_stripe = matrix.items * 16 * kChunkBytes * problem.tensors,
+                on_chip = on_chip_bytes(limits);
+  if (problem.applies && across % 16 == 0 && 4 * wide_stripe <= on_chip &&
+      across / 16 * wide_stripe > 3 * on_chip) {
+    // A wide matrix goes in waves that fit on the chip.
+    const int64_t waves = ceil_div(across / 16 * wide_stripe, on_chip * 9 / 8);
+    choice.width = 16;
+    choice.threads = kMaxThreads;
+    choice.team = int(std::max<int64_t>(limits.sms / ceil_div(across / 16, waves), 1));
+    if (choice.team > 1) choice.teams = limits.sms / choice.team;
+    return;
+  }
   const double bytes_per_column = double(matrix.items) * kChunkBytes * (problem.tensors + 1);
   double best = INFINITY;
   for (int width = std::min(across, 32); width >= std::min(across, 2); --width) {
     const int stripes = (across + width - 1) / width;
-    const double bytes = bytes_per_column * width / (stripes == 1 ? 1 : stripe_efficiency(width));
-    for (const int team : {1, std::max(limits.sms / stripes, 1)}) {
-      const int blocks = stripes * team;
-      const double rate = std::min(kSoloRate, kSharedRate * limits.sms / std::min(blocks, limits.sms));
+    const double efficiency = stripes == 1 ? 1 : stripe_efficiency(width, problem.side_bytes > 0);
+    const auto consider = [&](Schedule schedule, int team, double barrier) {
+      const int blocks = stripes * team, rounds = (blocks + limits.sms - 1) / limits.sms;
+      const double rate =
+          efficiency * std::min(kSoloRate, kSharedRate * limits.sms / std::min(blocks, limits.sms));
       const double gather = team * width * lanes_of(problem) * sums_bytes(problem) / kGatherRate;
-      const double time = bytes / team / rate * ((blocks + limits.sms - 1) / limits.sms) + gather +
-                          (team > 1 ? kGridBarrierNanoseconds : 0);
-      if (time < best) best = time, choice.width = width, choice.team = team;
-    }
+      const double time = bytes_per_column * width * rounds / (team * rate) + gather + barrier;
+      if (time < best) best = time, choice.schedule = int(schedule), choice.width = width, choice.team = team;
+    };
+    consider(Schedule::kBlock, 1, 0);
+    if (2 * stripes <= limits.sms) consider(Schedule::kGrid, limits.sms / stripes, kGridBarrier);
+    const int cluster = useful_cluster(limits);
+    if (cluster > 1 && 2 * stripes * cluster <= limits.sms)
+      consider(Schedule::kCluster, cluster, kClusterBarrier);
   }
   const int columns = int(std::bit_ceil(unsigned(choice.width * lanes_of(problem))));
   const int64_t chunks = matrix.items * choice.width / choice.team;
-  choice.threads = power_of_two(chunks / (choice.team > 1 ? 8 : 2), std::max(columns, 64), kMaxThreads);
+  const bool alone = choice.team == 1;
+  choice.threads = power_of_two(chunks / (alone ? 4 : 6), std::max(columns, alone ? 128 : 256), kMaxThreads);
 }
 
 }  // namespace
 
 Choice choose(const Problem& problem, const DeviceLimits& limits) {
   const Matrix matrix = matrix_of(problem);
-  // Where a call's tensors overflow L2, what is read for the last time should leave it first.
-  const bool overflows = tensor_bytes(problem) * (problem.tensors + 1) > limits.l2_bytes * 5 / 4;
   Choice choice = {.schedule = int(Schedule::kGrid),
                    .width = 1,
                    .teams = INT32_MAX,
                    .slots = INT32_MAX,
                    .depth = problem.tensors == 1 && problem.side_bytes == 0 ? 8 : 4,
-                   .hints = kEarlyLaunch | (overflows && problem.applies ? kEvictLoads : 0),
+                   .hints = kEarlyLaunch | (evicts(problem, limits) ? kEvictLoads : 0),
                    .sharing = 1};
   if (!problem.reduces || matrix.columns > problem.channels) {
     choose_streaming(choice, problem, matrix, limits);

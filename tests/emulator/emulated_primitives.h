@@ -44,11 +44,11 @@ inline void check_alignment(const void* address, int size) {
 
 // The worst that the hardware may do: the old contents go at once, and the new come only when waited for.
 template <int Size>
-void start_copy(void* to, const void* from, int bytes, uint64_t) {
+void start_copy(void* to, const void* from, uint64_t) {
   check_alignment(to, Size);
   check_alignment(from, Size);
   emulator::Copy copy = {to, {}, Size, machine.current->committed};
-  std::memcpy(copy.bytes, from, bytes);
+  std::memcpy(copy.bytes, from, Size);
   std::memset(to, 0xff, Size);
   machine.current->copies.push_back(copy);
 }

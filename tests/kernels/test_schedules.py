@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from fusedbn import functional
 from tests.backends import GPUS, forced_plan, last_plan
 from tests.oracle import ACTIVATIONS, DTYPES, Step
 
@@ -71,6 +72,17 @@ def test_eval(kernels, plan, shape, fusion):
 def test_rows_that_do_not_fill_chunks(kernels, channels, dtype):
     with forced_plan(threads=64, width=2, team=2):
         Step.random(kernels, (1001, channels), dtype, activation="relu", residual=True).check()
+
+
+@pytest.mark.parametrize("fusion", FUSIONS)
+@pytest.mark.parametrize("shape", [(33, 5, 7, 7), (40, 8, 3, 1)], ids=str)
+def test_eval_walks_small_odd_planes_as_rows(kernels, shape, fusion):
+    step = Step.random(kernels, shape, training=False, **FUSIONS[fusion])
+    expected = step.check()["y"]
+    with torch.no_grad():
+        state = (step.mean, step.spread, step.weight, step.bias)
+        y = functional.batch_norm(step.x, *state, residual=step.residual, activation=step.activation)
+    assert torch.equal(y, expected) and last_plan().columns > shape[1]
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

@@ -20,6 +20,7 @@ struct Item {
   uint32_t chunk;  // its index in the tensor
   int first, end;
   uint32_t mask_index;
+  bool leaves_tensor = false;
 
   FUSEDBN_INLINE bool covers(int lane) const { return lane >= first && lane < end; }
   template <class T>
@@ -78,11 +79,24 @@ struct Values {
   }
 };
 
-// Lanes before the item's are inside the tensor, and are read. Lanes after it may not be.
+// Reads the item's own lanes and no others, and waits for them.
+template <class T>
+FUSEDBN_INLINE void load_lanes(Chunk* slot, const void* tensor, const Item& item) {
+  using Bits =
+      std::conditional_t<sizeof(T) == 2, uint16_t, std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
+  const Bits* from = reinterpret_cast<const Bits*>(static_cast<const Chunk*>(tensor) + item.chunk);
+  FUSEDBN_NO_UNROLL
+  for (int lane = item.first; lane < item.end; ++lane) {
+    const Bits bits = from[lane];
+    memcpy(reinterpret_cast<Bits*>(slot) + lane, &bits, sizeof(bits));
+  }
+}
+
+// Copies the whole chunk, unless the tensor ends inside it.
 template <class T>
 FUSEDBN_INLINE void start_load(Chunk* slot, const void* tensor, const Item& item, uint64_t policy) {
-  const Chunk* from = static_cast<const Chunk*>(tensor) + (item.end > 0 ? item.chunk : 0);
-  start_copy<kChunkBytes>(slot, from, item.end * int(sizeof(T)), policy);
+  if (item.leaves_tensor) return load_lanes<T>(slot, tensor, item);
+  start_copy<kChunkBytes>(slot, static_cast<const Chunk*>(tensor) + item.chunk, policy);
 }
 
 template <class T>

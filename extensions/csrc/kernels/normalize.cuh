@@ -29,10 +29,13 @@ struct Role {
     column = thread >> log2_of(group);
     member = thread & (group - 1);
     matrix_column = walker.matrix_column(column);
-    channel =
-        Walker::kPlanar || matrix_column < plan.channels ? matrix_column : matrix_column % plan.channels;
     leader = matrix_column >= 0 && member == 0;
-    owner = rank == 0 && matrix_column < plan.channels;
+    channel = matrix_column;
+    owner = rank == 0;
+    if (!Walker::kPlanar && plan.columns > plan.channels) {
+      channel = matrix_column / int(plan.plane) % plan.channels;
+      owner = owner && matrix_column == channel * int(plan.plane);
+    }
   }
 };
 

@@ -29,7 +29,7 @@ struct Pass<T, Walker, Kind, Forward> {
 
   FUSEDBN_INLINE bool has_side() const { return f.residual; }
   FUSEDBN_INLINE int side_bytes() const { return kChunkBytes; }
-  FUSEDBN_INLINE void load_side(void* side, const Item& item, uint64_t policy) const {
+  FUSEDBN_INLINE void load_side(const Plan&, void* side, const Item& item, uint64_t policy) const {
     start_load<T>(static_cast<Chunk*>(side), f.residual, item, policy);
   }
   FUSEDBN_INLINE void load(Slot slot, const Item& item, Phases, uint64_t policy) const {
@@ -104,10 +104,12 @@ struct Pass<T, Walker, Kind, Backward> {
 
   FUSEDBN_INLINE bool has_side() const { return Kind != kIdentity && b.dresidual; }
   FUSEDBN_INLINE int side_bytes() const { return Kind == kRelu ? 4 : kChunkBytes; }
-  FUSEDBN_INLINE void load_side(void* side, const Item& item, uint64_t policy) const {
+  FUSEDBN_INLINE void load_side(const Plan& plan, void* side, const Item& item, uint64_t policy) const {
     if constexpr (Kind == kRelu) {
-      const int byte = int(item.mask_index) & 3;  // four bytes are the smallest asynchronous copy
-      start_copy<4>(side, b.mask + (item.mask_index - byte), byte + 1, policy);
+      // Four bytes are the smallest asynchronous copy, and the mask may end before four do.
+      if (item.mask_index < plan.whole_mask_bytes)
+        return start_copy<4>(side, b.mask + (item.mask_index & ~3u), policy);
+      static_cast<uint8_t*>(side)[item.mask_index & 3] = b.mask[item.mask_index];
     } else {
       start_load<T>(static_cast<Chunk*>(side), b.residual, item, policy);
     }
@@ -115,13 +117,9 @@ struct Pass<T, Walker, Kind, Backward> {
   FUSEDBN_INLINE void load(Slot slot, const Item& item, Phases phase, uint64_t policy) const {
     start_load<T>(slot.x, b.x, item, policy);
     const bool gated = phase == kApply && has_side();
-    if (Walker::kPlanar && gated && item.first > 0) {
-      // The lanes before belong to another block, which may not have written them yet.
-      const T* from = reinterpret_cast<const T*>(static_cast<const Chunk*>(b.dresidual) + item.chunk);
-      FUSEDBN_NO_UNROLL
-      for (int lane = item.first; lane < item.end; ++lane) {
-        memcpy(reinterpret_cast<T*>(slot.dy) + lane, from + lane, sizeof(T));
-      }
+    if (Walker::kPlanar && gated && !item.whole<T>()) {
+      // The other lanes are another block's, and may not be written yet.
+      load_lanes<T>(slot.dy, b.dresidual, item);
     } else {
       start_load<T>(slot.dy, gated ? b.dresidual : b.dy, item, policy);
     }

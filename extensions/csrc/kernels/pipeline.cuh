@@ -45,7 +45,7 @@ struct Pipeline {
     if (step < walker.steps) {
       const Item at = item<Ragged>(step);
       work.load(slot_at(index), at, kReduce, load_policy(will_apply && stays(step)));
-      if (has_side(kReduce)) work.load_side(side_at(step), at, load_policy(true));
+      if (has_side(kReduce)) work.load_side(plan, side_at(step), at, load_policy(true));
     }
     commit_copies();
   }
@@ -80,7 +80,7 @@ struct Pipeline {
       if (step >= 0) {
         const Item at = item<Ragged>(step);
         if (!reduced) work.load(slot_at(plan.slots - back), at, kApply, load_policy(true));
-        if (has_side(kApply)) work.load_side(side_at(step), at, load_policy(true));
+        if (has_side(kApply)) work.load_side(plan, side_at(step), at, load_policy(true));
       }
       commit_copies();
     }
@@ -96,7 +96,7 @@ struct Pipeline {
       work.apply(lanes, slot_at(slot), side_at(step), item<Ragged>(step), reduced && stays(step));
       if (step >= plan.slots) work.load(slot_at(slot), item<Ragged>(step - plan.slots), kApply, loads);
       if (has_side(kApply) && step >= plan.depth) {
-        work.load_side(side_at(step), item<Ragged>(step - plan.depth), loads);
+        work.load_side(plan, side_at(step), item<Ragged>(step - plan.depth), loads);
       }
       commit_copies();
     }

@@ -67,28 +67,23 @@ FUSEDBN_INLINE uint64_t cache_policy(bool evict_first) {
   return evict_first ? first : normal;
 }
 
-// Starts a copy to shared memory of `bytes` bytes, filled up to `Size` with zeros.
+// Starts a copy of 4 or 16 bytes to shared memory.
 template <int Size>
-FUSEDBN_INLINE void start_copy(void* to, const void* from, int bytes, uint64_t policy) {
+FUSEDBN_INLINE void start_copy(void* to, const void* from, uint64_t policy) {
 #if __CUDA_ARCH__ >= 800
   // gridDim.y is 1. It keeps ptxas 13.0 from moving a uniform part of the address into the instruction, which
   // together with a cache hint it encodes as an illegal one.
   const auto address = uint32_t(__cvta_generic_to_shared(to)) * gridDim.y;
   if constexpr (Size == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(address), "l"(from),
-                 "r"(bytes), "l"(policy)
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+                 "l"(policy)
                  : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(bytes)
-                 : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address), "l"(from) : "memory");
   }
 #else
-  if (Size == 16 && bytes == 16) {
-    *static_cast<uint4*>(to) = *static_cast<const uint4*>(from);
-  } else {
-    for (int i = 0; i < Size; ++i)
-      static_cast<char*>(to)[i] = i < bytes ? static_cast<const char*>(from)[i] : 0;
-  }
+  using Word = std::conditional_t<Size == 16, uint4, uint32_t>;
+  *static_cast<Word*>(to) = *static_cast<const Word*>(from);
 #endif
 }
 

@@ -52,7 +52,8 @@ struct PlanarWalker {
     const int last_end = int(uint32_t(plan.plane) - (by.divisor - 1) * kLanes<T>) + lead;
     const int to_last = int(by.divisor - 1 - within);
     const int end = to_last > 1 ? kLanes<T> : clamp(last_end + to_last * kLanes<T>, 0, kLanes<T>);
-    return {uint32_t(plane_start / kLanes<T>) + within, within == 0 ? lead : 0, end, mask_index};
+    const uint32_t chunk = uint32_t(plane_start / kLanes<T>) + within;
+    return {chunk, within == 0 ? lead : 0, end, mask_index, chunk >= plan.whole_chunks};
   }
 };
 
@@ -91,8 +92,8 @@ struct InterleavedWalker {
   template <bool Ragged>
   FUSEDBN_INLINE Item item(int step) const {
     const uint32_t chunk = start + step * stride;
-    const bool cut = Ragged && chunk == uint32_t(uint64_t(plan.elements) / kLanes<T>);
-    return {chunk, 0, cut ? int(uint64_t(plan.elements) % kLanes<T>) : kLanes<T>, chunk};
+    const bool cut = Ragged && chunk == plan.whole_chunks;
+    return {chunk, 0, cut ? int(uint64_t(plan.elements) % kLanes<T>) : kLanes<T>, chunk, cut};
   }
 };
 

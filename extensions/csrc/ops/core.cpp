@@ -124,11 +124,14 @@ void Call::run(Backward arguments, int phases) const {
 template <class Direction>
 void Call::launch(const Direction& given, int phases, int tensors, int side_bytes) const {
   const int64_t channels = x_.size(1), count = x_.numel() / channels;
-  const bool planar = format_ == at::MemoryFormat::Contiguous && count > x_.size(0);
-  const int64_t batch = planar ? x_.size(0) : count;
+  const int64_t batch = format_ == at::MemoryFormat::Contiguous ? x_.size(0) : count, plane = count / batch;
+  // Small odd planes are mostly edges. With nothing to add up and no mask, whole samples can serve as rows.
+  const bool as_rows = !(phases & kReduce) && !given.mask && plane * x_.element_size() % kChunkBytes != 0 &&
+                       plane < 256 && batch >= 32 && channels < (1 << 18);
+  const bool planar = plane > 1 && !as_rows;
   const Problem problem = {batch,
                            channels,
-                           count / batch,
+                           plane,
                            planar,
                            int(x_.element_size()),
                            tensors,

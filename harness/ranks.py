@@ -1,5 +1,6 @@
-"""Process groups for the task that spans ranks, and the hooks that let the ordinary check judge it."""
+"""Process groups for the task that spans ranks, and the wrapper that lets the ordinary check judge it."""
 
+import copy
 import datetime
 import os
 from typing import Any
@@ -76,34 +77,36 @@ def shard(model: nn.Module) -> nn.Module:
 
     The shares are uneven on purpose. Outputs and gradients are summed over the ranks.
     """
-    rows = _Rows()
-    model.register_forward_pre_hook(rows.take)
-    model.register_forward_hook(rows.pool)
-    for parameter in model.parameters():
-        parameter.register_hook(_summed)
+    local = copy.copy(model)  # shares its layers
+
+    def forward(*inputs: Tensor) -> Tensor:
+        rank, count, batch = dist.get_rank(), dist.get_world_size(), len(inputs[0])
+        rows = slice(*(batch * r * (r + 1) // (count * (count + 1)) for r in (rank, rank + 1)))
+        parameters = dict(model.named_parameters())
+        shares = _Share.apply(rows, len(inputs), *inputs, *parameters.values())
+        local.training = model.training
+        ours = dict(zip(parameters, shares[len(inputs) :], strict=True))
+        return _Pool.apply(torch.func.functional_call(local, ours, shares[: len(inputs)]), rows, batch)
+
+    model.forward = forward
     return model
 
 
-class _Rows:
-    def take(self, model: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        rank, count = dist.get_rank(), dist.get_world_size()
-        self.batch = len(inputs[0])
-        self.mine = slice(*(self.batch * r * (r + 1) // (count * (count + 1)) for r in (rank, rank + 1)))
-        return tuple(_Take.apply(tensor, self.mine) for tensor in inputs)
+class _Share(torch.autograd.Function):
+    """This rank's rows of the inputs, then the parameters.
 
-    def pool(self, model: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        return _Pool.apply(output, self.mine, self.batch)
-
-
-class _Take(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, pooled: Tensor, rows: slice) -> Tensor:
-        ctx.rows, ctx.batch = rows, len(pooled)
-        return pooled[rows]
+    One node sums all their gradients: separate ones would run in another order on a rank with no rows.
+    """
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _pooled(grad, ctx.rows, ctx.batch), None
+    def forward(ctx: Any, rows: slice, inputs: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.rows, ctx.inputs, ctx.batch = rows, inputs, len(tensors[0])
+        return tuple(tensor[rows] if index < inputs else tensor[...] for index, tensor in enumerate(tensors))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        of_inputs = [_pooled(grad, ctx.rows, ctx.batch) for grad in grads[: ctx.inputs]]
+        return None, None, *of_inputs, *map(_summed, grads[ctx.inputs :])
 
 
 class _Pool(torch.autograd.Function):

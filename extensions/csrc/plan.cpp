@@ -19,14 +19,11 @@ Divider make_divider(uint32_t divisor) {
   return {divisor, uint32_t((((uint64_t(1) << shift) - divisor) << 32) / divisor + 1), shift};
 }
 
-int64_t rows_per_block(const Plan& plan) { return plan.threads / plan.width; }
-
 // Everything in shared memory but the ring, which the offsets are relative to until it is sized.
 void lay_out_shared(Plan& plan, const Problem& problem) {
   const int lanes = problem.planar ? 1 : lanes_of(problem), columns = lanes * plan.width;
   const int real_bytes = std::max(problem.element_bytes, 4);
-  const int scratch =
-      std::min(lanes, kLanesPerRound) * plan.width * int(rows_per_block(plan) | 1) * sums_bytes(problem);
+  const int scratch = std::min(lanes, kLanesPerRound) * plan.width * (plan.rows | 1) * sums_bytes(problem);
   const int side = plan.depth * plan.threads * problem.side_bytes;
   plan.scratch_offset = plan.slots * slot_bytes(plan.threads, problem);
   plan.table_offset = plan.scratch_offset + align(std::max(problem.reduces ? scratch : 0, side));
@@ -47,6 +44,7 @@ void shape_block(Plan& plan, const Problem& problem, const DeviceLimits& limits,
   while (true) {
     const int widest = std::min(plan.columns, plan.threads) / lanes_of(problem);
     plan.width = problem.planar ? 1 : std::clamp(choice.width, 1, widest);
+    plan.rows = plan.threads / plan.width;
     lay_out_shared(plan, problem);
     if (plan.shared_bytes <= std::min(limits.shared_per_block, limits.shared_per_sm - kReservedShared)) break;
     if (plan.depth == 4) plan.threads = std::max(plan.threads / 64 * 32, 32);
@@ -79,7 +77,7 @@ void form_teams(Plan& plan, const Problem& problem, const DeviceLimits& limits, 
 }
 
 void size_ring(Plan& plan, const Problem& problem, const DeviceLimits& limits, const Choice& choice) {
-  const int64_t steps = ceil_div(plan.items, plan.team * rows_per_block(plan));
+  const int64_t steps = ceil_div(plan.items, int64_t(plan.team) * plan.rows);
   if (steps > INT32_MAX / 2) throw std::length_error("the input has too many values per channel");
   if (plan.schedule != Schedule::kSplit && problem.applies) {
     // The ring takes the room that is left when the blocks that are to share an SM have theirs.
@@ -92,7 +90,20 @@ void size_ring(Plan& plan, const Problem& problem, const DeviceLimits& limits, c
     plan.slots = std::max(plan.depth, std::min(choice.slots, most));
   }
   plan.slots = int(std::min<int64_t>(plan.slots, steps));
+  if (steps <= 4) plan.depth = 4;
   lay_out_shared(plan, problem);
+}
+
+// A true division in the kernel would delay each block's first load.
+void prepare_divisions(Plan& plan, const Problem& problem) {
+  // Neighbouring blocks take neighbouring stripes of the same rows, unless they have to form a cluster.
+  plan.team_by_team = problem.planar || plan.schedule == Schedule::kCluster;
+  plan.by_block_order = make_divider(plan.team_by_team ? plan.team : plan.teams);
+  plan.by_chunks_per_plane = make_divider(problem.planar ? uint32_t(plan.items / problem.batch) : 1);
+  plan.by_width = make_divider(plan.width);
+  plan.by_team_rows = make_divider(plan.team * plan.rows);
+  plan.by_plane = make_divider(problem.planar ? 1 : uint32_t(problem.plane));
+  plan.by_channels = make_divider(plan.channels);
 }
 
 }  // namespace
@@ -118,7 +129,6 @@ Plan make_plan(const Problem& problem, const DeviceLimits& limits, const Choice&
   plan.chunks_in_last_row =
       uint32_t(ceil_div(plan.elements, lanes_of(problem)) - (matrix.items - 1) * across);
   plan.count = count_of(double(problem.batch * problem.plane));
-  plan.chunks_per_plane = make_divider(problem.planar ? uint32_t(matrix.items / problem.batch) : 1);
 
   Choice choice = choose(problem, limits);
   for (const auto field : kChoiceFields) {
@@ -128,6 +138,7 @@ Plan make_plan(const Problem& problem, const DeviceLimits& limits, const Choice&
   shape_block(plan, problem, limits, choice);
   form_teams(plan, problem, limits, choice);
   size_ring(plan, problem, limits, choice);
+  prepare_divisions(plan, problem);
   const bool exchanges = problem.reduces && plan.schedule != Schedule::kBlock;
   plan.partial_bytes = exchanges ? matrix.columns * plan.team * sums_bytes(problem) : 0;
   return plan;

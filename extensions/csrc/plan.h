@@ -63,7 +63,8 @@ struct DeviceLimits {
 // How the blocks that share a stripe of channels, a team, wait for each other's sums.
 enum class Schedule { kBlock, kCluster, kGrid, kSplit };
 
-enum Hints { kEvictLoads = 1, kEarlyLaunch = 2 };
+// A launch may be set up before the kernel ahead of it ends, and may allow the same to the one behind it.
+enum Hints { kEvictLoads = 1, kEarlyLaunch = 2, kEarlySuccessor = 4 };
 
 // The free parameters of a plan. Tests and tuning force some, and -1 leaves one to the planner.
 struct Choice {
@@ -96,9 +97,11 @@ struct Plan {
   int columns;  // of the Matrix
   int stripes;
   int64_t plane, elements;
-  int64_t items;  // of the Matrix
-  Count count;    // of values in a channel
-  Divider chunks_per_plane;
+  int64_t items;      // of the Matrix
+  Count count;        // of values in a channel
+  int rows;           // of a block's threads
+  bool team_by_team;  // the order of the blocks; otherwise rank by rank
+  Divider by_chunks_per_plane, by_width, by_team_rows, by_block_order, by_plane, by_channels;
   uint32_t whole_chunks, chunks_in_last_row;
   uint32_t whole_mask_bytes;  // those that lie in whole 4-byte words
   bool ragged;                // some chunk is only partly in its plane or in the tensor

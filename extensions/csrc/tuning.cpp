@@ -1,4 +1,4 @@
-// The constants come from sweeps over plans on an H200.
+// The constants come from sweeps over plans on an H100 and an H200.
 #include "tuning.h"
 
 #include <algorithm>
@@ -32,16 +32,22 @@ int64_t on_chip_bytes(const DeviceLimits& limits) {
 // Larger clusters leave SMs idle.
 int useful_cluster(const DeviceLimits& limits) { return std::min(limits.max_cluster, 8); }
 
-// Whether what is read for the last time should leave L2 first. That pays while a call's tensors are of about
-// L2's size, and not where neighbouring planes share cache lines.
+// Whether what is read for the last time should leave L2 first. That pays once a call's tensors come near
+// L2's size, but not where neighbouring planes share many cache lines, nor far beyond it if little is read
+// twice.
 bool evicts(const Problem& problem, const DeviceLimits& limits) {
-  if (!problem.applies || (problem.planar && problem.plane % lanes_of(problem) != 0 && problem.plane < 1024))
-    return false;
+  const bool small_odd_plane = problem.plane > 1 && problem.plane % lanes_of(problem) != 0 &&
+                               problem.plane * problem.element_bytes < 512;
+  if (!problem.applies || small_odd_plane) return false;
   const int tensors = problem.tensors + 1 + (problem.side_bytes > 0);
   const double share = double(tensor_bytes(problem)) * tensors / double(limits.l2_bytes);
-  const bool forward = problem.tensors == 1 && problem.reduces;  // backward may soon want its input
-  if (forward && problem.side_bytes == 0) return share > 1.25;
-  return share > 0.6 && share < (problem.planar ? 2 : 6);
+  return share > 0.6 && ((problem.reduces && problem.side_bytes == 0) || share < (problem.planar ? 2 : 6));
+}
+
+int hints_for(const Problem& problem, const DeviceLimits& limits) {
+  // Beside a small tensor's kernel there is room for the next, and a launch is much of the time.
+  const bool small = tensor_bytes(problem) <= limits.l2_bytes / 16;
+  return kEarlyLaunch | (evicts(problem, limits) ? kEvictLoads : 0) | (small ? kEarlySuccessor : 0);
 }
 
 // For launches in which no block waits for another: eval, and the split schedule.
@@ -71,13 +77,17 @@ void choose_planar(Choice& choice, const Problem& problem, const Matrix& matrix,
   if (team <= largest || (to_hold <= largest && stripes * bytes < (2 << 20))) {
     choice.schedule = int(Schedule::kCluster);
     choice.team = int(std::min<int64_t>(team, largest));
-    // Large clusters that only just fit the GPU would run in two rounds.
-    const int64_t blocks = stripes * choice.team;
-    if (choice.team == 8 && blocks > 2 * limits.sms && blocks <= 4 * limits.sms) choice.team = 4;
+    // Clusters that only just overfill the GPU would run in two rounds. Large ones pack worse.
+    const int64_t blocks = stripes * choice.team, fitting = (choice.team == 8 ? 2 : 3) * limits.sms;
+    if (choice.team > 1 && blocks > fitting && blocks <= 4 * limits.sms) choice.team /= 2;
     const bool crowded = stripes * choice.team > 2 * limits.sms;
     const int64_t chunks = matrix.items / choice.team;
-    choice.threads = power_of_two(crowded ? chunks * problem.tensors / 10 : chunks / 2, 64, 256);
-    if (!crowded && chunks > 4096) choice.threads = resident / 2;
+    choice.threads = power_of_two(crowded ? chunks * problem.tensors / 6 : chunks / 2, 64, 256);
+    // Two larger blocks on an SM hold what three would have to read again, which costs backward more.
+    const bool held_by_two =
+        crowded && problem.tensors == 2 && bytes / choice.team > kPlanarBlockBytes * 3 / 4;
+    if (held_by_two || (!crowded && chunks > 4096)) choice.threads = resident / 2;
+    if (held_by_two) choice.hints &= ~kEvictLoads;
     choice.sharing = resident / choice.threads;
     if (crowded && choice.team > 1 && problem.side_bytes == 0) choice.depth = 8;
     return;
@@ -100,22 +110,26 @@ double stripe_efficiency(int width, bool has_side) {
   return width % 2 == 0 ? (width > 8 ? 0.88 : 0.75) : 0.7;
 }
 
+// A wide matrix goes in waves that fit on the chip, if that leaves each wave at least four stripes.
+bool choose_waves(Choice& choice, const Problem& problem, const Matrix& matrix, const DeviceLimits& limits) {
+  const int64_t across = matrix.columns / lanes_of(problem), on_chip = on_chip_bytes(limits);
+  const int64_t column = matrix.items * kChunkBytes * problem.tensors;
+  const int width = 4 * 16 * column <= on_chip ? 16 : 8;
+  if (!problem.applies || across % width != 0 || 4 * width * column > on_chip ||
+      across * column < 2 * on_chip)
+    return false;
+  const int64_t waves = ceil_div(across * column, on_chip * 9 / 8);
+  choice.width = width;
+  choice.threads = kMaxThreads;
+  choice.team = int(std::max<int64_t>(limits.sms / ceil_div(across / width, waves), 1));
+  if (choice.team > 1) choice.teams = limits.sms / choice.team;
+  return true;
+}
+
 // Wide stripes read memory best, but need large teams, whose sums every member reads.
 void choose_interleaved(Choice& choice, const Problem& problem, const Matrix& matrix,
                         const DeviceLimits& limits) {
   const int across = int(matrix.columns / lanes_of(problem));
-  const int64_t wide_stripe = matrix.items * 16 * kChunkBytes * problem.tensors,
-                on_chip = on_chip_bytes(limits);
-  if (problem.applies && across % 16 == 0 && 4 * wide_stripe <= on_chip &&
-      across / 16 * wide_stripe > 3 * on_chip) {
-    // A wide matrix goes in waves that fit on the chip.
-    const int64_t waves = ceil_div(across / 16 * wide_stripe, on_chip * 9 / 8);
-    choice.width = 16;
-    choice.threads = kMaxThreads;
-    choice.team = int(std::max<int64_t>(limits.sms / ceil_div(across / 16, waves), 1));
-    if (choice.team > 1) choice.teams = limits.sms / choice.team;
-    return;
-  }
   const double bytes_per_column = double(matrix.items) * kChunkBytes * (problem.tensors + 1);
   double best = INFINITY;
   for (int width = std::min(across, 32); width >= std::min(across, 2); --width) {
@@ -139,6 +153,8 @@ void choose_interleaved(Choice& choice, const Problem& problem, const Matrix& ma
   const int64_t chunks = matrix.items * choice.width / choice.team;
   const bool alone = choice.team == 1;
   choice.threads = power_of_two(chunks / (alone ? 4 : 6), std::max(columns, alone ? 128 : 256), kMaxThreads);
+  // With fewer threads the block's own sum is shorter. A side tensor needs the copies of all.
+  if (!alone && problem.side_bytes == 0) choice.threads = std::min(choice.threads, 384);
 }
 
 }  // namespace
@@ -150,13 +166,13 @@ Choice choose(const Problem& problem, const DeviceLimits& limits) {
                    .teams = INT32_MAX,
                    .slots = INT32_MAX,
                    .depth = problem.tensors == 1 && problem.side_bytes == 0 ? 8 : 4,
-                   .hints = kEarlyLaunch | (evicts(problem, limits) ? kEvictLoads : 0),
+                   .hints = hints_for(problem, limits),
                    .sharing = 1};
   if (!problem.reduces || matrix.columns > problem.channels) {
     choose_streaming(choice, problem, matrix, limits);
   } else if (problem.planar) {
     choose_planar(choice, problem, matrix, limits);
-  } else {
+  } else if (!choose_waves(choice, problem, matrix, limits)) {
     choose_interleaved(choice, problem, matrix, limits);
   }
   return choice;

@@ -10,6 +10,9 @@ import torch.distributed as dist
 from torch import nn
 
 import fusedbn
+from fusedbn.harness.case import Case
+from fusedbn.harness.runner import Options, run_case
+from fusedbn.harness.tasks import TASKS
 from tests.oracle import Step, assert_near, in_layout
 
 
@@ -161,6 +164,13 @@ def wrapped(device, wrapper):
     assert_near(model[1].running_var, stock[1].running_var)
 
 
+def benchmark_with_an_empty_rank(device):
+    task = TASKS["sync_batch_norm"]
+    case = Case(task, task.name, (2, 8, 3, 3), task.dtype, torch.empty(0, device=device).device, True)
+    failures = run_case(case, Options())["failures"]
+    assert not failures, failures
+
+
 _FUSED = {"residual": True, "activation": "relu"}
 SCENARIOS = {
     "even": functools.partial(batches, sizes=[4, 4, 4], dtype=torch.float32, layout="nchw"),
@@ -192,6 +202,7 @@ SCENARIOS = {
             apex_groups,
             collectives,
             refuses_double_backward,
+            benchmark_with_an_empty_rank,
         )
     },
 }

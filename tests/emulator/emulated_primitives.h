@@ -23,6 +23,7 @@ inline void block_barrier() { emulator::wait_at(machine.current->block->barrier)
 inline void cluster_barrier() { emulator::wait_at(machine.cluster); }
 inline void grid_barrier() { emulator::wait_at(machine.grid); }
 inline void wait_for_previous_kernel() {}
+inline void let_next_kernel_start() {}
 
 inline double shuffle_xor(double value, int lanes) {
   emulator::Warp& warp = machine.current->block->warps[thread_index() / 32];

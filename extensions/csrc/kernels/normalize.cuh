@@ -33,23 +33,22 @@ struct Role {
     channel = matrix_column;
     owner = rank == 0;
     if (!Walker::kPlanar && plan.columns > plan.channels) {
-      channel = matrix_column / int(plan.plane) % plan.channels;
-      owner = owner && matrix_column == channel * int(plan.plane);
+      const uint32_t plane = divide(matrix_column, plan.by_plane);
+      channel = plane - divide(plane, plan.by_channels) * plan.channels;
+      owner = owner && uint32_t(matrix_column) == channel * uint32_t(plan.plane);
     }
   }
 };
 
-// The block's team, and its rank in it. Neighbouring blocks take neighbouring stripes of the same rows,
-// unless they have to form a cluster.
+// The block's team, and its rank in it.
 struct Place {
   int team, rank;
 
-  FUSEDBN_INLINE Place(const Plan& plan, bool planar) {
-    const bool by_team = planar || plan.schedule == Schedule::kCluster;
-    const unsigned block = recomputed(block_index()), divisor = by_team ? plan.team : plan.teams;
-    const unsigned quotient = block / divisor, remainder = block - quotient * divisor;
-    team = by_team ? quotient : remainder;
-    rank = by_team ? remainder : quotient;
+  FUSEDBN_INLINE explicit Place(const Plan& plan) {
+    const unsigned block = recomputed(block_index()), quotient = divide(block, plan.by_block_order);
+    const unsigned remainder = block - quotient * plan.by_block_order.divisor;
+    team = plan.team_by_team ? quotient : remainder;
+    rank = plan.team_by_team ? remainder : quotient;
   }
 };
 
@@ -67,16 +66,17 @@ __global__ void __launch_bounds__(resident_threads(Walker::kPlanar, sizeof(T)), 
   static_assert(sizeof(*table) <= kTableValues * sizeof(Real<T>));
   static_assert(sizeof(*channels) <= kChannelValues * sizeof(Real<T>));
   const bool reduces = phases & kReduce, applies = phases & kApply;
-  wait_for_previous_kernel();
 
   // A team with no stripe left still goes round, for the grid's barrier.
   for (int wave_start = 0; wave_start < plan.stripes; wave_start += plan.teams) {
-    const Place place(plan, Walker::kPlanar);
+    const Place place(plan);
     const Walker walker(plan, wave_start + place.team, place.rank);
     Work work(arguments);
     Pipeline<Walker, Work> pipeline = {plan, walker, work};
-    // The per-channel loads go first. Behind the copies they would wait until the pipeline had run dry.
     Role role(plan, walker, place.rank);
+    wait_for_previous_kernel();
+    if (phases == kReduce || (plan.hints & kEarlySuccessor)) let_next_kernel_start();
+    // The per-channel loads go first. Behind the copies they would wait until the pipeline had run dry.
     Loading loading = {};
     if (role.leader) loading = Loading::start(arguments, plan, role.channel);
     reduces ? pipeline.start_reducing(applies) : pipeline.start_applying(false);
@@ -130,6 +130,7 @@ __global__ void __launch_bounds__(kMergeThreads, 1)
                  const Sums<Wide<T>>* const partials) {
   const int index = block_index() * (kMergeThreads / 32) + thread_index() / 32, member = thread_index() % 32;
   wait_for_previous_kernel();
+  let_next_kernel_start();
   if (index >= plan.channels) return;
   const auto loading = Channel<T, Direction>::Loading::start(arguments, plan, index);
   Sums<Wide<T>> total = {0, 0};

@@ -48,6 +48,13 @@ FUSEDBN_INLINE void wait_for_previous_kernel() {
 #endif
 }
 
+// The next kernel, if it is launched early, may be set up from here on. It still waits for this one's end.
+FUSEDBN_INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 FUSEDBN_INLINE double shuffle_xor(double value, int lanes) {
   return __shfl_xor_sync(0xffffffff, value, lanes);
 }

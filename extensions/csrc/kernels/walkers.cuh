@@ -8,8 +8,12 @@
 
 namespace fusedbn {
 
-FUSEDBN_INLINE int steps_from(uint32_t start, uint32_t stride, uint32_t end) {
-  return start < end ? int((end - start - 1) / stride) + 1 : 0;
+FUSEDBN_INLINE uint32_t divide(uint32_t value, const Divider& by) {
+  return (multiply_high(value, by.multiplier) + value) >> by.shift;
+}
+
+FUSEDBN_INLINE int steps_between(uint32_t start, uint32_t end, const Plan& plan) {
+  return start < end ? int(divide(end - start - 1, plan.by_team_rows)) + 1 : 0;
 }
 
 // (N, C, plane): a stripe is one channel, and all lanes of a chunk belong to it. A plane may start and end
@@ -29,7 +33,7 @@ struct PlanarWalker {
     rows = plan.threads;
     start = rank * rows + row;
     stride = plan.team * rows;
-    steps = stripe < plan.stripes ? steps_from(start, stride, uint32_t(plan.items)) : 0;
+    steps = stripe < plan.stripes ? steps_between(start, uint32_t(plan.items), plan) : 0;
   }
 
   FUSEDBN_INLINE int width() const { return 1; }
@@ -40,9 +44,9 @@ struct PlanarWalker {
 
   template <bool Ragged>
   FUSEDBN_INLINE Item item(int step) const {
-    const Divider& by = plan.chunks_per_plane;
+    const Divider& by = plan.by_chunks_per_plane;
     const uint32_t index = start + step * stride;
-    const uint32_t sample = (multiply_high(index, by.multiplier) + index) >> by.shift;
+    const uint32_t sample = divide(index, by);
     const uint32_t within = index - sample * by.divisor, plane = sample * plan.channels + channel;
     const uint32_t mask_index = channel * uint32_t(plan.items) + index;
     if constexpr (!Ragged) return {plane * by.divisor + within, 0, kLanes<T>, mask_index};
@@ -70,21 +74,21 @@ struct InterleavedWalker {
   FUSEDBN_INLINE InterleavedWalker(const Plan& launch_plan, int stripe, int rank) : plan(launch_plan) {
     first_column = stripe * plan.width * kLanes<T>;
     const unsigned thread = recomputed(thread_index());
-    row = thread / plan.width;
+    row = divide(thread, plan.by_width);
     position = thread - row * plan.width;
-    rows = plan.threads / plan.width;
+    rows = plan.rows;
     const int column = first_column + position * kLanes<T>;
     const uint32_t first_row = rank * rows + row, across = uint32_t(plan.columns) / kLanes<T>;
     const uint32_t position_across = uint32_t(column) / kLanes<T>;
     start = first_row * across + position_across;
     stride = plan.team * rows * across;
     const uint32_t end_row = uint32_t(plan.items) - (position_across >= plan.chunks_in_last_row);
-    steps = row < rows && column < plan.columns ? steps_from(first_row, plan.team * rows, end_row) : 0;
+    steps = row < rows && column < plan.columns ? steps_between(first_row, end_row, plan) : 0;
   }
 
   FUSEDBN_INLINE int width() const { return plan.width; }
   FUSEDBN_INLINE int matrix_column(int column) const {
-    const int lane = column / plan.width;
+    const int lane = divide(column, plan.by_width);
     const int in_matrix = first_column + (column - lane * plan.width) * kLanes<T> + lane;
     return lane < kLanes<T> && in_matrix < plan.columns ? in_matrix : -1;
   }

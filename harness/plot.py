@@ -21,7 +21,7 @@ def require_plotting(path: Path) -> None:
     if path.suffix.lower() not in _SUFFIXES:
         raise UsageError(f"--plot needs a file name that ends in {', '.join(_SUFFIXES)}")
     if importlib.util.find_spec("matplotlib") is None:
-        raise UsageError("--plot needs matplotlib: pip install 'fusedbn[plot]'")
+        raise UsageError("--plot needs matplotlib: pip install matplotlib")
 
 
 def draw(document: Document, path: Path) -> bool:

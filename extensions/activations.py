@@ -23,7 +23,7 @@ _BY_NAME: dict[str, Activation] = {
     "mish": (8, 0.0),
 }
 # Exact types: a subclass may compute anything.
-_NAME_OF_TYPE: dict[type, str] = {
+ACTIVATION_MODULES: dict[type, str] = {
     nn.ReLU: "relu",
     nn.SiLU: "silu",
     nn.ReLU6: "relu6",
@@ -54,7 +54,7 @@ def parse_activation(activation: ActivationLike) -> Activation:
         if activation not in _BY_NAME:
             raise ValueError(f"unknown activation {activation!r}; choose from {', '.join(_BY_NAME)}")
         return _BY_NAME[activation]
-    name = _NAME_OF_TYPE.get(type(activation))
+    name = ACTIVATION_MODULES.get(type(activation))
     if name is None:
         raise TypeError(
             f"activation must be one of {', '.join(_BY_NAME)}, or the matching PyTorch module, "

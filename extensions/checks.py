@@ -6,6 +6,11 @@ from torch import Tensor
 _FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
+def real_type(input: Tensor) -> torch.dtype:
+    """The type of the statistics and sums of this input."""
+    return torch.promote_types(input.dtype, torch.float32)
+
+
 def check_input(input: Tensor) -> None:
     if input.dim() < 2:
         raise ValueError(f"input must have a batch and a channel dimension, but has shape {input.shape}")
@@ -29,7 +34,7 @@ def check_like_input(name: str, tensor: Tensor | None, input: Tensor) -> None:
 
 
 def check_per_channel(input: Tensor, **vectors: Tensor | None) -> None:
-    wide = torch.promote_types(input.dtype, torch.float32)
+    wide = real_type(input)
     for name, vector in vectors.items():
         if vector is None:
             continue

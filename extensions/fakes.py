@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 from fusedbn.extensions.activations import RELU
+from fusedbn.extensions.checks import real_type
 from fusedbn.extensions.sources import NAMESPACE
 
 # Rows of the statistics that forward saves for backward: `StatsRow` in csrc/kernels/arguments.h.
@@ -19,7 +20,7 @@ def _dense_like(input: Tensor) -> Tensor:
 
 
 def _accumulator(input: Tensor, *shape: int) -> Tensor:
-    return input.new_empty(shape, dtype=torch.promote_types(input.dtype, torch.float32))
+    return input.new_empty(shape, dtype=real_type(input))
 
 
 def _mask_bytes(input: Tensor) -> int:
@@ -70,13 +71,19 @@ def _fake_channel_sums(grad: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return _accumulator(grad, grad.size(1)), _accumulator(grad, grad.size(1))
 
 
-_FAKES: dict[str, dict[str, Callable[..., Any]]] = {
+def _fake_split_linear(x: Tensor, weight: Tensor, _route: str | None = None) -> Tensor:
+    torch._check(x.size(1) == weight.size(1), lambda: "x and weight must have as many columns each")
+    return x.new_empty(x.size(0), weight.size(0))
+
+
+_FAKES: dict[str, dict[str, Callable[..., object]]] = {
     "core": {"_train": _fake_forward, "_evaluate": _fake_forward, "_backward": _fake_backward},
     "bn_backward": {"batch_norm_backward": _fake_batch_norm_backward, "channel_sums": _fake_channel_sums},
+    "split_gemm": {"split_linear": _fake_split_linear},
 }
 
 
-def register_checked_fake(name: str, fake: Callable[..., Any]) -> None:
+def _register_checked_fake(name: str, fake: Callable[..., Any]) -> None:
     """One meta argument sends a call to the fake, which must not answer real input with empty memory."""
     schema = getattr(getattr(torch.ops, NAMESPACE), name).default._schema
     names = [
@@ -97,4 +104,4 @@ def register_checked_fake(name: str, fake: Callable[..., Any]) -> None:
 
 def register_fakes(library: str) -> None:
     for name, fake in _FAKES.get(library, {}).items():
-        register_checked_fake(name, fake)
+        _register_checked_fake(name, fake)

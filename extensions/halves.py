@@ -16,7 +16,7 @@ from fusedbn.extensions.portable import (
     Running,
     batch_dims,
     finish_output,
-    like_input,
+    input_gradient,
     move_running_stats,
     per_channel,
     widen,
@@ -118,9 +118,8 @@ class PortableHalves:
     ) -> Tensor:
         mean, low, invstd, _, _, scale, _ = stats
         mean_g, mean_dot = (totals[:-1] / totals[-1]).chunk(2)
-        along_x = _centered(input, mean, low) * per_channel(mean_dot * widen(invstd, input).square(), input)
         g = _gated(grad, input, stats, None, *activation)
-        return like_input((g - per_channel(mean_g, input) - along_x) * per_channel(scale, input), input)
+        return input_gradient(g, input, _centered(input, mean, low), invstd, scale, mean_g, mean_dot)
 
 
 def halves_for(input: Tensor) -> Any:

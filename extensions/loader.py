@@ -8,7 +8,6 @@ from fusedbn.extensions.build import Target, build_extensions, library_path, pre
 from fusedbn.extensions.fakes import register_fakes
 from fusedbn.extensions.fallback import attempt_load
 from fusedbn.extensions.higher_order import register_differentiable_backward
-from fusedbn.extensions.linear_fakes import register_linear_fakes
 from fusedbn.extensions.sources import NAMESPACE
 from fusedbn.extensions.tracing import is_exporting
 
@@ -38,7 +37,7 @@ def load_extension(name: str) -> None:
         _registered["core"] = register_differentiable_backward()  # it lasts as long as this object
     register_fakes(name)
     if name == "gemm_scale_bn" and target.architectures:
-        register_linear_fakes()
+        register_fakes("split_gemm")
     _registered[name] = library
 
 

@@ -103,6 +103,14 @@ def finish_output(standardized: Tensor, operands: Operands, activation: Activati
     return like_input(add_and_activate(z, residual, activation), input)
 
 
+def input_gradient(
+    dy: Tensor, x: Tensor, centered: Tensor, invstd: Tensor, scale: Tensor, mean_dy: Tensor, mean_dot: Tensor
+) -> Tensor:
+    """Training mode's dx, from x less its mean and the batch's means of dy and of dy (x - mean)."""
+    along_x = centered * per_channel(mean_dot * widen(invstd, x).square(), x)
+    return like_input((widen(dy, x) - per_channel(mean_dy, x) - along_x) * per_channel(scale, x), x)
+
+
 def move_running_stats(running: Running, mean: Tensor, spread: Tensor, only_if: Tensor | None = None) -> None:
     """Moves the buffers toward a batch's statistics. The counter has already counted that batch."""
     if running.mean is None or running.spread is None:

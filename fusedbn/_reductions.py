@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusedbn.extensions.checks import check_input, check_like_input, check_per_channel
+from fusedbn.extensions.checks import check_input, check_like_input, check_per_channel, real_type
 from fusedbn.extensions.loader import OPS, kernels_serve
-from fusedbn.extensions.portable import batch_dims, like_input, per_channel, widen
+from fusedbn.extensions.portable import batch_dims, input_gradient, like_input, per_channel, widen
 
 
 def _kernels_serve_without_autograd(input: Tensor, *others: Tensor | None) -> bool:
@@ -36,10 +36,6 @@ def wide_sums(dy: Tensor, x: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
     return _sum_channels(grad, x), _sum_channels(grad * (widen(x, x) - per_channel(mean, x)), x)
 
 
-def _accumulator_type(input: Tensor) -> torch.dtype:
-    return torch.promote_types(input.dtype, torch.float32)
-
-
 def channel_sum_and_dot(dy: Tensor, x: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
     """Σ dy and Σ dy (x - mean) for each channel (dimension 1), in float32 or for float64 in float64."""
     if _kernels_serve_without_autograd(x, dy, mean):
@@ -48,7 +44,7 @@ def channel_sum_and_dot(dy: Tensor, x: Tensor, mean: Tensor) -> tuple[Tensor, Te
     check_like_input("dy", dy, x)
     check_per_channel(x, mean=mean)
     total, dot = wide_sums(dy, x, mean)
-    return total.to(_accumulator_type(x)), dot.to(_accumulator_type(x))
+    return total.to(real_type(x)), dot.to(real_type(x))
 
 
 def channel_dot(dy: Tensor, x: Tensor, mean: Tensor) -> Tensor:
@@ -61,15 +57,7 @@ def channel_sum(x: Tensor) -> Tensor:
     if _kernels_serve_without_autograd(x):
         return OPS.channel_sums.default(x, x, None)[0]
     check_input(x)
-    return _sum_channels(widen(x, x), x).to(_accumulator_type(x))
-
-
-def input_gradient(
-    dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor, scale: Tensor, mean_dy: Tensor, mean_dot: Tensor
-) -> Tensor:
-    """Training mode's dx in ATen operations, from the batch's means of dy and of dy (x - mean)."""
-    along_x = (widen(x, x) - per_channel(mean, x)) * per_channel(mean_dot * widen(invstd, x).square(), x)
-    return like_input((widen(dy, x) - per_channel(mean_dy, x) - along_x) * per_channel(scale, x), x)
+    return _sum_channels(widen(x, x), x).to(real_type(x))
 
 
 def _backward_portably(
@@ -80,10 +68,11 @@ def _backward_portably(
     total, dot = wide_sums(dy, x, mean)
     if train:
         count = max(x.numel() // max(x.size(1), 1), 1)
-        dx = input_gradient(dy, x, mean, invstd, scale, total / count, dot / count)
+        centered = widen(x, x) - per_channel(mean, x)
+        dx = input_gradient(dy, x, centered, invstd, scale, total / count, dot / count)
     else:
         dx = like_input(widen(dy, x) * per_channel(scale, x), x)
-    dtype = _accumulator_type(x) if weight is None else weight.dtype
+    dtype = real_type(x) if weight is None else weight.dtype
     return dx, (dot * invstd).to(dtype), total.to(dtype)
 
 

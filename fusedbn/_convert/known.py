@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from fusedbn import functional
 from fusedbn._batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from fusedbn._sync import SyncBatchNorm
-from fusedbn.extensions.activations import ActivationLike, parse_activation
+from fusedbn.extensions.activations import ACTIVATION_MODULES, ActivationLike, parse_activation
 
 FUSED_LAYERS: dict[type, type] = {
     nn.BatchNorm1d: BatchNorm1d,
@@ -26,16 +26,6 @@ SYNC_LAYERS = (nn.SyncBatchNorm, SyncBatchNorm)
 LAYER_FORWARDS = {BatchNorm2d.forward, SyncBatchNorm.forward}
 BATCH_NORM_FUNCTION = F.batch_norm
 
-_ACTIVATION_MODULES: dict[type, str] = {
-    nn.ReLU: "relu",
-    nn.ReLU6: "relu6",
-    nn.LeakyReLU: "leaky_relu",
-    nn.Hardswish: "hardswish",
-    nn.SiLU: "silu",
-    nn.GELU: "gelu",
-    nn.ELU: "elu",
-    nn.Mish: "mish",
-}
 # They change neither their input nor any state, so a BatchNorm can wait while they run.
 HARMLESS_MODULES = {nn.Identity, nn.Linear} | {
     getattr(nn, f"{name}{rank}d")
@@ -47,7 +37,7 @@ INERT_TYPES = {
     *(type(None), bool, int, float, str, range),
     *(nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Dropout),
     *HARMLESS_MODULES,
-    *_ACTIVATION_MODULES,
+    *ACTIVATION_MODULES,
 }
 
 
@@ -82,7 +72,7 @@ ACTIVATION_FUNCTIONS: dict[Callable[..., Any], Callable[..., ActivationLike]] = 
 
 def activation(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ActivationLike:
     """What `callee(x, *args, **kwargs)` is to a layer, or None if it cannot be fused."""
-    if type(callee) in _ACTIVATION_MODULES and not args and not kwargs:
+    if type(callee) in ACTIVATION_MODULES and not args and not kwargs:
         try:
             parse_activation(callee)
         except (TypeError, ValueError):
@@ -94,7 +84,7 @@ def activation(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ac
 
 
 def activation_name(activation: str | nn.Module) -> str:
-    return activation if isinstance(activation, str) else _ACTIVATION_MODULES[type(activation)]
+    return activation if isinstance(activation, str) else ACTIVATION_MODULES[type(activation)]
 
 
 def returns_its_input(callee: Any) -> bool:

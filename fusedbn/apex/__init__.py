@@ -6,7 +6,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fusedbn import _batch_norm, _sync
+from fusedbn import _sync
+from fusedbn._convert.known import FUSED_LAYERS
 from fusedbn.apex import syncbn
 from fusedbn.extensions.checks import check_like_input
 
@@ -41,17 +42,7 @@ class SyncBatchNorm(_sync.SyncBatchNorm):
         return rows.view(input.shape)
 
 
-_PLAIN_LAYERS = (
-    nn.BatchNorm1d,
-    nn.BatchNorm2d,
-    nn.BatchNorm3d,
-    nn.SyncBatchNorm,
-    _batch_norm.BatchNorm1d,
-    _batch_norm.BatchNorm2d,
-    _batch_norm.BatchNorm3d,
-    _sync.SyncBatchNorm,
-    SyncBatchNorm,
-)
+_PLAIN_LAYERS = (*FUSED_LAYERS, *FUSED_LAYERS.values(), SyncBatchNorm)
 
 
 def convert_syncbn_model(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusedbn._reductions import channel_sum_and_dot
 from fusedbn.extensions.activations import NO_ACTIVATION, RELU, Activation
-from fusedbn.extensions.checks import check_input, check_like_input, check_per_channel
+from fusedbn.extensions.checks import check_input, check_like_input, check_per_channel, real_type
 from fusedbn.extensions.halves import halves_for, pool_moments, stats_from
 
 __all__ = [
@@ -36,7 +36,7 @@ def _rows_like(name: str, tensor: Tensor, x: Tensor) -> Tensor:
 
 
 def _real(values: Tensor, like: Tensor) -> Tensor:
-    return values.to(torch.promote_types(like.dtype, torch.float32))
+    return values.to(real_type(like))
 
 
 @torch.no_grad()

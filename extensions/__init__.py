@@ -1,1 +1,1 @@
-"""The CUDA extensions: their sources, builder and loader, and the portable path. Private."""
+"""The CUDA extensions: their sources, and what finds a compiler, builds and loads them. Private."""

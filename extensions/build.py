@@ -13,25 +13,9 @@ from typing import NamedTuple
 
 import torch
 
+from fusedbn.extensions.catalogue import CORE, EXTENSIONS, NEEDS_NVCC, VARIANTS
 from fusedbn.extensions.sources import NAMESPACE, read_sources
 from fusedbn.extensions.toolchain import BuildError, find_cuda, find_cxx, find_ninja
-
-# Each extension is a thin library of operators over the one `core` library, which holds the kernels.
-EXTENSIONS = {
-    "batch_norm": ["ops/batch_norm.cpp"],
-    "batch_renorm": ["ops/batch_renorm.cpp"],
-    "bn_backward": ["ops/bn_backward.cpp"],
-    "gemm_scale_bn": ["ops/gemm_scale_bn.cpp"],
-    "sync_batch_norm": ["ops/sync_batch_norm.cpp"],
-    "inspection": ["ops/inspection.cpp"],
-}
-_CORE = ["ops/autograd.cpp", "ops/core.cpp", "ops/layer.cpp", "plan.cpp", "tuning.cpp", "kernels/device.cu"]
-# kernels/launch.cu is compiled once for each of these, so that the build runs in parallel.
-_KERNEL_UNITS = [
-    (scalar, direction)
-    for scalar in ("Half", "BFloat16", "float", "double")
-    for direction in ("Backward", "Forward")
-]
 
 
 class Target(NamedTuple):
@@ -53,20 +37,26 @@ def _cache_root() -> Path:
 
 
 def library_path(name: str, target: Target) -> Path:
-    recipe = (read_sources(), NAMESPACE, target, torch.__version__, torch.__file__, _CORE, EXTENSIONS)
+    recipe = (
+        read_sources(),
+        NAMESPACE,
+        target,
+        torch.__version__,
+        torch.__file__,
+        CORE,
+        EXTENSIONS,
+        VARIANTS,
+    )
     return _cache_root() / hashlib.sha256(repr(recipe).encode()).hexdigest()[:16] / f"{name}.so"
 
 
-def _own_sources(name: str, tensor_cores: bool) -> list[str]:
-    if name != "gemm_scale_bn" or not tensor_cores:
-        return EXTENSIONS[name]
-    gemm = [path for path in read_sources() if path.startswith("gemm/") and path.endswith(".cu")]
-    return [*EXTENSIONS[name], "ops/linear.cpp", *gemm]
+def extensions_for(target: Target) -> list[str]:
+    return [name for name in EXTENSIONS if target.architectures or name not in NEEDS_NVCC]
 
 
 def compiled_sources(names: Sequence[str]) -> list[str]:
     """The files that are handed to a compiler to build these extensions for a GPU."""
-    return [*_CORE, "kernels/launch.cu", *(path for name in names for path in _own_sources(name, True))]
+    return [*CORE, *(path for name in names for path in EXTENSIONS[name])]
 
 
 def _words(words: Sequence[object]) -> str:
@@ -81,7 +71,14 @@ def _ninja_rules(target: Target) -> list[str]:
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
     headers = [f"-isystem{path}" for path in cpp_extension.include_paths()]
     torch_libraries = cpp_extension.library_paths()[0]
-    link = [f"-L{torch_libraries}", "-lc10", "-ltorch_cpu", "-Wl,-rpath,$ORIGIN", "-Wl,--no-undefined"]
+    link = [
+        f"-L{torch_libraries}",
+        "-ldl",
+        "-lc10",
+        "-ltorch_cpu",
+        "-Wl,-rpath,$ORIGIN",
+        "-Wl,--no-undefined",
+    ]
     kernel_compiler = [cxx, "-x", "c++", "-O1", "-fPIC", "-ffp-contract=off"]
     if target.architectures:
         nvcc, runtime = find_cuda()
@@ -101,15 +98,14 @@ def _ninja_rules(target: Target) -> list[str]:
 
 def _ninja_file(target: Target) -> str:
     core = f"{NAMESPACE}_core"
-    libraries = {core: _CORE} | {name: _own_sources(name, bool(target.architectures)) for name in EXTENSIONS}
+    libraries = {core: CORE} | {name: EXTENSIONS[name] for name in extensions_for(target)}
     lines = _ninja_rules(target)
-    kernels = [f"kernels/{scalar}{direction}.o" for scalar, direction in _KERNEL_UNITS]
-    for output, (scalar, direction) in zip(kernels, _KERNEL_UNITS, strict=True):
-        lines.append(f"build {output}: cu csrc/kernels/launch.cu")
-        lines.append(f"  unit = -DFUSEDBN_SCALAR={scalar} -DFUSEDBN_DIRECTION={direction}")
     for name, paths in libraries.items():
-        lines += [f"build {path}.o: {path.rpartition('.')[2]} csrc/{path}" for path in paths]
-        inputs = [f"{path}.o" for path in paths] + (kernels if name == core else [f"{core}.so"])
+        inputs = [] if name == core else [f"{core}.so"]
+        for path in paths:
+            for index, macros in enumerate(VARIANTS.get(path, [""])):
+                inputs.insert(0, f"{path}.{index}.o")
+                lines.append(f"build {inputs[0]}: {path.rpartition('.')[2]} csrc/{path}\n  unit = {macros}")
         lines.append(f"build {name}.so: link {' '.join(inputs)}")
     return "\n".join(lines) + "\n"
 

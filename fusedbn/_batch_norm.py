@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from fusedbn._normalize import run_batch_norm
-from fusedbn.extensions.activations import ActivationLike
-from fusedbn.extensions.portable import Running
+from fusedbn._ops.activations import ActivationLike, parse_activation
+from fusedbn._ops.normalize import normalize
+from fusedbn._ops.operands import Operands, Running
+from fusedbn._torch import BatchNormBase
 
-_TORCH_TAKES_BIAS = "bias" in inspect.signature(_BatchNorm.__init__).parameters
+_TORCH_TAKES_BIAS = "bias" in inspect.signature(BatchNormBase.__init__).parameters
 
 
-def running_state(layer: _BatchNorm) -> tuple[Running, bool]:
+def running_state(layer: BatchNormBase) -> tuple[Running, bool]:
     """The buffers that a call may use, and whether it normalises with the batch's statistics."""
     if layer.training and not layer.track_running_stats:
         return Running(None, None, None, 0.0), True
@@ -33,7 +33,7 @@ def trace_as_leaf(layer: nn.Module, input: Proxy, residual: Tensor | None, activ
     return tracer.create_proxy("call_module", tracer.path_of_module(layer), (input,), given)
 
 
-class OptionalBias(_BatchNorm):
+class OptionalBias(BatchNormBase):
     """Gives the keyword `bias` to the versions of PyTorch that lack it."""
 
     if not _TORCH_TAKES_BIAS:
@@ -60,9 +60,9 @@ class _FusedBatchNorm(OptionalBias):
             return trace_as_leaf(self, input, residual, activation)
         self._check_input_dim(input)
         running, training = running_state(self)
-        return run_batch_norm(
-            input, residual, self.weight, self.bias, running, training, self.eps, activation
-        )
+        parsed = parse_activation(activation)
+        operands = Operands(input, self.weight, self.bias, residual=residual, activation=parsed)
+        return normalize(operands, running, training, self.eps)
 
 
 class BatchNorm1d(_FusedBatchNorm, nn.BatchNorm1d):

@@ -6,12 +6,12 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from fusedbn._batch_norm import trace_as_leaf
-from fusedbn._normalize import check_limits, run_batch_renorm
-from fusedbn.extensions.activations import ActivationLike
-from fusedbn.extensions.portable import Running
+from fusedbn._ops.activations import ActivationLike, parse_activation
+from fusedbn._ops.normalize import check_limits, normalize
+from fusedbn._ops.operands import Operands, Running
+from fusedbn._torch import BatchNormBase
 
 _Layer = TypeVar("_Layer", bound="AnyBatchRenorm")
 
@@ -93,7 +93,7 @@ class AnyBatchRenorm(nn.Module):
     @classmethod
     def from_batch_norm(
         cls: type[_Layer],
-        bn: _BatchNorm,
+        bn: BatchNormBase,
         *,
         momentum: float | None = 0.01,
         rmax: float = 3.0,
@@ -129,9 +129,9 @@ class AnyBatchRenorm(nn.Module):
             limits += [float(step) for step in self.schedule]
         counter = self.num_batches_tracked if self.training else None
         running = Running(self.running_mean, self.running_std, counter, self.momentum)
-        return run_batch_renorm(
-            input, residual, self.weight, self.bias, running, self.training, self.eps, limits, activation
-        )
+        parsed = parse_activation(activation)
+        operands = Operands(input, self.weight, self.bias, residual=residual, activation=parsed)
+        return normalize(operands, running, self.training, self.eps, limits)
 
     def extra_repr(self) -> str:
         names = ("eps", "momentum", "affine", "rmax", "dmax", "schedule")

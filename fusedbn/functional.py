@@ -1,12 +1,23 @@
-"""The layers as functions, BatchNorm's backward on its own, and compensated per-channel sums."""
+"""The layers as functions, their fusions with a product, and BatchNorm's backward and sums on their own."""
+
+from typing import Any
 
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from fusedbn._normalize import run_batch_norm, run_batch_renorm
-from fusedbn._reductions import batch_norm_backward, channel_dot, channel_sum, channel_sum_and_dot
-from fusedbn.extensions.activations import ActivationLike
-from fusedbn.extensions.portable import Running
+from fusedbn._batch_norm import running_state
+from fusedbn._ops.activations import ActivationLike, parse_activation
+from fusedbn._ops.batch_norm_backward import (
+    batch_norm_backward,
+    channel_dot,
+    channel_sum,
+    channel_sum_and_dot,
+)
+from fusedbn._ops.linear import linear
+from fusedbn._ops.linear_batch_norm import normalize_linear
+from fusedbn._ops.normalize import normalize
+from fusedbn._ops.operands import Operands, Running
+from fusedbn._torch import BatchNormBase
 
 __all__ = [
     "batch_norm",
@@ -15,13 +26,33 @@ __all__ = [
     "channel_dot",
     "channel_sum",
     "channel_sum_and_dot",
+    "layer_arguments",
+    "linear",
+    "linear_batch_norm",
 ]
 
 
-def _running(mean: Tensor | None, spread: Tensor | None, momentum: float) -> Running:
-    if momentum is None:
+def _running(
+    mean: Tensor | None, spread: Tensor | None, momentum: float | None, counter: Tensor | None, training: bool
+) -> Running:
+    if momentum is None and counter is None:
         raise TypeError("momentum must be a number: the cumulative average needs a layer's counter")
-    return Running(mean, spread, None, momentum)
+    return Running(mean, spread, counter, momentum) if training else Running(mean, spread, None, 0.0)
+
+
+def layer_arguments(layer: BatchNormBase) -> dict[str, Any]:
+    """The keywords with which a function here does what this BatchNorm layer does, in its present mode."""
+    running, training = running_state(layer)
+    return {
+        "running_mean": running.mean,
+        "running_var": running.spread,
+        "weight": layer.weight,
+        "bias": layer.bias,
+        "training": training,
+        "momentum": 0.0 if running.momentum is None and running.counter is None else running.momentum,
+        "eps": layer.eps,
+        "num_batches_tracked": running.counter,
+    }
 
 
 def batch_norm(
@@ -31,21 +62,26 @@ def batch_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     training: bool = False,
-    momentum: float = 0.1,
+    momentum: float | None = 0.1,
     eps: float = 1e-5,
     *,
     residual: Tensor | None = None,
     activation: ActivationLike = None,
+    num_batches_tracked: Tensor | None = None,
 ) -> Tensor:
-    """`activation(batch_norm(input, ...) + residual)`, with the arguments of PyTorch's function."""
+    """`activation(batch_norm(input, ...) + residual)`, with the arguments of PyTorch's function.
+
+    In training, `num_batches_tracked` is advanced too. With it, `momentum=None` is the cumulative average.
+    """
     tensors = (input, running_mean, running_var, weight, bias)
     if has_torch_function_variadic(*tensors, residual):
-        arguments = (*tensors, training, momentum, eps)
+        fused = {"residual": residual, "activation": activation, "num_batches_tracked": num_batches_tracked}
         return handle_torch_function(
-            batch_norm, (*tensors, residual), *arguments, residual=residual, activation=activation
+            batch_norm, (*tensors, residual), *tensors, training, momentum, eps, **fused
         )
-    running = _running(running_mean, running_var, momentum)
-    return run_batch_norm(input, residual, weight, bias, running, training, eps, activation)
+    running = _running(running_mean, running_var, momentum, num_batches_tracked, training)
+    operands = Operands(input, weight, bias, residual=residual, activation=parse_activation(activation))
+    return normalize(operands, running, training, eps)
 
 
 def batch_renorm(
@@ -70,5 +106,34 @@ def batch_renorm(
         return handle_torch_function(
             batch_renorm, (*tensors, residual), *arguments, residual=residual, activation=activation
         )
-    running = _running(running_mean, running_std, momentum)
-    return run_batch_renorm(input, residual, weight, bias, running, training, eps, [rmax, dmax], activation)
+    running = _running(running_mean, running_std, momentum, None, training)
+    operands = Operands(input, weight, bias, residual=residual, activation=parse_activation(activation))
+    return normalize(operands, running, training, eps, [rmax, dmax])
+
+
+def linear_batch_norm(
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float | None = 0.1,
+    eps: float = 1e-5,
+    *,
+    scale: Tensor | None = None,
+    activation: ActivationLike = None,
+    num_batches_tracked: Tensor | None = None,
+) -> Tensor:
+    """`activation(batch_norm(linear(input, linear_weight, linear_bias) * scale, ...))`."""
+    tensors = (input, linear_weight, linear_bias, running_mean, running_var, weight, bias)
+    if has_torch_function_variadic(*tensors, scale):
+        fused = {"scale": scale, "activation": activation, "num_batches_tracked": num_batches_tracked}
+        return handle_torch_function(
+            linear_batch_norm, (*tensors, scale), *tensors, training, momentum, eps, **fused
+        )
+    running = _running(running_mean, running_var, momentum, num_batches_tracked, training)
+    operands = Operands(input, weight, bias, scale, linear_bias, activation=parse_activation(activation))
+    return normalize_linear(operands, linear_weight, running, training, eps)

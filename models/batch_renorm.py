@@ -1,6 +1,6 @@
 """Batch Renormalization, in one kernel each way."""
 
-from fusedbn._batch_renorm import AnyBatchRenorm
+from fusedbn import AnyBatchRenorm
 
 
 class ModelNew(AnyBatchRenorm):

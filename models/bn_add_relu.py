@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from fusedbn._batch_norm import BatchNorm2d
+from fusedbn import BatchNorm2d
 
 
 class ModelNew(nn.Module):

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from fusedbn._reductions import batch_norm_backward
+from fusedbn.functional import batch_norm_backward
 
 
 class ModelNew(nn.Module):

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from fusedbn._sync import SyncBatchNorm
+from fusedbn import SyncBatchNorm
 
 
 class ModelNew(nn.Module):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from fusedbn.extensions import loader
-from fusedbn.extensions.build import EXTENSIONS, Target, build_extensions, present_gpus
+from fusedbn.extensions.build import Target, build_extensions, extensions_for, present_gpus
 
 HAS_GPU = torch.cuda.is_available()
 KERNEL_DEVICE = "cuda" if HAS_GPU else "cpu"
@@ -65,8 +65,9 @@ def load_kernels():
     """The GPU's kernels if there is one, and otherwise the same sources on the emulator."""
     if not HAS_GPU:
         loader.Backend.target = emulator_target()
-    build_extensions(list(EXTENSIONS), loader.Backend.target or present_gpus())
-    loader.available("inspection")
+    target = loader.Backend.target or present_gpus()
+    build_extensions(extensions_for(target), target)
+    loader.load_extension("inspection")
     loader.OPS._force_plan(_choice({}), [])
 
 

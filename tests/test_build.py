@@ -17,7 +17,7 @@ import ctypes
 from fusedbn.extensions import build
 build.read_sources = lambda: {"core.cpp": "int base() { return 40; }",
                               "top.cpp": 'int base(); extern "C" int answer() { return base() + 2; }'}
-build._CORE, build._KERNEL_UNITS, build.EXTENSIONS = ["core.cpp"], [], {"top": ["top.cpp"]}
+build.CORE, build.EXTENSIONS = ["core.cpp"], {"top": ["top.cpp"]}
 print(ctypes.CDLL(build.build_extensions(["top"], build.Target(()))[0]).answer())
 """
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from fusedbn._bench.export.single_file import export_task
 from fusedbn.extensions.sources import read_sources
-from fusedbn.harness.export import export_task
 from tests.backends import HAS_GPU, emulator_target
 
 # The constructor's arguments and the inputs' shapes.

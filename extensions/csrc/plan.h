@@ -63,8 +63,8 @@ struct DeviceLimits {
 // How the blocks that share a stripe of channels, a team, wait for each other's sums.
 enum class Schedule { kBlock, kCluster, kGrid, kSplit };
 
-// A launch may be set up before the kernel ahead of it ends, and may allow the same to the one behind it.
-enum Hints { kEvictLoads = 1, kEarlyLaunch = 2, kEarlySuccessor = 4 };
+// kEarlySuccessor lets the next launch be set up before this one ends.
+enum Hints { kEvictLoads = 1, kEarlySuccessor = 2 };
 
 // The free parameters of a plan. Tests and tuning force some, and -1 leaves one to the planner.
 struct Choice {
@@ -116,7 +116,6 @@ struct LaunchShape {
   int blocks, threads, shared_bytes;
   int cluster;
   bool cooperative;
-  bool early;  // may be set up while the kernel before it ends
 };
 
 // Whatever is forced is brought to the nearest plan that is right and that the device can run.

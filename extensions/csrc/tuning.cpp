@@ -47,7 +47,7 @@ bool evicts(const Problem& problem, const DeviceLimits& limits) {
 int hints_for(const Problem& problem, const DeviceLimits& limits) {
   // Beside a small tensor's kernel there is room for the next, and a launch is much of the time.
   const bool small = tensor_bytes(problem) <= limits.l2_bytes / 16;
-  return kEarlyLaunch | (evicts(problem, limits) ? kEvictLoads : 0) | (small ? kEarlySuccessor : 0);
+  return (evicts(problem, limits) ? kEvictLoads : 0) | (small ? kEarlySuccessor : 0);
 }
 
 // For launches in which no block waits for another: eval, and the split schedule.

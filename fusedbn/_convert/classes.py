@@ -11,14 +11,14 @@ from types import FunctionType
 from typing import Any, Generic, NamedTuple
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from fusedbn._convert import known
+from fusedbn._convert import stock_callables
 from fusedbn._convert.analysis import Method, is_plain_call, is_super
 from fusedbn._convert.deferral import Run
 from fusedbn._convert.rewrite import rewrite
 from fusedbn._convert.source import Unsupported, find_definition
 from fusedbn._sync import SyncBatchNorm
+from fusedbn._torch import BatchNormBase
 
 # A class that defines one of these can tell that it was subclassed, or is used in a way that we cannot see.
 _SPECIAL_METHODS = (
@@ -39,7 +39,7 @@ class _AheadOfTorchSync(SyncBatchNorm, nn.SyncBatchNorm):
     __init__: Any = nn.SyncBatchNorm.__init__
 
 
-_LAYER_BASES = {**known.FUSED_LAYERS, nn.SyncBatchNorm: _AheadOfTorchSync}
+_LAYER_BASES = {**stock_callables.FUSED_LAYERS, nn.SyncBatchNorm: _AheadOfTorchSync}
 
 
 class Survey(NamedTuple):
@@ -53,19 +53,19 @@ class Survey(NamedTuple):
 
 def stock_class(kind: type) -> type:
     """The class that `kind` stands in for, or `kind`."""
-    return known.STOCK_LAYERS.get(kind) or vars(kind).get("_fusedbn_stock", kind)
+    return stock_callables.STOCK_LAYERS.get(kind) or vars(kind).get("_fusedbn_stock", kind)
 
 
 def converted_class(stock: type, sync: bool) -> type:
     """The class for instances of `stock`, or `stock`. Raises `Unsupported` if `sync` cannot be had."""
-    return _cached_class(stock, sync and issubclass(stock, _BatchNorm))
+    return _cached_class(stock, sync and issubclass(stock, BatchNormBase))
 
 
 def build_class(stock: type, sync: bool, run_type: type[Run]) -> type:
-    if stock in known.FUSED_LAYERS:
-        return SyncBatchNorm if sync else known.FUSED_LAYERS[stock]
+    if stock in stock_callables.FUSED_LAYERS:
+        return SyncBatchNorm if sync else stock_callables.FUSED_LAYERS[stock]
     found = survey(stock)
-    adds_sync = sync and not issubclass(stock, known.SYNC_LAYERS)
+    adds_sync = sync and not issubclass(stock, stock_callables.SYNC_LAYERS)
     if adds_sync:
         _check_synchronisable(stock, found)
     # Placed after the stock class, a layer takes the calls that would have reached torch's forward.
@@ -143,7 +143,7 @@ def _reduce(self: nn.Module, protocol: Any) -> Any:
     stock = stock_class(type(self))
     if stock is type(self):  # Someone else's subclass of ours.
         return object.__reduce_ex__(self, protocol)
-    return unpickle, (stock, known.is_synchronised(self)), self.__getstate__()
+    return unpickle, (stock, stock_callables.is_synchronised(self)), self.__getstate__()
 
 
 def _is_library_class(kind: type) -> bool:
@@ -177,7 +177,7 @@ def _check_synchronisable(stock: type, found: Survey) -> None:
     """A subclass of BatchNorm has to normalise through `F.batch_norm` or through torch's `forward`."""
     if found.refusal:
         raise Unsupported(found.refusal)
-    if issubclass(stock, tuple(known.STOCK_LAYERS)):
+    if issubclass(stock, tuple(stock_callables.STOCK_LAYERS)):
         raise Unsupported("it extends a fusedbn layer; extend fusedbn.SyncBatchNorm instead")
     by_function = {method.definition.function: method for method in found.methods}
     if any(_calls_batch_norm(method) for method in found.methods):
@@ -193,7 +193,7 @@ def _check_synchronisable(stock: type, found: Survey) -> None:
 def _calls_batch_norm(method: Method) -> bool:
     return any(
         isinstance(node, ast.Call)
-        and method.constant(node.func) is known.BATCH_NORM_FUNCTION
+        and method.constant(node.func) is stock_callables.BATCH_NORM_FUNCTION
         and is_plain_call(node)
         for node in method.nodes
     )

@@ -10,9 +10,9 @@ from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules import module as module_hooks
 
-from fusedbn._convert import known
+from fusedbn._convert import stock_callables
+from fusedbn._torch import has_hooks
 
 
 class Deferred:
@@ -58,19 +58,24 @@ class Run:
         alone = not args and not kwargs
 
         if type(input) is Deferred:
-            if alone and known.returns_its_input(callee):
+            if alone and stock_callables.returns_its_input(callee):
                 return input
-            if input.output is None and (activation := known.activation(callee, args, kwargs)) is not None:
+            if (
+                input.output is None
+                and (activation := stock_callables.activation(callee, args, kwargs)) is not None
+            ):
                 return self.evaluate(input, activation, None)
             input = self.value(input, callee)
 
         if type(input) is self.tensor_type:
-            if kind in known.HARMLESS_MODULES and alone:
+            if kind in stock_callables.HARMLESS_MODULES and alone:
                 return self.call_harmless(callee, input)
             if is_module or kind is MethodType or kind is Inherited:
                 module = callee if is_module else callee.__self__
                 function = kind.forward if is_module else callee.__func__
-                if alone and (kind in known.STOCK_LAYERS or function in known.LAYER_FORWARDS):
+                if alone and (
+                    kind in stock_callables.STOCK_LAYERS or function in stock_callables.LAYER_FORWARDS
+                ):
                     return self.defer(module, callee.forward if is_module else callee, input)
                 joining = getattr(type(module), "_fusedbn_joining", None)
                 if joining is not None and function in joining:
@@ -80,10 +85,10 @@ class Run:
     def batch_norm(self, layer: nn.Module, callee: Any, input: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`F.batch_norm(input, *args, **kwargs)`, in a method of `layer`."""
         input = self.value(input, "another BatchNorm")
-        function = known.fused_batch_norm(layer, *args, **kwargs)
-        if callee is known.BATCH_NORM_FUNCTION and type(input) is self.tensor_type:
+        function = stock_callables.fused_batch_norm(layer, *args, **kwargs)
+        if callee is stock_callables.BATCH_NORM_FUNCTION and type(input) is self.tensor_type:
             return self.defer(layer, function, input)
-        if known.is_synchronised(layer):
+        if stock_callables.is_synchronised(layer):
             return self.call_unknown(function, input, (), {})
         return self.call_unknown(callee, input, args, kwargs)
 
@@ -135,7 +140,7 @@ class Run:
         """`value`, ready to be tested, compared, indexed or iterated over."""
         if self.waiting is not None:
             kind = type(value)
-            if getattr(kind, "_fusedbn_stock", kind) not in known.INERT_TYPES:
+            if getattr(kind, "_fusedbn_stock", kind) not in stock_callables.INERT_TYPES:
                 self.flush(cause)
         return value
 
@@ -185,15 +190,5 @@ class Run:
 def is_unobserved(module: nn.Module) -> bool:
     """Whether calling `module` does nothing but run its class's `forward`."""
     return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or module_hooks._global_forward_hooks
-        or module_hooks._global_forward_pre_hooks
-        or module_hooks._global_backward_hooks
-        or module_hooks._global_backward_pre_hooks
-        or module._compiled_call_impl is not None
-        or "forward" in module.__dict__
-        or type(module).__call__ is not nn.Module.__call__
+        has_hooks(module) or "forward" in module.__dict__ or type(module).__call__ is not nn.Module.__call__
     )

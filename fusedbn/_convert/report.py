@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
 
-from fusedbn._convert import known
+from fusedbn._convert import stock_callables
 from fusedbn._convert.classes import build_class, stock_class, survey
 from fusedbn._convert.deferral import Deferred, Run, is_unobserved
 from fusedbn._convert.swap import check_model, pinned_modules
+from fusedbn._torch import BatchNormBase
 
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
@@ -85,7 +85,7 @@ def explain(model: nn.Module, /, *example_args: Any, **example_kwargs: Any) -> R
     pinned = pinned_modules(twin)
     found: list[Site] = []
     for layer, name in names.items():
-        if isinstance(layer, _BatchNorm):
+        if isinstance(layer, BatchNormBase):
             found += sites[layer] or [
                 Site(name, reason=pinned.get(layer) or _why_unseen(twin, name, symbolic))
             ]
@@ -102,7 +102,7 @@ class _Recorder(Run):
         if activation is None:
             site = Site(name, residual, reason=f"followed by {self.describe(cause)}")
         else:
-            site = Site(name, residual, known.activation_name(activation))
+            site = Site(name, residual, stock_callables.activation_name(activation))
         self.sites[deferred.layer].append(site)
         return super().evaluate(deferred, activation, cause)
 
@@ -151,7 +151,7 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
 def _trace(module: nn.Module, tracer: _Tracer, sites: dict[nn.Module, list[Site]]) -> None:
     """Follows `module` as far as placeholders go, unless its caller has got that far."""
     seen = {layer: list(found) for layer, found in sites.items() if found}
-    if all(layer in seen for layer in module.modules() if isinstance(layer, _BatchNorm)):
+    if all(layer in seen for layer in module.modules() if isinstance(layer, BatchNormBase)):
         return
     parameters = inspect.signature(module.forward).parameters.values()
     required = [p for p in parameters if p.default is p.empty and p.kind < p.KEYWORD_ONLY]
@@ -180,7 +180,7 @@ def _why_unseen(model: nn.Module, name: str, symbolic: bool) -> str:
     """Why the layer called `name` never reached a run."""
     layer = model.get_submodule(name)
     kind = type(layer)
-    if stock_class(kind) is kind and kind.forward not in known.LAYER_FORWARDS:
+    if stock_class(kind) is kind and kind.forward not in stock_callables.LAYER_FORWARDS:
         return f"not converted: {_obstacles(layer) or 'call convert()'}"
     if not is_unobserved(layer):
         return "it has hooks"
@@ -197,7 +197,7 @@ def _why_unseen(model: nn.Module, name: str, symbolic: bool) -> str:
 
 def _obstacles(module: nn.Module) -> str:
     stock = stock_class(type(module))
-    if stock in known.FUSED_LAYERS:
+    if stock in stock_callables.FUSED_LAYERS:
         return ""
     found = survey(stock)
     return found.refusal or "; ".join(found.obstacles)

@@ -20,7 +20,7 @@ from typing import Any
 
 from torch import nn
 
-from fusedbn._convert import analysis, known
+from fusedbn._convert import analysis, stock_callables
 from fusedbn._convert.analysis import Method
 from fusedbn._convert.source import build_function
 
@@ -43,7 +43,7 @@ def rewrite(method: Method, run_type: type, *, joins_caller: bool) -> FunctionTy
         "_fusedbn_run_type": run_type,
         "_fusedbn_stock": method.owner,
         "_fusedbn_original": definition.function,
-        "_fusedbn_relu": known.relu_method,
+        "_fusedbn_relu": stock_callables.relu_method,
     }
     if method.is_outermost():
         body.insert(0, _unless_patched(method.name, tree))
@@ -157,7 +157,7 @@ class _Rewriter:
                 first, *rest = node.args
                 new = _run("call", self.callee(callee), self.deferred(first), *map(self.quiet, rest))
                 new.keywords = [ast.keyword(k.arg, self.quiet(k.value)) for k in node.keywords]
-                if self.method.constant(callee) is known.BATCH_NORM_FUNCTION:
+                if self.method.constant(callee) is stock_callables.BATCH_NORM_FUNCTION:
                     new.func = _run("batch_norm").func
                     new.args.insert(0, _load(str(self.method.self_name)))
             case _:
@@ -175,7 +175,10 @@ class _Rewriter:
         if self.method.is_self(root):
             return True
         function = self.method.constant(callee)
-        return any(function is other for other in (known.BATCH_NORM_FUNCTION, *known.ACTIVATION_FUNCTIONS))
+        return any(
+            function is other
+            for other in (stock_callables.BATCH_NORM_FUNCTION, *stock_callables.ACTIVATION_FUNCTIONS)
+        )
 
     def callee(self, node: ast.expr) -> ast.expr:
         """`node` as something whose type torch.compile knows, which it does not of every bound method."""

@@ -4,12 +4,12 @@ import warnings
 from typing import Any, TypeVar
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from fusedbn._convert import known
+from fusedbn._convert import stock_callables
 from fusedbn._convert.classes import converted_class, stock_class, survey
 from fusedbn._convert.source import Unsupported
+from fusedbn._torch import BatchNormBase
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -40,11 +40,11 @@ def convert(model: Model, *, sync: bool = False, process_group: Any = None) -> M
 
     for module, new_class in plan:
         _set_class(module, new_class)
-        if sync and isinstance(module, known.SYNC_LAYERS):
+        if sync and isinstance(module, stock_callables.SYNC_LAYERS):
             if process_group is not None or not hasattr(module, "process_group"):
                 module.process_group = process_group
-        elif module not in pinned and _lazy_target(module) in known.FUSED_LAYERS:
-            vars(module)["cls_to_become"] = known.FUSED_LAYERS[_lazy_target(module)]
+        elif module not in pinned and _lazy_target(module) in stock_callables.FUSED_LAYERS:
+            vars(module)["cls_to_become"] = stock_callables.FUSED_LAYERS[_lazy_target(module)]
     return model
 
 
@@ -54,14 +54,14 @@ def revert(model: Model) -> Model:
     A `SyncBatchNorm` becomes torch's, so that the model computes what it did.
     """
     check_model(model)
-    if any(known.is_synchronised(module) for module in model.modules()):
+    if any(stock_callables.is_synchronised(module) for module in model.modules()):
         warnings.warn(
             "The model's own subclasses of BatchNorm are no longer synchronised after revert().", stacklevel=2
         )
     for module in model.modules():
-        if known.is_synchronised(module):
+        if stock_callables.is_synchronised(module):
             del module.process_group
-        if vars(module).get("cls_to_become") in known.STOCK_LAYERS:
+        if vars(module).get("cls_to_become") in stock_callables.STOCK_LAYERS:
             del module.cls_to_become
         _set_class(module, stock_class(type(module)))
     return model
@@ -73,7 +73,7 @@ def check_model(model: Any) -> None:
 
 
 def holds_batch_norm(module: nn.Module) -> bool:
-    return any(isinstance(part, _BatchNorm) for part in module.modules())
+    return any(isinstance(part, BatchNormBase) for part in module.modules())
 
 
 def pinned_modules(model: nn.Module) -> dict[nn.Module, str]:
@@ -87,7 +87,7 @@ def pinned_modules(model: nn.Module) -> dict[nn.Module, str]:
 
 
 def _new_class(module: nn.Module, sync: bool, pinned_by: str | None) -> type:
-    if sync and isinstance(module, _BatchNorm) and not isinstance(module, known.SYNC_LAYERS):
+    if sync and isinstance(module, BatchNormBase) and not isinstance(module, stock_callables.SYNC_LAYERS):
         if isinstance(module, LazyModuleMixin):
             raise Unsupported("it is lazy; run the model once before converting it")
         if "forward" in vars(module):
@@ -96,7 +96,7 @@ def _new_class(module: nn.Module, sync: bool, pinned_by: str | None) -> type:
             raise Unsupported(pinned_by)
     if pinned_by:
         return type(module)
-    return converted_class(stock_class(type(module)), sync or known.is_synchronised(module))
+    return converted_class(stock_class(type(module)), sync or stock_callables.is_synchronised(module))
 
 
 def _set_class(module: nn.Module, kind: type) -> None:

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from fusedbn import _sync
-from fusedbn._convert.known import FUSED_LAYERS
+from fusedbn._convert.stock_callables import FUSED_LAYERS
+from fusedbn._ops.checks import check_like_input
+from fusedbn._torch import BatchNormBase
 from fusedbn.apex import syncbn
-from fusedbn.extensions.checks import check_like_input
 
 __all__ = ["SyncBatchNorm", "convert_syncbn_model", "create_syncbn_process_group", "syncbn"]
 
@@ -49,7 +49,7 @@ def convert_syncbn_model(
     module: nn.Module, process_group: Any = None, channel_last: bool = False
 ) -> nn.Module:
     """Turns every BatchNorm into a `SyncBatchNorm`, in place: parameters, buffers and hooks stay."""
-    layers = {name: layer for name, layer in module.named_modules() if isinstance(layer, _BatchNorm)}
+    layers = {name: layer for name, layer in module.named_modules() if isinstance(layer, BatchNormBase)}
     for name, layer in layers.items():
         if type(layer) not in _PLAIN_LAYERS:
             raise TypeError(

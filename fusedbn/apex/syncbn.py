@@ -6,10 +6,11 @@ Statistics are float32, or float64 for float64 input. In the `_c_last` forms, C 
 import torch
 from torch import Tensor
 
-from fusedbn._reductions import channel_sum_and_dot
-from fusedbn.extensions.activations import NO_ACTIVATION, RELU, Activation
-from fusedbn.extensions.checks import check_input, check_like_input, check_per_channel, real_type
-from fusedbn.extensions.halves import halves_for, pool_moments, stats_from
+from fusedbn._ops.activations import NO_ACTIVATION, RELU, Activation
+from fusedbn._ops.batch_norm_backward import channel_sum_and_dot
+from fusedbn._ops.checks import check_input, check_like_input, check_per_channel, real_type
+from fusedbn._ops.operands import Operands, tensors_of
+from fusedbn._ops.sync_batch_norm import pool_moments, stats_from, steps_for
 
 __all__ = [
     "batchnorm_backward",
@@ -43,7 +44,7 @@ def _real(values: Tensor, like: Tensor) -> Tensor:
 def welford_mean_var(x: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and the biased variance. Both are zero for an empty batch."""
     check_input(x)
-    mean, _, squares = halves_for(x).rank_moments(x)[:-1].chunk(3)
+    mean, _, squares = steps_for(x).rank_moments(x)[:-1].chunk(3)
     return _real(mean, x), _real(squares / max(x.numel() // x.size(1), 1), x)
 
 
@@ -83,9 +84,8 @@ def _apply(
 ) -> Tensor:
     check_input(x)
     check_per_channel(x, mean=mean, inv_std=inv_std, weight=weight, shift=shift)
-    return halves_for(x).pooled_forward(
-        x, z, *activation, False, weight, shift, None, mean, inv_std, None, 0.0, 0.0
-    )[0]
+    tensors = tensors_of(Operands(x, weight, shift, residual=z))
+    return steps_for(x).pooled_forward(tensors, *activation, False, None, mean, inv_std, None, 0.0, 0.0)[0]
 
 
 def batchnorm_forward(
@@ -146,7 +146,7 @@ def batchnorm_backward(
     check_per_channel(x, mean=mean, inv_std=inv_std, weight=weight, sum_dy=sum_dy, sum_dy_xmu=sum_dy_xmu)
     stats = stats_from(_real(mean, x), torch.zeros_like(mean), _real(inv_std, x), weight, None)
     totals = torch.cat([sum_dy, sum_dy_xmu, counts.sum().double().view(1)])
-    return halves_for(x).pooled_input_gradient(dy, x, stats, totals, *NO_ACTIVATION)
+    return steps_for(x).pooled_input_gradient(tensors_of(Operands(x)), *NO_ACTIVATION, dy, stats, totals)
 
 
 def batchnorm_backward_c_last(

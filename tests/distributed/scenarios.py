@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import nn
 
 import fusedbn
-from fusedbn.harness.case import Case
-from fusedbn.harness.runner import Options, run_case
-from fusedbn.harness.tasks import TASKS
+from fusedbn._bench.running.runner import Options, run_case
+from fusedbn._bench.suites.case import Case
+from fusedbn._bench.suites.tasks import TASKS
 from tests.oracle import Step, assert_near, in_layout
 
 

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import fusedbn
-from fusedbn._sync import NoExchange, synced_batch_norm
+from fusedbn._ops.sync_batch_norm import NoExchange
+from fusedbn._sync import run_synced
 from tests.backends import HAS_GPU
 from tests.distributed.scenarios import SCENARIOS, layer_for
 from tests.oracle import Step, assert_near
@@ -63,7 +64,7 @@ class Given(NoExchange):
 def test_counts_stay_exact_with_float16_buffers(device, ranks, count):
     layer = fusedbn.SyncBatchNorm(1, momentum=1.0, device=device, dtype=torch.float16)
     others = torch.tensor([[2.0, 0, count, count]], dtype=torch.float64).repeat(ranks - 1, 1)
-    synced_batch_norm(layer, torch.full((500, 1), -70.0).to(layer.weight), None, None, Given(others))
+    run_synced(layer, torch.full((500, 1), -70.0).to(layer.weight), None, None, Given(others))
     total = (ranks - 1) * count + 500
     assert_near(layer.running_mean, torch.tensor([(2 * (total - 500) - 70 * 500) / total]), roundings=0.5)
 

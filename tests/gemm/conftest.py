@@ -1,12 +1,13 @@
 import pytest
 import torch
 
-from fusedbn.extensions.loader import OPS, available
+from fusedbn._ops.linear import linear_kernels
+from fusedbn.extensions.loader import OPS
 
 
 @pytest.fixture
 def split_linear():
-    assert available("gemm_scale_bn")
+    assert linear_kernels()
     return OPS.split_linear
 
 

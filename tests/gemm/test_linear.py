@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
 
-from fusedbn.extensions import linear as linear_module
-from fusedbn.extensions.linear import linear
+from fusedbn._ops import linear as linear_module
+from fusedbn.functional import linear
 from tests.gemm.operands import operands
 
 

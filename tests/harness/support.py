@@ -4,9 +4,9 @@ from pathlib import Path
 
 import torch
 
-from fusedbn.harness.case import Case
-from fusedbn.harness.cli import main
-from fusedbn.harness.tasks import TASKS
+from fusedbn._bench.cli import main
+from fusedbn._bench.suites.case import Case
+from fusedbn._bench.suites.tasks import TASKS
 
 ROOT = Path(__file__).parents[2]
 WRONG_MODELS = Path(__file__).parent / "wrong_models"

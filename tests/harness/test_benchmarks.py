@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from fusedbn.harness import contenders
-from fusedbn.harness.case import synchronize
-from fusedbn.harness.tasks import TASKS
+from fusedbn._bench.suites.case import synchronize
+from fusedbn._bench.suites.tasks import TASKS
+from fusedbn._bench.timing import contenders
 from tests.harness.support import case_of
 
 ON_GPU = torch.cuda.is_available()

@@ -7,10 +7,11 @@ import types
 import pytest
 import torch
 
-from fusedbn.harness import contenders, results
-from fusedbn.harness.cli import main
-from fusedbn.harness.grids import GRIDS
-from fusedbn.harness.tasks import TASKS
+from fusedbn._bench.cli import main
+from fusedbn._bench.reporting import results
+from fusedbn._bench.suites.grids import GRIDS
+from fusedbn._bench.suites.tasks import TASKS
+from fusedbn._bench.timing import contenders
 from tests.harness.support import ROOT, bench
 
 STORED = ROOT / "tests" / "harness" / "results_v1.json"
@@ -161,7 +162,9 @@ def test_export_overwrites_only_when_forced(tmp_path, monkeypatch, capsys):
             raise ValueError(f"{name} cannot be exported")
         return "exported"
 
-    monkeypatch.setitem(sys.modules, "fusedbn.harness.export", types.SimpleNamespace(export_task=export_task))
+    monkeypatch.setitem(
+        sys.modules, "fusedbn._bench.export.single_file", types.SimpleNamespace(export_task=export_task)
+    )
     path = tmp_path / "model.py"
     path.write_text("mine")
     assert main(["--task", "batch_norm", "--export", str(path)]) == 2

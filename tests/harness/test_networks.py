@@ -2,8 +2,8 @@ import torch
 from torch import nn
 
 import fusedbn
-from fusedbn.harness import networks
-from fusedbn.harness.runner import Options
+from fusedbn._bench.running.runner import Options
+from fusedbn._bench.suites import networks
 
 
 class Small(networks.Network):

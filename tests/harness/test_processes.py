@@ -9,11 +9,11 @@ import sys
 import pytest
 import torch
 
-from fusedbn.harness.case import Case
-from fusedbn.harness.children import ChildFailed, Children
-from fusedbn.harness.runner import Options, run_case
-from fusedbn.harness.source import load_file
-from fusedbn.harness.tasks import ProblemFile
+from fusedbn._bench.running.children import ChildFailed, Children
+from fusedbn._bench.running.runner import Options, run_case
+from fusedbn._bench.suites.case import Case
+from fusedbn._bench.suites.tasks import ProblemFile
+from fusedbn._bench.suites.user_files import load_file
 from tests.harness.support import ROOT, WRONG_MODELS, bench, case_of, write
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -6,12 +6,12 @@ import importlib
 import pytest
 import torch
 
-from fusedbn.harness.accuracy import accuracy_cases, measure_accuracy, ulp_error
-from fusedbn.harness.case import Data
-from fusedbn.harness.check import check
-from fusedbn.harness.draws import random_buffer
-from fusedbn.harness.grids import GRIDS
-from fusedbn.harness.tasks import TASKS
+from fusedbn._bench.checking.check import check
+from fusedbn._bench.checking.random_state import random_buffer
+from fusedbn._bench.suites.accuracy import accuracy_cases, measure_accuracy, ulp_error
+from fusedbn._bench.suites.case import Data
+from fusedbn._bench.suites.grids import GRIDS
+from fusedbn._bench.suites.tasks import TASKS
 from fusedbn.reference import batch_renorm
 from tests.harness.support import ROOT, case_of
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch import nn
 
-from fusedbn.harness.case import Case
-from fusedbn.harness.check import check
-from fusedbn.harness.compare import Comparison
-from fusedbn.harness.runner import Options, run_case
-from fusedbn.harness.tasks import ProblemFile
+from fusedbn._bench.checking.check import check
+from fusedbn._bench.checking.compare import Comparison
+from fusedbn._bench.running.runner import Options, run_case
+from fusedbn._bench.suites.case import Case
+from fusedbn._bench.suites.tasks import ProblemFile
 from fusedbn.reference import batch_norm, batch_renorm, bn_add_relu, gemm_scale_bn
 from tests.harness.support import ROOT, WRONG_MODELS, case_of, write
 

@@ -25,7 +25,7 @@ plans = st.fixed_dictionaries(
         "teams": st.integers(1, 5),
         "slots": st.integers(1, 12),
         "depth": st.sampled_from([4, 8]),
-        "hints": st.integers(0, 7),
+        "hints": st.integers(0, 3),
     },
 )
 

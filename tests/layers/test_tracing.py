@@ -7,6 +7,9 @@ import torch
 from torch import nn
 
 import fusedbn
+from fusedbn._ops.batch_norm_backward import backward_kernels
+from fusedbn._ops.normalize import layer_kernels
+from fusedbn._ops.operands import Operands, tensors_of
 from fusedbn.extensions import loader
 from fusedbn.models.gemm_scale_bn import ModelNew
 from tests.oracle import Step, assert_near, in_layout
@@ -75,16 +78,18 @@ def test_compile_gemm_scale_bn(device):
     "name", ["batch_norm", "batch_renorm", "scaled_batch_norm", "batch_norm_backward", "channel_sums"]
 )
 def test_opcheck(kernels, name, training):
-    assert all(map(loader.available, ("batch_norm", "batch_renorm", "gemm_scale_bn", "bn_backward")))
+    assert layer_kernels() and backward_kernels()
     step = Step.random(kernels, (3, 4, 5, 2), layout="nhwc" if training else "nchw", residual=True)
     x, residual, weight, bias = (
         t.clone().requires_grad_() for t in (step.x, step.residual, step.weight, step.bias)
     )
     state = (step.mean, step.spread, torch.zeros((), dtype=torch.long, device=kernels), 0.1, training, 1e-5)
+    scaled = Operands(x, weight, bias, pre_scale=step.bias.clone().requires_grad_(), pre_bias=step.weight)
+    operator = getattr(loader.OPS, "normalize" if name.endswith("norm") else name).default
     arguments = {
-        "batch_norm": (x, residual, weight, bias, *state, 1, 0.0),
-        "batch_renorm": (x, None, weight, bias, *state, [3.0, 5.0], 2, 0.0),
-        "scaled_batch_norm": (x, weight, bias, step.bias.clone().requires_grad_(), step.weight, *state),
+        "batch_norm": (tensors_of(Operands(x, weight, bias, residual=residual)), 1, 0.0, *state, []),
+        "batch_renorm": (tensors_of(Operands(x, weight, bias)), 2, 0.0, *state, [3.0, 5.0]),
+        "scaled_batch_norm": (tensors_of(scaled), 0, 0.0, *state, []),
         "batch_norm_backward": (
             step.dy,
             step.x,
@@ -97,9 +102,7 @@ def test_opcheck(kernels, name, training):
         ),
         "channel_sums": (step.x, step.dy, step.mean),
     }
-    assert set(torch.library.opcheck(getattr(loader.OPS, name).default, arguments[name]).values()) == {
-        "SUCCESS"
-    }
+    assert set(torch.library.opcheck(operator, arguments[name]).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("training", [True, False])

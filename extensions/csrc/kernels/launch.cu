@@ -8,18 +8,14 @@ template <class T, class Walker, int Kind, class Direction>
 bool launch_schedule(const Direction& arguments, const Plan& plan, int phases, void* partials, void* stream) {
   constexpr auto kKernel = normalize_kernel<T, Walker, Kind, Direction>;
   auto* const sums = static_cast<Sums<Wide<T>>*>(partials);
-  const bool early = plan.hints & kEarlyLaunch;
-  const LaunchShape shape = {plan.teams * plan.team,
-                             plan.threads,
-                             plan.shared_bytes,
+  const LaunchShape shape = {plan.teams * plan.team, plan.threads, plan.shared_bytes,
                              plan.schedule == Schedule::kCluster ? plan.team : 1,
-                             plan.schedule == Schedule::kGrid,
-                             early};
+                             plan.schedule == Schedule::kGrid};
   if (plan.schedule != Schedule::kSplit || !(phases & kReduce)) {
     return launch<kKernel>(shape, stream, arguments, plan, phases, sums);
   }
-  const LaunchShape merge_shape = {
-      (plan.channels - 1) / (kMergeThreads / 32) + 1, kMergeThreads, 0, 1, false, early};
+  const LaunchShape merge_shape = {(plan.channels - 1) / (kMergeThreads / 32) + 1, kMergeThreads, 0, 1,
+                                   false};
   return launch<kKernel>(shape, stream, arguments, plan, int(kReduce), sums) &&
          launch<merge_kernel<T, Direction>>(merge_shape, stream, arguments, plan, sums) &&
          (!(phases & kApply) || launch<kKernel>(shape, stream, arguments, plan, int(kApply), sums));

@@ -166,7 +166,7 @@ bool prepare_kernel() {
 // False if the device cannot hold the cluster or the cooperative grid.
 template <auto Kernel, class... Arguments>
 bool launch(const LaunchShape& shape, void* stream, const Arguments&... arguments) {
-  const bool early = prepare_kernel<Kernel>() && shape.early && !shape.cooperative;
+  const bool early = prepare_kernel<Kernel>() && !shape.cooperative;
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
   if (shape.cooperative) {

@@ -5,7 +5,7 @@
 
 namespace fusedbn {
 
-// extensions/activations.py has the same numbers. The first three get kernels of their own.
+// fusedbn/_ops/activations.py has the same numbers. The first three get kernels of their own.
 enum ActivationKind {
   kIdentity,
   kRelu,
@@ -16,7 +16,8 @@ enum ActivationKind {
   kGelu,
   kElu,
   kMish,
-  kGeluTanh
+  kGeluTanh,
+  kActivationKinds
 };
 constexpr int kAnyActivation = -1;
 
@@ -48,57 +49,75 @@ FUSEDBN_INLINE R normal_cdf(R z) {
 
 constexpr double kGeluLinear = 1.5957691216057307118, kGeluCubic = 0.044715 * kGeluLinear;
 
+// Calls `use` with the kind as a constant, for each kind from `First` on. So a kind that lacks a formula
+// below does not compile. The operators refuse any other number.
+template <int First, class Use>
+FUSEDBN_INLINE auto with_kind(int kind, const Use& use) {
+  if constexpr (First + 1 < kActivationKinds) {
+    if (kind != First) return with_kind<First + 1>(kind, use);
+  }
+  return use(std::integral_constant<int, First>());
+}
+
 template <class T, int Kind, class R = Real<T>>
 FUSEDBN_INLINE R activate(R z, const Activation& activation) {
-  if constexpr (Kind == kIdentity) return z;
-  if constexpr (Kind == kRelu) return z <= 0 ? R(0) : z;
-  if constexpr (Kind == kSilu) return z * sigmoid<T>(z);
-  switch (activation.kind) {
-    case kRelu6:
-      return clamp(z, R(0), R(6));
-    case kLeakyRelu:
-      return z > 0 ? z : z * R(activation.parameter);
-    case kHardswish:
-      return z * clamp(z + 3, R(0), R(6)) * R(1.0 / 6);
-    case kGelu:
-      return z * normal_cdf(z);
-    case kElu:
-      return z > 0 ? z : R(activation.parameter) * expm1(z);
-    case kMish:
-      return z * tanh_softplus(z);
-    default:
-      return z * sigmoid<T>(z * fma(R(kGeluCubic) * z, z, R(kGeluLinear)));
+  if constexpr (Kind == kAnyActivation) {
+    return with_kind<kRelu6>(activation.kind,
+                             [&](auto kind) { return activate<T, kind.value>(z, activation); });
+  } else if constexpr (Kind == kIdentity) {
+    return z;
+  } else if constexpr (Kind == kRelu) {
+    return z <= 0 ? R(0) : z;
+  } else if constexpr (Kind == kSilu) {
+    return z * sigmoid<T>(z);
+  } else if constexpr (Kind == kRelu6) {
+    return clamp(z, R(0), R(6));
+  } else if constexpr (Kind == kLeakyRelu) {
+    return z > 0 ? z : z * R(activation.parameter);
+  } else if constexpr (Kind == kHardswish) {
+    return z * clamp(z + 3, R(0), R(6)) * R(1.0 / 6);
+  } else if constexpr (Kind == kGelu) {
+    return z * normal_cdf(z);
+  } else if constexpr (Kind == kElu) {
+    return z > 0 ? z : R(activation.parameter) * expm1(z);
+  } else if constexpr (Kind == kMish) {
+    return z * tanh_softplus(z);
+  } else {
+    static_assert(Kind == kGeluTanh, "this activation has no formula");
+    return z * sigmoid<T>(z * fma(R(kGeluCubic) * z, z, R(kGeluLinear)));
   }
 }
 
 // The gradient before the activation, from the gradient g after it.
 template <class T, int Kind, class R = Real<T>>
 FUSEDBN_INLINE R gate(R g, R z, const Activation& activation) {
-  if constexpr (Kind == kIdentity) return g;
-  if constexpr (Kind == kRelu) return z <= 0 ? R(0) : g;
-  if constexpr (Kind == kSilu) {
+  if constexpr (Kind == kAnyActivation) {
+    return with_kind<kRelu6>(activation.kind,
+                             [&](auto kind) { return gate<T, kind.value>(g, z, activation); });
+  } else if constexpr (Kind == kIdentity) {
+    return g;
+  } else if constexpr (Kind == kRelu) {
+    return z <= 0 ? R(0) : g;
+  } else if constexpr (Kind == kSilu) {
     const R s = sigmoid<T>(z);
     return g * s * fma(z, 1 - s, R(1));
-  }
-  switch (activation.kind) {
-    case kRelu6:
-      return z <= 0 || z >= 6 ? R(0) : g;
-    case kLeakyRelu:
-      return z > 0 ? g : g * R(activation.parameter);
-    case kHardswish:
-      return z <= -3 ? R(0) : z < 3 ? g * fma(z, R(1.0 / 3), R(0.5)) : g;
-    case kGelu:
-      return g * (normal_cdf(z) + z * exp(R(-0.5) * z * z) * R(0.39894228040143267794));
-    case kElu:
-      return z <= 0 ? g * R(activation.parameter) * exp(z) : g;
-    case kMish: {
-      const R t = tanh_softplus(z);
-      return g * (t + z * sigmoid<T>(z) * (1 - t * t));
-    }
-    default: {
-      const R s = sigmoid<T>(z * fma(R(kGeluCubic) * z, z, R(kGeluLinear)));
-      return g * (s + z * s * (1 - s) * fma(R(3 * kGeluCubic) * z, z, R(kGeluLinear)));
-    }
+  } else if constexpr (Kind == kRelu6) {
+    return z <= 0 || z >= 6 ? R(0) : g;
+  } else if constexpr (Kind == kLeakyRelu) {
+    return z > 0 ? g : g * R(activation.parameter);
+  } else if constexpr (Kind == kHardswish) {
+    return z <= -3 ? R(0) : z < 3 ? g * fma(z, R(1.0 / 3), R(0.5)) : g;
+  } else if constexpr (Kind == kGelu) {
+    return g * (normal_cdf(z) + z * exp(R(-0.5) * z * z) * R(0.39894228040143267794));
+  } else if constexpr (Kind == kElu) {
+    return z <= 0 ? g * R(activation.parameter) * exp(z) : g;
+  } else if constexpr (Kind == kMish) {
+    const R t = tanh_softplus(z);
+    return g * (t + z * sigmoid<T>(z) * (1 - t * t));
+  } else {
+    static_assert(Kind == kGeluTanh, "this activation has no derivative");
+    const R s = sigmoid<T>(z * fma(R(kGeluCubic) * z, z, R(kGeluLinear)));
+    return g * (s + z * s * (1 - s) * fma(R(3 * kGeluCubic) * z, z, R(kGeluLinear)));
   }
 }
 

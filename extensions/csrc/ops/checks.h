@@ -1,4 +1,4 @@
-// Argument checks, made before any kernel runs. extensions/checks.py has those of the portable path.
+// Argument checks, made before any kernel runs. fusedbn/_ops/checks.py has those of the portable path.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -22,6 +22,11 @@ inline void check_input(const Tensor& input) {
       type == at::kHalf || type == at::kBFloat16 || type == at::kFloat || type == at::kDouble,
       "input must be float16, bfloat16, float32 or float64, not ", type);
   TORCH_CHECK(input.numel() > 0, "the kernels take no empty input");
+}
+
+inline void check_batch_size(const Tensor& input) {
+  TORCH_CHECK_VALUE(input.numel() > input.size(1),
+                    "Expected more than 1 value per channel when training, got input size ", input.sizes());
 }
 
 inline void check_device(const char* name, const Tensor& tensor, const Tensor& input) {

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <dlfcn.h>
 
 #include <cstdlib>
 #include <mutex>
@@ -26,9 +27,18 @@ DeviceLimits limits_of(int device) {
   return known[device];
 }
 
-void* current_stream(at::Device device) {
-  return device.is_cpu() ? nullptr
-                         : c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
+// A template, since torch 2.9 has no native_handle. There, PyTorch's CUDA library is asked by name.
+template <class Stream>
+void* handle_of(const Stream& stream) {
+  if constexpr (requires { stream.native_handle(); }) {
+    return stream.native_handle();
+  } else {
+    static const auto get_stream = reinterpret_cast<int32_t (*)(int32_t, void**)>(
+        dlsym(dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD), "aoti_torch_get_current_cuda_stream"));
+    void* handle = nullptr;
+    TORCH_CHECK(get_stream && get_stream(stream.device_index(), &handle) == 0, "cannot find the CUDA stream");
+    return handle;
+  }
 }
 
 Tensor dense_and_aligned(const Tensor& tensor, at::ScalarType type, at::MemoryFormat format) {
@@ -48,9 +58,8 @@ auto launcher_for(at::ScalarType type) {
 
 void start_inspecting(Inspection* target) { inspection = target; }
 
-Activation make_activation(int64_t kind, double parameter) {
-  TORCH_CHECK_VALUE(kind >= kIdentity && kind <= kGeluTanh, "unknown activation ", kind);
-  return {int(kind), parameter};
+void* current_stream(at::Device device) {
+  return device.is_cpu() ? nullptr : handle_of(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
 }
 
 Call::Call(const Tensor& input) : guard_(input.device()), format_(input.suggest_memory_format()) {
@@ -92,22 +101,63 @@ int64_t Call::mask_bytes() const {
   return x_.numel() / (kChunkBytes / x_.element_size()) + (planar ? 2 * x_.size(0) * x_.size(1) : 1);
 }
 
-Tensor Call::new_mask(bool needed) const { return new_tensor({needed ? mask_bytes() : 0}, at::kByte); }
+ForwardResults Call::new_results(const Operands& operands, bool for_backward) const {
+  return {new_like_input(), new_stats(for_backward),
+          new_tensor({for_backward && operands.saves_mask() ? mask_bytes() : 0}, at::kByte)};
+}
 
-void Call::restore(Backward& arguments, const Tensor& stats, const OptionalTensor& gate) {
+Forward Call::forward_arguments(const Operands& operands, const ForwardResults& results, bool training,
+                                double eps) {
+  const auto& [y, stats, mask] = results;
+  return {.x = x(),
+          .residual = like_input("residual", operands[kResidual]),
+          .y = y.data_ptr(),
+          .mask = mask.numel() > 0 ? mask.data_ptr<uint8_t>() : nullptr,
+          .weight = per_channel("weight", operands[kWeight]),
+          .bias = per_channel("bias", operands[kBias]),
+          .pre_scale = per_channel("scale", operands[kPreScale]),
+          .pre_bias = per_channel("linear_bias", operands[kPreBias]),
+          .training = training,
+          .eps = eps,
+          .activation = operands.activation,
+          .stats = stats.numel() > 0 ? stats.data_ptr() : nullptr};
+}
+
+Backward Call::backward_arguments(const Operands& operands, const Tensor& grad, const Tensor& stats,
+                                  const OptionalTensor& mask, bool training, double eps) {
+  Backward arguments = {.dy = like_input("grad_out", grad),
+                        .x = x(),
+                        .residual = like_input("residual", operands[kResidual]),
+                        .weight = per_channel("weight", operands[kWeight]),
+                        .pre_scale = per_channel("scale", operands[kPreScale]),
+                        .pre_bias = per_channel("linear_bias", operands[kPreBias]),
+                        .spread = Spread::kInvstd,
+                        .training = training,
+                        .eps = eps,
+                        .activation = operands.activation};
   check_buffer("stats", stats, x_, real_type(x_), kStatsRows * x_.size(1));
   const int bytes = int(stats.element_size());
   for (int row = 0; row < kStatsRows; ++row) {
     arguments.stats[row] = {static_cast<char*>(stats.data_ptr()) + row * x_.size(1) * bytes, uint32_t(bytes),
                             bytes};
   }
-  arguments.spread = Spread::kInvstd;
-  if (present(gate) && arguments.activation.kind == kRelu) {
-    check_buffer("mask", *gate, x_, at::kByte, mask_bytes());
-    arguments.mask = gate->const_data_ptr<uint8_t>();
-  } else {
-    arguments.residual = like_input("residual", gate);
+  if (present(mask)) {
+    check_buffer("mask", *mask, x_, at::kByte, mask_bytes());
+    arguments.mask = mask->const_data_ptr<uint8_t>();
   }
+  return arguments;
+}
+
+void Call::add_channel_gradients(Backward& arguments, const Operands& operands, const c10::List<bool>& wanted,
+                                 std::vector<Tensor>& results) const {
+  const auto gradient_of = [&](Operand operand, Operand typed_as) {
+    if (!wanted[operand]) return ChannelVector{};
+    return per_channel("gradient", results.emplace_back(new_per_channel(operands[typed_as])));
+  };
+  arguments.dweight = gradient_of(kWeight, kWeight);
+  arguments.dbias = gradient_of(kBias, kWeight);  // the bias is not always kept
+  arguments.dpre_scale = gradient_of(kPreScale, kPreScale);
+  arguments.dpre_bias = gradient_of(kPreBias, kPreBias);
 }
 
 void Call::run(const Forward& arguments, int phases) const {
@@ -164,8 +214,7 @@ void Call::launch(const Direction& given, int phases, int tensors, int side_byte
   }
 }
 
-void bind_running_stats(Forward& arguments, const Call& call, const Tensor& input,
-                        const RunningStats& running) {
+void Call::bind_running_stats(Forward& arguments, const RunningStats& running) const {
   const bool renorm = arguments.spread == Spread::kStd;
   const char* spread_name = renorm ? "running_std" : "running_var";
   TORCH_CHECK(arguments.training || present(running.mean), "running_mean must be defined in evaluation mode");
@@ -173,11 +222,11 @@ void bind_running_stats(Forward& arguments, const Call& call, const Tensor& inpu
               " must be defined in evaluation mode");
   TORCH_CHECK_VALUE(present(running.mean) == present(running.spread), "running_mean and ", spread_name,
                     " must either both be None or neither be None");
-  arguments.running_mean = call.per_channel("running_mean", running.mean);
-  arguments.running_spread = call.per_channel(spread_name, running.spread);
+  arguments.running_mean = per_channel("running_mean", running.mean);
+  arguments.running_spread = per_channel(spread_name, running.spread);
   arguments.momentum = running.momentum.value_or(0);
   if (!arguments.training) return;
-  TORCH_CHECK(input.size(1) == 1 || !present(running.mean) ||
+  TORCH_CHECK(x_.size(1) == 1 || !present(running.mean) ||
                   (arguments.running_mean.stride != 0 && arguments.running_spread.stride != 0),
               "running_mean and ", spread_name, " cannot be updated: their elements share memory");
   if (!present(running.counter)) {
@@ -187,7 +236,7 @@ void bind_running_stats(Forward& arguments, const Call& call, const Tensor& inpu
   const Tensor& counter = *running.counter;
   const bool read = !running.momentum || arguments.limits.scheduled;
   const bool reachable =
-      counter.device() == input.device() && counter.scalar_type() == at::kLong && counter.numel() == 1;
+      counter.device() == x_.device() && counter.scalar_type() == at::kLong && counter.numel() == 1;
   TORCH_CHECK(reachable || !read, "num_batches_tracked must be one int64 on input's device");
   if (reachable && !read) {
     arguments.counter_to_advance = counter.data_ptr<int64_t>();

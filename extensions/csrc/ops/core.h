@@ -4,9 +4,12 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "kernels/arguments.h"
-#include "ops/checks.h"
+#include "ops/operands.h"
 
 namespace fusedbn {
+
+// y, and what backward needs: the statistics and the mask. One that is not needed is empty.
+using ForwardResults = std::tuple<Tensor, Tensor, Tensor>;
 
 // One operator call: makes the input's device current, and lays every full-size tensor out as the input is.
 // It keeps the copies that this takes, so their addresses hold until it ends.
@@ -22,17 +25,25 @@ class Call {
   Tensor new_tensor(at::IntArrayRef sizes, at::ScalarType type) const;
   // For a gradient: of the parameter's type, or without one of the computing type.
   Tensor new_per_channel(const OptionalTensor& parameter) const;
-  Tensor new_stats(bool needed) const;
-  Tensor new_mask(bool needed) const;
+  ForwardResults new_results(const Operands& operands, bool for_backward) const;
 
-  // Points the arguments at what forward saved. The gate is the mask or the residual, if there was one.
-  void restore(Backward& arguments, const Tensor& stats, const OptionalTensor& gate);
+  // These check the operands, and point the kernels' arguments at them.
+  Forward forward_arguments(const Operands& operands, const ForwardResults& results, bool training,
+                            double eps);
+  Backward backward_arguments(const Operands& operands, const Tensor& grad, const Tensor& stats,
+                              const OptionalTensor& mask, bool training, double eps);
+  // Call it after every other check: it may advance the counter.
+  void bind_running_stats(Forward& arguments, const RunningStats& running) const;
+  // Appends the wanted gradients of the per-channel operands to `results`, for the kernels to fill.
+  void add_channel_gradients(Backward& arguments, const Operands& operands, const c10::List<bool>& wanted,
+                             std::vector<Tensor>& results) const;
 
   void run(const Forward& arguments, int phases) const;
   // A residual's gradient that the caller gives no place for goes to a temporary.
   void run(Backward arguments, int phases) const;
 
  private:
+  Tensor new_stats(bool needed) const;
   int64_t mask_bytes() const;
   template <class Direction>
   void launch(const Direction& arguments, int phases, int tensors, int side_bytes) const;
@@ -43,16 +54,8 @@ class Call {
   c10::SmallVector<Tensor, 2> copies_;
 };
 
-struct RunningStats {
-  const OptionalTensor &mean, &spread, &counter;
-  std::optional<double> momentum;  // none: the cumulative average
-};
-
-// Checks the buffers and points the arguments at them. Call it last: it may advance the counter.
-void bind_running_stats(Forward& arguments, const Call& call, const Tensor& input,
-                        const RunningStats& running);
-
-Activation make_activation(int64_t kind, double parameter);
+// The cudaStream_t on which PyTorch queues this device's work.
+void* current_stream(at::Device device);
 
 // For tests and tuning: what is forced on every plan, and what the last launch did.
 struct Inspection {

@@ -1,22 +1,22 @@
-// split_linear(x, weight) = x * weight^T in float32, on tensor cores where that pays. See docs/gemm.md.
+// split_linear(x, weight, bias) = x * weight^T + bias in float32, on tensor cores where that pays. See
+// docs/gemm.md.
 #include <ATen/Context.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
 #include <c10/core/DeviceGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
 
 #include "gemm/gemm.h"
+#include "ops/core.h"
 #include "ops/library.h"
 
 namespace fusedbn {
 namespace {
 
-using at::Tensor;
 using gemm::tiles_of;
 
 enum class GemmRoute { kPlain, kCublas, kHopper };
@@ -121,7 +121,8 @@ GemmRoute named_route(std::string_view name, const gemm::Gpu& gpu) {
 }
 
 // `forced` overrides the choice by speed, for tests.
-Tensor split_linear(const Tensor& x, const Tensor& weight, std::optional<std::string_view> forced) {
+Tensor split_linear(const Tensor& x, const Tensor& weight, std::optional<std::string_view> forced,
+                    const OptionalTensor& bias) {
   TORCH_CHECK(x.dim() == 2 && weight.dim() == 2 && x.size(1) == weight.size(1),
               "x and weight must be matrices with as many columns each, got ", x.sizes(), " and ",
               weight.sizes());
@@ -130,16 +131,19 @@ Tensor split_linear(const Tensor& x, const Tensor& weight, std::optional<std::st
   TORCH_CHECK(x.device() == weight.device(), "x is on ", x.device(), " but weight is on ", weight.device());
   const int64_t m = x.size(0), n = weight.size(0), depth = x.size(1);
   Tensor out = x.new_empty({m, n});
+  const auto plain = [&] {
+    return present(bias) ? at::addmm_out(out, *bias, x, weight.t()) : at::mm_out(out, x, weight.t());
+  };
   // The kernels count rows and depth in int.
   const bool in_range = std::min({m, n, depth}) > 0 && std::max({m, n, depth}) < 1 << 29;
-  if (!x.is_cuda() || !in_range || !wants_full_precision()) return at::mm_out(out, x, weight.t());
+  if (!x.is_cuda() || !in_range || !wants_full_precision()) return plain();
 
   const c10::DeviceGuard on_device(x.device());
   const gemm::Gpu gpu = gemm::describe_gpu(x.get_device());
   const GemmRoute route = forced ? named_route(*forced, gpu) : fastest_route(m, n, depth, gpu);
-  if (route == GemmRoute::kPlain) return at::mm_out(out, x, weight.t());
+  if (route == GemmRoute::kPlain) return plain();
 
-  void* stream = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(x.device()).native_handle();
+  void* stream = current_stream(x.device());
   const GemmInput left(x), right(weight);
   if (route == GemmRoute::kHopper) {
     hopper_product(left, right, out, gpu.multiprocessors, stream);
@@ -149,12 +153,13 @@ Tensor split_linear(const Tensor& x, const Tensor& weight, std::optional<std::st
   const Tensor unsafe = x.new_empty({tiles_of(m), tiles_of(n)}, at::kBool);
   gemm::guard(left.operand(), right.operand(), out.mutable_data_ptr<float>(), route == GemmRoute::kCublas,
               unsafe.mutable_data_ptr<bool>(), stream);
-  return out;
+  return present(bias) ? out.add_(*bias) : out;
 }
 
-Tensor dispatch_split_linear(const Tensor& x, const Tensor& weight, std::optional<std::string_view> route) {
+Tensor dispatch_split_linear(const Tensor& x, const Tensor& weight, std::optional<std::string_view> route,
+                             const OptionalTensor& bias = {}) {
   static const auto op = find_operator<decltype(split_linear)>(FUSEDBN_OP_NAME("split_linear"));
-  return op.call(x, weight, route);
+  return op.call(x, weight, route, bias);
 }
 
 // Both gradients are products of the same kind, so it is differentiable to any order.
@@ -163,31 +168,34 @@ struct SplitLinear : torch::autograd::Function<SplitLinear> {
   using Tensors = torch::autograd::variable_list;
 
   static Tensor forward(Context* ctx, const Tensor& x, const Tensor& weight,
-                        std::optional<std::string_view> route) {
+                        std::optional<std::string_view> route, const OptionalTensor& bias) {
     ctx->save_for_backward({weight.requires_grad() ? x : Tensor(), x.requires_grad() ? weight : Tensor()});
     ctx->saved_data["route"] = std::optional<std::string>(route);
+    ctx->saved_data["biased"] = present(bias);
     const at::AutoDispatchBelowADInplaceOrView below;
-    return dispatch_split_linear(x, weight, route);
+    return dispatch_split_linear(x, weight, route, bias);
   }
 
   static Tensors backward(Context* ctx, const Tensors& grads) {
     const Tensors saved = ctx->get_saved_variables();
     const auto route = ctx->saved_data["route"].toOptional<std::string>();
-    Tensors result(3);
+    Tensors result(4);
     if (ctx->needs_input_grad(0)) result[0] = dispatch_split_linear(grads[0], saved[1].t(), route);
     if (ctx->needs_input_grad(1)) result[1] = dispatch_split_linear(grads[0].t(), saved[0].t(), route);
+    if (ctx->saved_data["biased"].toBool() && ctx->needs_input_grad(2)) result[3] = grads[0].sum(0);
     return result;
   }
 };
 
-Tensor split_linear_autograd(const Tensor& x, const Tensor& weight, std::optional<std::string_view> route) {
-  return SplitLinear::apply(x, weight, route);
+Tensor split_linear_autograd(const Tensor& x, const Tensor& weight, std::optional<std::string_view> route,
+                             const OptionalTensor& bias) {
+  return SplitLinear::apply(x, weight, route, bias);
 }
 
 }  // namespace
 
 FUSEDBN_LIBRARY(library) {
-  library.def("split_linear(Tensor x, Tensor weight, str? route=None) -> Tensor");
+  library.def("split_linear(Tensor x, Tensor weight, str? route=None, Tensor? bias=None) -> Tensor");
   library.impl("split_linear", c10::DispatchKey::CPU, TORCH_FN(split_linear));
   library.impl("split_linear", c10::DispatchKey::CUDA, TORCH_FN(split_linear));
   library.impl("split_linear", c10::DispatchKey::Autograd, TORCH_FN(split_linear_autograd));

@@ -1,0 +1,24 @@
+"""What each extension is compiled from. The paths are under csrc/."""
+
+# The library that every extension links to: the layer's kernel, its planner, and the way from tensors to it.
+CORE = ["kernels/launch.cu", "kernels/device.cu", "ops/core.cpp", "plan.cpp", "tuning.cpp"]
+
+EXTENSIONS = {
+    "batch_norm": ["ops/autograd.cpp", "ops/layer.cpp"],
+    "bn_backward": ["ops/bn_backward.cpp"],
+    "sync_batch_norm": ["ops/sync_batch_norm.cpp"],
+    "linear": ["ops/linear.cpp", "gemm/guard.cu", "gemm/hopper.cu", "gemm/split.cu"],
+    "inspection": ["ops/inspection.cpp"],
+}
+
+# The emulator cannot run these.
+NEEDS_NVCC = ["linear"]
+
+# Files that are compiled once for each set of macros, so that the build runs in parallel.
+VARIANTS = {
+    "kernels/launch.cu": [
+        f"-DFUSEDBN_SCALAR={scalar} -DFUSEDBN_DIRECTION={direction}"
+        for scalar in ("Half", "BFloat16", "float", "double")
+        for direction in ("Backward", "Forward")
+    ],
+}

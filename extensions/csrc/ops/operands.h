@@ -1,0 +1,46 @@
+// What a call of a normalisation consists of. fusedbn/_ops/operands.py is the same in Python.
+#pragma once
+
+#include <ATen/core/List.h>
+
+#include "math/activations.h"
+#include "ops/checks.h"
+
+namespace fusedbn {
+
+// activation(norm((input + pre_bias) * pre_scale) * weight + bias + residual)
+enum Operand { kInput, kWeight, kBias, kPreScale, kPreBias, kResidual, kOperands };
+
+// Every operator's schema starts with these three arguments, which make an Operands.
+#define FUSEDBN_OPERANDS "Tensor?[] operands, int activation, float activation_parameter"
+using OperandList = c10::List<OptionalTensor>;
+
+struct Operands {
+  std::array<OptionalTensor, kOperands> tensors;
+  Activation activation;
+
+  Operands(const OperandList& list, int64_t kind, double parameter) : activation{int(kind), parameter} {
+    TORCH_CHECK_VALUE(kind >= 0 && kind < kActivationKinds, "unknown activation ", kind);
+    TORCH_CHECK_VALUE(list.size() == kOperands, "expected ", int(kOperands), " operands, got ", list.size());
+    for (int operand = 0; operand < kOperands; ++operand) tensors[operand] = list.get(operand);
+    TORCH_CHECK_VALUE(has(kInput), "input must be a tensor");
+  }
+
+  const OptionalTensor& operator[](int operand) const { return tensors[operand]; }
+  bool has(int operand) const { return present(tensors[operand]); }
+  const Tensor& input() const { return *tensors[kInput]; }
+  // A ReLU after a residual saves a bit for each element, in place of the residual.
+  bool saves_mask() const { return activation.kind == kRelu && has(kResidual); }
+};
+
+struct RunningStats {
+  const OptionalTensor &mean, &spread, &counter;
+  std::optional<double> momentum;  // none: the cumulative average
+};
+
+// For a schema: as an operator that moves the buffers declares them, and as one that only reads them does.
+#define FUSEDBN_MOVED_STATS \
+  "Tensor(a!)? running_mean, Tensor(b!)? running_spread, Tensor(c!)? counter, float? momentum"
+#define FUSEDBN_FROZEN_STATS "Tensor? running_mean, Tensor? running_spread, Tensor? counter, float? momentum"
+
+}  // namespace fusedbn

@@ -1,0 +1,1 @@
+"""Judges a model against a float64 run of its reference."""

@@ -1,0 +1,224 @@
+"""The command line of `python bench.py` and `fusedbn-bench`."""
+
+import argparse
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from fusedbn._bench.reporting import plot, report, results
+from fusedbn._bench.reporting.results import Document
+from fusedbn._bench.running import ranks, selection
+from fusedbn._bench.running.jobs import Session
+from fusedbn._bench.running.prepare import Say
+from fusedbn._bench.running.runner import Options
+from fusedbn._bench.suites.case import UsageError
+from fusedbn._bench.suites.tasks import TASKS
+from fusedbn._bench.timing.contenders import PEERS
+
+EXIT_CORRECT, EXIT_WRONG, EXIT_USAGE = 0, 1, 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    try:
+        return _run(args)
+    except UsageError as error:
+        print(f"{parser.prog}: error: {error}", file=sys.stderr)
+        return EXIT_USAGE
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description="Checks fusedbn against float64, then times it against eager PyTorch and torch.compile.",
+        epilog="Exit status: 0 if everything is correct, 1 if anything is wrong, 2 for bad usage.",
+    )
+
+    def several(group: argparse._ArgumentGroup, flag: str, help: str, metavar: str = "NAME") -> None:
+        group.add_argument(flag, nargs="+", action="extend", metavar=metavar, help=help)
+
+    what = parser.add_argument_group("what to run")
+    what.add_argument("--list", action="store_true", help="show the tasks, sizes, grids and networks")
+    several(what, "--task", "tasks, or all")
+    several(
+        what, "--size", "a task's sizes: a name, an index, all, or lengths such as 3001x4099x5003", "SIZE"
+    )
+    what.add_argument(
+        "--dtype", choices=["float16", "bfloat16", "float32", "float64"], help="a task's input type"
+    )
+    what.add_argument("--layout", choices=["contiguous", "channels_last"], help="a task's memory layout")
+    several(what, "--grid", "grids of layers, or all")
+    several(what, "--network", "training steps of whole networks, or all")
+    what.add_argument("--accuracy", action="store_true", help="float32 errors beside PyTorch's")
+
+    how = parser.add_argument_group("how")
+    how.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+    how.add_argument("--seed", type=int, default=0, help="default: 0")
+    how.add_argument(
+        "--peers",
+        nargs="+",
+        choices=[*PEERS, "none"],
+        help="what to time against; none checks only (default: both on a GPU, eager on a CPU)",
+    )
+    how.add_argument(
+        "--jobs", type=int, default=1, metavar="N", help="processes that compile the peers first"
+    )
+    how.add_argument("--forward-only", action="store_true", help="neither check nor time the backward")
+
+    judge = parser.add_argument_group("judging your own model (it runs with your rights: this is no sandbox)")
+    judge.add_argument("--candidate", type=Path, metavar="FILE", help="a file that defines ModelNew")
+    judge.add_argument(
+        "--reference", type=Path, metavar="FILE", help="a KernelBench problem, in place of --task"
+    )
+    judge.add_argument(
+        "--timeout", type=float, default=600, metavar="SECONDS", help="per case (default: 600)"
+    )
+
+    files = parser.add_argument_group("files")
+    files.add_argument("--json", type=Path, metavar="FILE", help="write the results, as they arrive")
+    files.add_argument("--plot", type=Path, metavar="FILE", help="draw the times (.png, .svg or .pdf)")
+    files.add_argument(
+        "--from-json", type=Path, metavar="FILE", help="show stored results; --task and --grid pick"
+    )
+    files.add_argument("--export", type=Path, metavar="FILE", help="write the task's ModelNew as one file")
+    files.add_argument("--force", action="store_true", help="let --export overwrite the file")
+    return parser
+
+
+def _run(args: argparse.Namespace) -> int:
+    console = _console()
+    if args.list:
+        report.print_list(console)
+        return EXIT_CORRECT
+    _validate(args)
+    if args.export:
+        return _export(args, console)
+    document = _stored(args) if args.from_json else _measure(args)
+    if _is_first_rank():
+        report.print_document(console, document)
+        if args.plot and not plot.draw(document, args.plot):
+            console.print(Text(f"Nothing was timed, so {args.plot} was not drawn.", "yellow"))
+    statuses = {result["status"] for result in document["results"]}
+    if statuses == {results.SKIPPED}:
+        raise UsageError("no case fits in memory")
+    return EXIT_WRONG if statuses & {results.WRONG, results.ERROR} else EXIT_CORRECT
+
+
+def _validate(args: argparse.Namespace) -> None:
+    if args.jobs < 1 or not args.timeout > 0 or not 0 <= args.seed < 2**63:
+        raise UsageError("--jobs and --timeout must be positive, and --seed from 0 to 2**63 - 1")
+    if args.peers and "none" in args.peers and len(args.peers) > 1:
+        raise UsageError("--peers none goes with no other peer")
+    if args.force and not args.export:
+        raise UsageError("--force applies to --export")
+    if args.from_json and (args.json or args.candidate or args.export):
+        raise UsageError("--from-json runs nothing, so it goes with none of --json, --candidate and --export")
+    sources = [path.resolve() for path in (args.candidate, args.reference) if path]
+    for path in filter(None, (args.json, args.plot, args.export)):
+        if (
+            path.is_dir()
+            or not path.parent.is_dir()
+            or not os.access(path if path.exists() else path.parent, os.W_OK)
+        ):
+            raise UsageError(
+                f"cannot write {path}: it must be a file in a folder that exists and is writable"
+            )
+        if path.resolve() in sources:
+            raise UsageError(f"{path} is an input of this run, and would be overwritten")
+    if args.plot:
+        plot.require_plotting(args.plot)
+
+
+def _export(args: argparse.Namespace, console: Console) -> int:
+    names = selection.choose("task", args.task, TASKS)
+    if (
+        len(names) != 1
+        or args.grid
+        or args.network
+        or args.accuracy
+        or args.candidate
+        or args.json
+        or args.plot
+    ):
+        raise UsageError("--export needs exactly one --task, and runs nothing")
+    if args.export.exists() and not args.force:
+        raise UsageError(f"{args.export} exists; add --force to overwrite it")
+    from fusedbn._bench.export.single_file import export_task
+
+    try:
+        text = export_task(names[0])
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    args.export.write_text(text, encoding="utf-8")
+    console.print(Text(f"Wrote {args.export}"))
+    return EXIT_CORRECT
+
+
+def _stored(args: argparse.Namespace) -> Document:
+    document = results.load(args.from_json)
+    names = [*(args.task or ()), *(args.grid or ()), *(args.network or ()), *["accuracy"] * args.accuracy]
+    if wanted := selection.choose("group", names, results.groups(document)):
+        document["results"] = [result for result in document["results"] if result["group"] in wanted]
+    return document
+
+
+def _measure(args: argparse.Namespace) -> Document:
+    # A fallback must never be timed as a kernel.
+    os.environ["FUSEDBN_STRICT"] = "1"
+    device = selection.parse_device(args.device)
+    if ranks.under_torchrun():
+        device = ranks.device_of(device, int(os.environ.get("LOCAL_RANK", 0)))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    jobs = selection.select(args, device)
+    peers = args.peers or (PEERS if device.type == "cuda" else ["eager"])
+    options = Options(args.seed, tuple(peer for peer in PEERS if peer in peers))
+    document = results.new_document(device, args.seed)
+    if args.candidate:
+        print(f"{args.candidate} runs with your rights: the subprocess is no sandbox.", file=sys.stderr)
+    with _progress() as say:
+        for result in Session(device, options, args.jobs, args.timeout, say).run(jobs):
+            results.add(document, result)
+            if args.json and _is_first_rank():
+                results.save(document, args.json)
+    return document
+
+
+def _is_first_rank() -> bool:
+    return not ranks.under_torchrun() or os.environ["RANK"] == "0"
+
+
+def _console() -> Console:
+    # A log file has no width to fit.
+    return Console(width=None if sys.stdout.isatty() else 160, highlight=False)
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Say]:
+    """A spinner on a terminal, and a line for each step in a log."""
+    console = Console(stderr=True, highlight=False, quiet=not _is_first_rank())
+    columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    start = time.monotonic()
+    # Redraws take the interpreter from the calls being timed, so they are rare.
+    spinner = Progress(
+        *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
+    )
+    task = spinner.add_task("starting")
+
+    def say(text: str) -> None:
+        spinner.update(task, description=text)
+        if not console.is_terminal:
+            console.print(Text(f"{time.monotonic() - start:5.0f} s  {text}"), soft_wrap=True)
+
+    with spinner:
+        yield say

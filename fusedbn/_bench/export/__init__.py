@@ -1,0 +1,1 @@
+"""Writes a ModelNew as one file that needs no fusedbn."""

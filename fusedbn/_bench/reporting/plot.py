@@ -1,0 +1,74 @@
+"""Draws a result document: each contender's time beside the floor."""
+
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from fusedbn._bench.reporting import results
+from fusedbn._bench.reporting.report import MODE_NAMES
+from fusedbn._bench.reporting.results import Document, Result
+from fusedbn._bench.suites.case import UsageError
+
+_BARS = {
+    "eager": ("PyTorch eager", "#b4b9c2"),
+    "compile": ("torch.compile", "#6b7a90"),
+    "ours": ("fusedbn", "#e8590c"),
+}
+_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def require_plotting(path: Path) -> None:
+    if path.suffix.lower() not in _SUFFIXES:
+        raise UsageError(f"--plot needs a file name that ends in {', '.join(_SUFFIXES)}")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise UsageError("--plot needs matplotlib: pip install matplotlib")
+
+
+def draw(document: Document, path: Path) -> bool:
+    """One panel for each group that has times. Returns whether there was any."""
+    from matplotlib.figure import Figure
+
+    panels = {name: [m for m in members if m["timing"]] for name, members in results.groups(document).items()}
+    panels = {name: members for name, members in panels.items() if members}
+    if not panels:
+        return False
+    heights = [1.2 + 0.42 * len(members) for members in panels.values()]
+    figure = Figure(figsize=(10, sum(heights) + 0.5), layout="constrained")
+    axes = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
+    for panel, (name, members) in zip(axes, panels.items(), strict=True):
+        _draw_panel(panel, name, members)
+    hardware = document["hardware"]
+    caveat = "" if hardware["device"] == "cuda" else " (portable path: no CUDA kernel was timed)"
+    figure.suptitle(f"{hardware['name']}, torch {document['versions']['torch']}{caveat}", fontsize=10)
+    legend = {
+        label: bar for panel in axes for bar, label in zip(*panel.get_legend_handles_labels(), strict=True)
+    }
+    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=130)
+    return True
+
+
+def _draw_panel(panel: Any, name: str, members: list[Result]) -> None:
+    mode = list(members[0]["timing"])[-1]
+    rows = [member["timing"][mode]["contenders"] for member in members]
+    unit = "floor" if all("floor" in row for row in rows) else "ours"
+    for offset, (contender, (label, colour)) in enumerate(_BARS.items()):
+        present = [(index, row) for index, row in enumerate(rows) if contender in row]
+        if present:
+            positions = [index + (offset - 1) * 0.28 for index, _ in present]
+            lengths = [results.median(row[contender]) / results.median(row[unit]) for _, row in present]
+            bars = panel.barh(positions, lengths, 0.27, color=colour, label=label)
+            times = [f"{results.median(row[contender]):,.0f} µs" for _, row in present]
+            panel.bar_label(bars, times, padding=3, fontsize=7)
+    if unit == "floor":
+        panel.axvline(1, color="black", linestyle="--", linewidth=1, label="floor")
+    speedup = results.summarise(members)[mode].get("speedup")
+    headline = f": {speedup['geomean']:.2f}x the best peer (geometric mean)" if speedup else ""
+    panel.set_title(f"{name}, {MODE_NAMES[mode]}{headline}", loc="left", fontsize=11)
+    panel.set_yticks(range(len(members)), [member["name"] for member in members], fontsize=8)
+    panel.set_xlabel(
+        f"time as a multiple of {'the floor' if unit == 'floor' else 'ours'} (shorter is faster)"
+    )
+    panel.set_ylim(len(members) - 0.5, -0.5)
+    panel.margins(x=0.08)
+    panel.spines[["top", "right"]].set_visible(False)

@@ -1,0 +1,217 @@
+"""Prints a result document as tables."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from fusedbn._bench.reporting import results
+from fusedbn._bench.reporting.results import Document, Result
+from fusedbn._bench.suites.case import format_shape
+from fusedbn._bench.suites.grids import GRIDS
+from fusedbn._bench.suites.networks import NETWORKS
+from fusedbn._bench.suites.tasks import TASKS
+
+MODE_NAMES = {
+    "forward": "forward",
+    "forward_backward": "forward + backward",
+    "training_step": "training step",
+}
+_STYLES = {
+    results.CORRECT: "green",
+    results.WRONG: "bold red",
+    results.ERROR: "bold red",
+    results.SKIPPED: "yellow",
+}
+_CONTENDERS = ("eager", "compile", "tf32", "ours", "floor")
+
+Cell = str | Text
+
+
+def print_list(console: Console) -> None:
+    rows = []
+    for task in TASKS.values():
+        sizes = [f"{i} {name}: {format_shape(shape)}" for i, (name, shape) in enumerate(task.sizes.items())]
+        dtype = str(task.dtype).removeprefix("torch.") + " NHWC" * task.channels_last
+        rows.append(
+            [task.name, task.summary, dtype, "\n".join([*sizes, f"  tiny: {format_shape(task.tiny)}"])]
+        )
+    console.print(_table(["--task", "computes", "dtype", "--size"], rows, numbers=False))
+    console.print(
+        _table(["--grid", "holds"], [[name, grid.summary] for name, grid in GRIDS.items()], numbers=False)
+    )
+    console.print(_table(["--network", "needs"], [list(pair) for pair in NETWORKS.items()], numbers=False))
+
+
+def print_document(console: Console, document: Document) -> None:
+    versions = document["versions"]
+    for name, members in results.groups(document).items():
+        console.rule(Text(name, "bold"), align="left")
+        if members[0]["kind"] == "accuracy":
+            _print_accuracy(console, members)
+        else:
+            _print_verdicts(console, members)
+        for mode in dict.fromkeys(mode for member in members for mode in member["timing"]):
+            _print_times(console, members, mode, document["summary"][name].get(mode, {}))
+        if name in GRIDS and GRIDS[name].paired:
+            _print_growth(console, members)
+        for note in dict.fromkeys(note for member in members for note in member["notes"]):
+            console.print(Text(note, "yellow"))
+        for member in members:
+            for failure in member["failures"]:
+                console.print(Text.assemble((f"{member['name']}: ", "bold red"), failure))
+    console.rule()
+    setting = f"{document['hardware']['name']}, torch {versions['torch']}, fusedbn {versions['fusedbn']}"
+    console.print(Text(f"{setting}, seed {document['seed']}"))
+    if document["hardware"]["device"] != "cuda":
+        console.print(
+            Text("No CUDA kernel was timed: this run took the portable path, on the CPU.", "yellow")
+        )
+    statuses = [result["status"] for result in document["results"]]
+    counts = [
+        Text(f"{statuses.count(status)} {status}", style)
+        for status, style in _STYLES.items()
+        if status in statuses
+    ]
+    console.print(Text(", ").join(counts))
+
+
+def _table(
+    headers: Sequence[str], rows: Iterable[Sequence[Cell]], title: str = "", numbers: bool = True
+) -> Table:
+    """Columns that are empty throughout are left out."""
+    rows = list(rows)
+    kept = [index for index in range(len(headers)) if any(row[index] for row in rows)]
+    table = Table(
+        title=title or None, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1)
+    )
+    for index in kept:
+        table.add_column(headers[index], justify="right" if index and numbers else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text.assemble(row[index]) for index in kept))
+    return table
+
+
+def _number(value: float | None, form: str) -> str:
+    return "not finite" if value is None else format(value, form)
+
+
+def _verdict_cells(result: Result) -> list[Cell]:
+    checks = result.get("checks")
+    if not checks:
+        return ["", "", "", {True: "accepts", False: "rejects", None: ""}[result.get("allclose")]]
+    shares = [check["share_of_limit"] for check in checks]
+    return [
+        _number(checks[0]["error"]["largest"], ".1e"),
+        _number(checks[0]["reference_error"]["largest"], ".1e"),
+        _number(None if None in shares else max(shares), ".3g"),
+        {True: "accepts", False: "rejects", None: ""}[result.get("allclose")],
+    ]
+
+
+def _print_verdicts(console: Console, members: Sequence[Result]) -> None:
+    rows: list[list[Cell]] = []
+    for member in members:
+        rows.append(
+            [member["name"], Text(member["status"], _STYLES[member["status"]]), *_verdict_cells(member)]
+        )
+        if tf32 := member.get("tf32"):
+            rows.append(
+                ["  eager with TF32", "wrong" if tf32["failures"] else "correct", *_verdict_cells(tf32)]
+            )
+    headers = [
+        "case",
+        "verdict",
+        "output\nerror",
+        "eager's\nerror",
+        "worst error\n/ its limit",
+        "KernelBench\nallclose",
+    ]
+    console.print(_table(headers, rows, "Against float64"))
+
+
+def _time(times: dict[str, float] | None, unit: float) -> str:
+    if not times:
+        return ""
+    value = times["median"] / unit
+    return f"{value:.{1 if value < 1000 else 0}f} ±{(times['q3'] - times['q1']) / 2 / times['median']:.0%}"
+
+
+def _ratio(value: float | None) -> str:
+    return f"{value:.2f}x" if value else ""
+
+
+def _print_times(console: Console, members: Sequence[Result], mode: str, summary: dict[str, Any]) -> None:
+    timed = [(member["name"], member["timing"][mode]) for member in members if mode in member["timing"]]
+    unit, unit_name = (1e3, "ms") if mode == "training_step" else (1.0, "µs")
+    on_device = timed[0][1]["method"] != "wall"
+
+    def print_rows(title: str, headers: list[str], cells: list[list[str]], ratios: dict[str, str]) -> None:
+        rows = [
+            [name, *row, *(_ratio(timing["ratios"].get(key)) for key in ratios)]
+            for (name, timing), row in zip(timed, cells, strict=True)
+        ]
+        if len(timed) > 1:
+            means = [_ratio(summary.get(key, {}).get("geomean")) for key in ratios]
+            rows.append(
+                [f"geometric mean of {len(timed)} out of {len(members)}", *[""] * len(headers), *means]
+            )
+        console.print(
+            _table(["case", *headers, *ratios.values()], rows, f"{MODE_NAMES[mode].capitalize()}: {title}")
+        )
+
+    def column(key: str, names: Sequence[str]) -> list[list[Any]]:
+        return [[timing["contenders"].get(name, {}).get(key) for name in names] for _, timing in timed]
+
+    times = [
+        [_time(value, unit) for value in row]
+        for row in column("device_us" if on_device else "wall_us", _CONTENDERS)
+    ]
+    ratios = {"speedup_over_eager": "speedup\n(eager)"} if mode == "training_step" else {}
+    ratios |= {"speedup": "speedup\n(best peer)", "over_floor": "ours\n/ floor"}
+    print_rows(f"{'device' if on_device else 'wall'} time in {unit_name}", list(_CONTENDERS), times, ratios)
+    if "peak_bytes" not in timed[0][1]["contenders"]["ours"]:
+        return
+    names = ("eager", "compile", "ours")
+    walls = [[_time(value, unit) if on_device else "" for value in row] for row in column("wall_us", names)]
+    peaks = [
+        [f"{value / 2**20:.1f}" if value else "" for value in row] for row in column("peak_bytes", names)
+    ]
+    print_rows(
+        "wall time and peak memory" if on_device else "peak memory",
+        [f"{name}\n{label}" for label in (unit_name, "MiB") for name in names],
+        [wall + peak for wall, peak in zip(walls, peaks, strict=True)],
+        ({"wall_over_eager": "wall\n/ eager"} if on_device else {})
+        | {"memory_over_eager": "memory\n/ eager"},
+    )
+
+
+def _print_growth(console: Console, members: Sequence[Result]) -> None:
+    rows = []
+    for small, large in zip(members[::2], members[1::2], strict=False):
+        for mode in (mode for mode in small["timing"] if mode in large["timing"]):
+            before, after = (member["timing"][mode]["contenders"]["ours"] for member in (small, large))
+            memory = after["peak_bytes"] / before["peak_bytes"] if "peak_bytes" in before else None
+            time = results.median(after) / results.median(before)
+            rows.append([small["name"], MODE_NAMES[mode], _ratio(time), _ratio(memory)])
+    if rows:
+        console.print(
+            _table(["case", "mode", "time", "memory"], rows, "Growth of ours at ten times the batch")
+        )
+
+
+def _print_accuracy(console: Console, members: Sequence[Result]) -> None:
+    rows: list[list[Cell]] = []
+    for member in members:
+        first: list[Cell] = [member["name"], Text(member["status"], _STYLES[member["status"]])]
+        if "accuracy" not in member:
+            rows.append([*first, "", "", "", ""])
+        for name, errors in member.get("accuracy", {}).items():
+            ulps = [_number(errors[key], ",.2f") for key in ("dweight_ulp", "dbias_ulp")]
+            rows.append([*first, name, *ulps, _number(errors["forward_error"], ".1e")])
+            first = ["", ""]
+    headers = ["case", "verdict", "kernels", "dweight\nulp", "dbias\nulp", "forward on\nN(10000, 1)"]
+    console.print(_table(headers, rows, "Largest error against float64"))

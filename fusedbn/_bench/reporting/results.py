@@ -1,0 +1,145 @@
+"""The JSON document of a run. Everything that is printed or drawn is read from it."""
+
+import datetime
+import json
+import math
+import os
+import platform
+import statistics
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import fusedbn
+from fusedbn._bench.suites.case import UsageError
+from fusedbn._bench.timing.contenders import PEERS
+
+FORMAT_VERSION = 1
+CORRECT, WRONG, ERROR, SKIPPED = "correct", "wrong", "error", "skipped"
+
+Result = dict[str, Any]
+Document = dict[str, Any]
+
+
+def new_document(device: torch.device, seed: int) -> Document:
+    gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    return {
+        "format_version": FORMAT_VERSION,
+        "created": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+        "seed": seed,
+        "hardware": {
+            "device": device.type,
+            "name": gpu.name if gpu else f"{platform.machine()} CPU",
+            "capability": f"{gpu.major}.{gpu.minor}" if gpu else None,
+            "memory_bytes": gpu.total_memory if gpu else None,
+            "cpu_cores": os.cpu_count(),
+        },
+        "versions": {
+            "fusedbn": fusedbn.__version__,
+            "torch": str(torch.__version__),
+            "cuda": torch.version.cuda,
+            "cudnn": torch.backends.cudnn.version() if gpu else None,
+            "python": platform.python_version(),
+        },
+        "results": [],
+        "summary": {},
+    }
+
+
+def new_result(identity: Result, status: str = CORRECT, failures: Sequence[str] = ()) -> Result:
+    return {**identity, "status": status, "failures": list(failures), "notes": [], "timing": {}}
+
+
+def record_error(result: Result, error: BaseException) -> None:
+    result["status"], result["timing"] = ERROR, {}
+    result["failures"].append(f"raises {brief(error)}")
+    result["traceback"] = "".join(traceback.format_exception(error))
+
+
+def brief(error: BaseException) -> str:
+    """The exception's first line, and a compiler's error lines if it quotes any."""
+    first, *rest = str(error).strip().splitlines() or [""]
+    quoted = [line.strip() for line in rest if "error:" in line.lower() or "error #" in line][:3]
+    return "\n".join(line[:300] for line in [f"{type(error).__name__}: {first}", *quoted])
+
+
+def median(entry: dict[str, Any]) -> float:
+    """Device time where it was measured, and wall time otherwise."""
+    return (entry.get("device_us") or entry["wall_us"])["median"]
+
+
+def ratios(contenders: dict[str, Any]) -> dict[str, float]:
+    ours = median(contenders["ours"])
+    found = {f"speedup_over_{name}": median(contenders[name]) / ours for name in PEERS if name in contenders}
+    if found:
+        found["speedup"] = min(found.values())
+    if "floor" in contenders:
+        found["over_floor"] = ours / median(contenders["floor"])
+    if eager := contenders.get("eager"):
+        found["wall_over_eager"] = contenders["ours"]["wall_us"]["median"] / eager["wall_us"]["median"]
+        if eager.get("peak_bytes"):
+            found["memory_over_eager"] = contenders["ours"]["peak_bytes"] / eager["peak_bytes"]
+    return found
+
+
+def groups(document: Document) -> dict[str, list[Result]]:
+    found: dict[str, list[Result]] = {}
+    for result in document["results"]:
+        found.setdefault(result["group"], []).append(result)
+    return found
+
+
+def summarise(results: Sequence[Result]) -> dict[str, Any]:
+    """For each mode and ratio: the geometric mean, and the range, over the cases that were timed."""
+    values: dict[str, dict[str, list[float]]] = {}
+    for result in results:
+        for mode, timing in result["timing"].items():
+            for name, value in timing["ratios"].items():
+                values.setdefault(mode, {}).setdefault(name, []).append(value)
+    return {
+        mode: {
+            name: {"geomean": statistics.geometric_mean(v), "min": min(v), "max": max(v), "cases": len(v)}
+            for name, v in columns.items()
+        }
+        for mode, columns in values.items()
+    }
+
+
+def add(document: Document, result: Result) -> None:
+    document["results"].append(_finite(result))
+    document["summary"] = {name: summarise(members) for name, members in groups(document).items()}
+
+
+def save(document: Document, path: Path) -> None:
+    """Replaces the file in one move, so that a run killed at any moment leaves valid JSON."""
+    text = json.dumps(document, indent=1, allow_nan=False) + "\n"
+    if path.is_symlink() or (path.exists() and not path.is_file()):
+        path.write_text(text)
+        return
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial.write_text(text)
+    partial.replace(path)
+
+
+def load(path: Path) -> Document:
+    try:
+        document = json.loads(path.read_bytes())
+        version = int(document["format_version"])
+        groups(document)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{path} is not a result file of this benchmark ({brief(error)})") from error
+    if version > FORMAT_VERSION:
+        raise UsageError(f"{path} has format version {version}; a newer fusedbn is needed to read it")
+    return document
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity: an error that is not finite is stored as null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

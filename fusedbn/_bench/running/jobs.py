@@ -1,0 +1,128 @@
+"""Runs the jobs in turn, each where its failure cannot take the others' results with it."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+
+from fusedbn._bench.reporting import results
+from fusedbn._bench.reporting.results import Result
+from fusedbn._bench.running import ranks
+from fusedbn._bench.running.children import ChildFailed, Children
+from fusedbn._bench.running.prepare import Say, prepare
+from fusedbn._bench.running.runner import Options, release_memory, run_case
+from fusedbn._bench.running.selection import Job, too_large
+from fusedbn._bench.suites.accuracy import Accuracy, measure_accuracy
+from fusedbn._bench.suites.case import Case
+from fusedbn._bench.suites.networks import Network, check_network, time_network
+
+
+class Session:
+    def __init__(
+        self, device: torch.device, options: Options, workers: int, timeout: float, say: Say
+    ) -> None:
+        self.device = device
+        self.options = options
+        self.workers = workers
+        self.timeout = timeout
+        self.say = say
+        self._children: dict[int, Children] = {}  # by their number
+        self._context_lost = False
+
+    def run(self, jobs: Sequence[Job]) -> Iterator[Result]:
+        """Yields each job's result as soon as it is known."""
+        refused = {job: reason for job in jobs if (reason := too_large(job, self.device))}
+        try:
+            runnable = [job for job in jobs if job not in refused]
+            checked = prepare(runnable, self.options, self.workers, self.device, self.say)
+            for index, job in enumerate(jobs):
+                identity = job.describe()
+                self.say(f"[{index + 1}/{len(jobs)}] {identity['group']}: {identity['name']}")
+                start = time.perf_counter()
+                if job in refused:
+                    result = results.new_result(identity, results.SKIPPED)
+                    result["notes"].append(f"{identity['name']} {refused[job]}.")
+                else:
+                    result = self._dispatch(job, checked.get(job))
+                yield result | {"seconds": round(time.perf_counter() - start, 2)}
+        finally:
+            self._close(*self._children)
+            if ranks.under_torchrun() and dist.is_initialized():
+                dist.destroy_process_group()
+
+    def _dispatch(self, job: Job, checked: Result | None) -> Result:
+        if checked and checked["status"] != results.CORRECT:
+            return checked
+        distributed = isinstance(job, Case) and job.task.distributed
+        if not distributed:
+            self._close(ranks.LOCAL_RANKS)
+        if distributed and ranks.under_torchrun():
+            assert isinstance(job, Case)
+            return _run_rank(job, self.options, int(os.environ["RANK"]), self.timeout, None)
+        if distributed or self._context_lost or (isinstance(job, Case) and job.candidate):
+            return self._run_in_children(job, checked, ranks.LOCAL_RANKS if distributed else 1)
+        result = _run_here(job, self.options, checked)
+        try:
+            torch.rand(1, device=self.device).item()
+            release_memory(self.device)
+        except RuntimeError:
+            # A faulty kernel or a broken graph capture leaves CUDA unusable in this process.
+            self._context_lost = True
+        return result
+
+    def _run_in_children(self, job: Job, checked: Result | None, count: int) -> Result:
+        if count not in self._children:
+            self._children[count] = Children(count)
+        children = self._children[count]
+        try:
+            if count == 1:
+                (result,) = children.call(_run_here, [(job, self.options, checked)], self.timeout)
+            else:
+                assert isinstance(job, Case)
+                store = str(children.folder / "store")
+                cases = [
+                    dataclasses.replace(job, device=ranks.device_of(job.device, r)) for r in range(count)
+                ]
+                arguments = [(case, self.options, r, self.timeout, store) for r, case in enumerate(cases)]
+                result = children.call(_run_rank, arguments, self.timeout)[0]
+        except ChildFailed as failure:
+            result = results.new_result(job.describe(), results.ERROR, [str(failure)])
+        if result["status"] == results.ERROR or (isinstance(job, Case) and job.candidate):
+            self._close(count)
+        return result
+
+    def _close(self, *counts: int) -> None:
+        for count in counts:
+            if count in self._children:
+                self._children.pop(count).close()
+
+
+def _run_here(job: Job, options: Options, checked: Result | None = None) -> Result:
+    device = job.case.device if isinstance(job, Accuracy) else job.device
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    release_memory(device)
+    if isinstance(job, Accuracy):
+        return measure_accuracy(job, options.seed)
+    if not isinstance(job, Network):
+        return run_case(job, options)
+    result = checked or check_network(job, options)
+    if result["status"] == results.CORRECT and options.peers:
+        try:
+            time_network(job, options, result)
+        except Exception as error:
+            results.record_error(result, error)
+    return result
+
+
+def _run_rank(case: Case, options: Options, rank: int, timeout: float, store: str | None) -> Result:
+    if not dist.is_initialized():
+        ranks.join(case.device, rank, timeout, store)
+    result = _run_here(case, options)
+    if result["status"] == results.ERROR:
+        # The other ranks may be waiting in a collective; ending this one gets them stopped.
+        raise SystemExit(f"{result['traceback']}rank {rank} {result['failures'][-1]}")
+    return result

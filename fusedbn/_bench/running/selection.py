@@ -1,0 +1,145 @@
+"""Turns the command line into the list of jobs, and refuses what cannot be run."""
+
+import argparse
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import torch
+
+from fusedbn._bench.reporting.results import brief
+from fusedbn._bench.running import ranks
+from fusedbn._bench.suites.accuracy import Accuracy, accuracy_cases
+from fusedbn._bench.suites.case import Case, Shape, Task, UsageError, format_shape
+from fusedbn._bench.suites.grids import GRIDS
+from fusedbn._bench.suites.networks import NETWORKS, Network
+from fusedbn._bench.suites.tasks import TASKS, ProblemFile
+
+Job = Case | Network | Accuracy
+
+
+def select(args: argparse.Namespace, device: torch.device) -> list[Job]:
+    tasks = [TASKS[name] for name in choose("task", args.task, TASKS)]
+    if (args.size or args.layout) and not tasks:
+        raise UsageError("--size and --layout apply to --task")
+    if (args.dtype or args.forward_only) and not tasks and not args.reference:
+        raise UsageError("--dtype and --forward-only apply to --task and --reference")
+    if args.reference and not args.candidate:
+        raise UsageError("--reference needs --candidate: the file with the ModelNew to judge")
+    if args.candidate and (
+        len(tasks) + bool(args.reference) != 1 or args.grid or args.network or args.accuracy
+    ):
+        raise UsageError("--candidate needs exactly one --task, or else --reference")
+    for path in (args.candidate, args.reference):
+        if path and not path.is_file():
+            raise UsageError(f"no such file: {path}")
+    cases = [_case(task, shape, args, device) for task in tasks for shape in _shapes(task, args.size, device)]
+    if args.reference:
+        cases.append(_case(_problem_file(args.reference), (), args, device))
+    if "all" not in (args.size or ()):
+        for case in cases:
+            if reason := too_large(case, device):
+                raise UsageError(f"{case.group} {case.describe()['name']} {reason}")
+    jobs: list[Job] = [*cases]
+    for name in choose("grid", args.grid, GRIDS):
+        jobs += GRIDS[name].cases(name, device)
+    jobs += accuracy_cases(device) if args.accuracy else []
+    jobs += [Network(name, device) for name in choose("network", args.network, NETWORKS)]
+    if not jobs:
+        raise UsageError("nothing to run: give --task, --grid, --network or --accuracy (--list shows them)")
+    if ranks.under_torchrun() and not all(isinstance(job, Case) and job.task.distributed for job in jobs):
+        raise UsageError("under torchrun, only --task sync_batch_norm can run")
+    return jobs
+
+
+def choose(what: str, names: Sequence[str] | None, known: Iterable[str]) -> list[str]:
+    known = list(known)
+    for name in names or ():
+        if name != "all" and name not in known:
+            raise UsageError(f"unknown {what} {name!r}; the known ones are {', '.join(known)} and all")
+    return known if "all" in (names or ()) else list(dict.fromkeys(names or ()))
+
+
+def parse_device(name: str | None) -> torch.device:
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    match = re.fullmatch(r"cpu|cuda(?::(\d+))?", name)
+    if not match:
+        raise UsageError(f"unknown device {name!r}; use cpu, cuda or cuda:N")
+    if name == "cpu":
+        return torch.device("cpu")
+    index = int(match[1] or 0)
+    if index >= torch.cuda.device_count():
+        raise UsageError(f"device {name} is not there: PyTorch sees {torch.cuda.device_count()} CUDA GPUs")
+    return torch.device("cuda", index)
+
+
+def too_large(job: Job, device: torch.device) -> str | None:
+    """Says why the job cannot fit, without allocating anything."""
+    needed = job.bytes_needed()
+    if isinstance(job, Case) and job.task.distributed:
+        needed *= ranks.ranks_per_device(device)
+    free = _memory(device)
+    if needed <= free:
+        return None
+    return f"needs about {needed / 2**30:,.1f} GiB to be checked; {device} has {free / 2**30:.1f} GiB"
+
+
+def _memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.exists() else ""
+    return min(installed, int(limit)) if limit.isdigit() else installed
+
+
+def _problem_file(path: Path) -> ProblemFile:
+    task = ProblemFile(path)
+    try:
+        task.load()
+    except Exception as error:
+        raise UsageError(f"{path} is not a KernelBench problem: {brief(error)}") from error
+    return task
+
+
+def _case(task: Task, shape: Shape, args: argparse.Namespace, device: torch.device) -> Case:
+    is_image = len(shape) >= 4
+    if args.layout == "channels_last" and not is_image:
+        raise UsageError(f"{task.name} {format_shape(shape)} has no channels-last layout")
+    return Case(
+        task,
+        task.name,
+        shape,
+        getattr(torch, args.dtype) if args.dtype else task.dtype,
+        device,
+        channels_last=args.layout == "channels_last" if args.layout else task.channels_last,
+        gradients=not args.forward_only,
+        compile_peer=not task.distributed,
+        origin=args.candidate.name if args.candidate else "",
+        candidate=args.candidate,
+    )
+
+
+def _shapes(task: Task, sizes: Sequence[str] | None, device: torch.device) -> list[Shape]:
+    named = {**task.sizes, "tiny": task.tiny} | {str(i): shape for i, shape in enumerate(task.sizes.values())}
+    shapes: list[Shape] = []
+    for size in sizes or ["0" if device.type == "cuda" else "tiny"]:
+        if size == "all":
+            shapes += task.sizes.values()
+        else:
+            shapes.append(named[size] if size in named else _free_shape(task, size))
+    return list(dict.fromkeys(shapes))
+
+
+def _free_shape(task: Task, size: str) -> Shape:
+    lengths = re.split("[x,]", size.lower())
+    if len(lengths) not in task.dimensions or not all(n.isdecimal() and int(n) > 0 for n in lengths):
+        raise UsageError(
+            f"{task.name} has no size {size!r}; use {', '.join(task.sizes)}, tiny, all, an index below "
+            f"{len(task.sizes)}, or positive lengths such as {format_shape(task.tiny)}"
+        )
+    shape = tuple(map(int, lengths))
+    if task.values_per_channel(shape) < 2:
+        raise UsageError(f"size {size} has one value per channel, and training needs more")
+    return shape

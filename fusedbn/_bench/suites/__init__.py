@@ -1,0 +1,1 @@
+"""What can be measured: the tasks, grids and networks, and their cases."""

@@ -1,0 +1,92 @@
+"""The argument checks that operators share. csrc/ops/checks.h makes the same ones, at less host cost."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fusedbn._ops.operands import Operands, Running
+
+_FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def real_type(input: Tensor) -> torch.dtype:
+    """The type of the statistics and sums of this input."""
+    return torch.promote_types(input.dtype, torch.float32)
+
+
+def check_input(input: Tensor) -> None:
+    if input.dim() < 2:
+        raise ValueError(f"input must have a batch and a channel dimension, but has shape {input.shape}")
+    if input.dtype not in _FLOAT_TYPES:
+        raise NotImplementedError(f"input must be float16, bfloat16, float32 or float64, not {input.dtype}")
+
+
+def check_device(name: str, tensor: Tensor, input: Tensor) -> None:
+    if tensor.device != input.device:
+        raise RuntimeError(f"{name} is on {tensor.device}, but input is on {input.device}")
+
+
+def check_like_input(name: str, tensor: Tensor | None, input: Tensor) -> None:
+    if tensor is None:
+        return
+    check_device(name, tensor, input)
+    if tensor.shape != input.shape:
+        raise RuntimeError(f"{name} must have input's shape {input.shape}, but has {tensor.shape}")
+    if not tensor.is_floating_point():
+        raise RuntimeError(f"{name} must have a floating-point dtype, not {tensor.dtype}")
+
+
+def check_per_channel(input: Tensor, **vectors: Tensor | None) -> None:
+    wide = real_type(input)
+    for name, vector in vectors.items():
+        if vector is None:
+            continue
+        check_device(name, vector, input)
+        if vector.dim() != 1 or vector.size(0) != input.size(1):
+            raise RuntimeError(
+                f"{name} should contain {input.size(1)} elements, one per channel, not shape {vector.shape}"
+            )
+        if vector.dtype not in (input.dtype, wide):
+            raise RuntimeError(f"{name} has dtype {vector.dtype}, which does not suit {input.dtype} input")
+
+
+def check_running_stats(
+    input: Tensor, mean: Tensor | None, spread: Tensor | None, spread_name: str, training: bool
+) -> None:
+    for name, buffer in (("running_mean", mean), (spread_name, spread)):
+        if buffer is None and not training:
+            raise RuntimeError(f"{name} must be defined in evaluation mode")
+        if buffer is not None and buffer.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError(f"normalisation is not differentiable with respect to {name}")
+    if (mean is None) != (spread is None):
+        raise ValueError(f"running_mean and {spread_name} must either both be None or neither be None")
+    check_per_channel(input, **{"running_mean": mean, spread_name: spread})
+
+
+def check_batch_size(input: Tensor) -> None:
+    if input.numel() == input.size(1) and input.numel() != 0:
+        raise ValueError(
+            f"Expected more than 1 value per channel when training, got input size {input.shape}"
+        )
+
+
+def check_eps(eps: float, training: bool) -> None:
+    if eps <= 0:  # which values are refused depends on PyTorch's version, so ask it
+        probe = torch.ones(2, 1, device="cpu")
+        F.batch_norm(probe, probe[0].clone(), probe[1].clone(), training=training, eps=eps)
+
+
+def check_operands(operands: Operands, running: Running, training: bool, renorm: bool = False) -> None:
+    input = operands.input
+    check_input(input)
+    check_like_input("residual", operands.residual, input)
+    check_running_stats(
+        input, running.mean, running.spread, "running_std" if renorm else "running_var", training
+    )
+    check_per_channel(
+        input,
+        weight=operands.weight,
+        bias=operands.bias,
+        scale=operands.pre_scale,
+        linear_bias=operands.pre_bias,
+    )

@@ -1,0 +1,89 @@
+"""Decides whether the CUDA kernels serve a call, and loads their extension at the first one."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedbn._ops.operands import Operands
+from fusedbn._torch import (
+    argument_names,
+    constant_under_compile,
+    forward_ad_is_active,
+    functorch_is_active,
+    is_exporting,
+)
+from fusedbn.extensions.fallback import attempt_load
+from fusedbn.extensions.loader import OPS, Backend, load_extension
+from fusedbn.extensions.sources import NAMESPACE
+
+Functions = Mapping[str, Callable[..., Any]]
+
+_outcomes: dict[str, bool] = {}
+# Kept with the operators and not in this module, since an exported file may be run twice in one process.
+_registered: dict[str, torch.library.Library] = vars(OPS).setdefault("_fusedbn_registered", {})
+
+
+def lazy_extension(name: str, fakes: Functions, in_python: Functions | None = None) -> Callable[[], bool]:
+    """A function that says whether the extension can be used. Its first call builds and loads it.
+
+    `fakes` are the fake kernels of the extension's operators, and `in_python` the operators that it declares
+    but leaves to Python.
+    """
+
+    def load(name: str) -> None:
+        if name in _registered:
+            return
+        load_extension(name)
+        library = torch.library.Library(NAMESPACE, "FRAGMENT")  # the registrations last as long as it does
+        for operator, fake in fakes.items():
+            checked = _refusing_mixed_devices(fake, argument_names(getattr(OPS, operator).default))
+            torch.library.register_fake(f"{NAMESPACE}::{operator}", checked, lib=library)
+        for operator, function in (in_python or {}).items():
+            library.impl(operator, function, "CompositeImplicitAutograd")
+        _registered[name] = library
+
+    @constant_under_compile  # torch.compile calls it, and does not trace the build
+    def is_available() -> bool:
+        outcome = _outcomes.get(name)
+        if outcome is None:
+            strict = os.environ.get("FUSEDBN_STRICT", "0") not in ("", "0")
+            outcome = _outcomes[name] = attempt_load(load, name, strict)
+        return outcome
+
+    return is_available
+
+
+def kernels_serve(input: Tensor, is_available: Callable[[], bool]) -> bool:
+    """False where ATen operations must serve: no kernels, no data, or a transform that sees only those."""
+    return (
+        (input.is_cpu if Backend.on_cpu else input.is_cuda)
+        and input.numel() != 0
+        and not functorch_is_active()
+        and not forward_ad_is_active()
+        and not is_exporting()
+        and is_available()
+    )
+
+
+def _named_tensors(names: list[str], arguments: tuple[Any, ...]) -> Iterator[tuple[str, Tensor]]:
+    for name, value in zip(names, arguments, strict=False):
+        if name == "operands":
+            yield from _named_tensors(list(Operands._fields), value)
+        elif isinstance(value, Tensor):
+            yield name.replace("running_spread", "running_var or running_std"), value
+
+
+def _refusing_mixed_devices(fake: Callable[..., Any], names: list[str]) -> Callable[..., Any]:
+    """One meta argument sends a call to the fake, which must not answer real input with empty memory."""
+
+    def checked(*arguments: Any) -> Any:
+        tensors = dict(_named_tensors(names, arguments))
+        on_meta = [name for name, tensor in tensors.items() if tensor.is_meta]
+        if 0 < len(on_meta) < len(tensors):
+            raise RuntimeError(f"{on_meta[0]} is on the meta device, but other arguments are not")
+        return fake(*arguments)
+
+    return checked

@@ -1,0 +1,46 @@
+"""What a call of a normalisation consists of. csrc/ops/operands.h is the same in C++."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fusedbn._ops.activations import NO_ACTIVATION, Activation
+
+
+class Operands(NamedTuple):
+    """`activation(norm((input + pre_bias) * pre_scale) * weight + bias + residual)`.
+
+    The operators take `tensors_of(operands)` as one list, and give gradients in the same order.
+    """
+
+    input: Tensor
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    # Before the normalisation.
+    pre_scale: Tensor | None = None
+    pre_bias: Tensor | None = None
+    # After it.
+    residual: Tensor | None = None
+    activation: Activation = NO_ACTIVATION
+
+
+def tensors_of(operands: Operands) -> list[Tensor | None]:
+    return list(operands[:-1])  # type: ignore[arg-type]
+
+
+def operands_from(tensors: list[Tensor | None], activation: int, parameter: float) -> Operands:
+    """The operands, from the three arguments that every operator starts with."""
+    return Operands(*tensors, activation=(activation, parameter))  # type: ignore[arg-type, misc]
+
+
+class Running(NamedTuple):
+    """A layer's buffers. `spread` is BatchNorm's variance or Renorm's standard deviation."""
+
+    mean: Tensor | None
+    spread: Tensor | None
+    counter: Tensor | None
+    momentum: float | None  # None: the cumulative average
+
+
+# Rows of the statistics that forward saves for backward: `StatsRow` in csrc/kernels/arguments.h.
+STATS_ROWS = ("mean", "mean_low", "invstd", "r", "d", "scale", "shift")

@@ -1,0 +1,96 @@
+"""The steps of a normalisation in ATen operations, in a wider type. The portable forms are made of them."""
+
+import torch
+from torch import Tensor
+
+from fusedbn._ops.activations import add_and_activate
+from fusedbn._ops.operands import Operands, Running
+from fusedbn._torch import functorch_is_active, suggest_memory_format
+
+
+def widen(tensor: Tensor, input: Tensor) -> Tensor:
+    """`tensor` in a type with the spare digits that the kernels get from compensation."""
+    narrow = input.element_size() < 4 or input.device.type == "mps"
+    return tensor.to(torch.float32 if narrow else torch.float64)
+
+
+def per_channel(vector: Tensor, input: Tensor) -> Tensor:
+    return widen(vector, input).reshape([input.size(1)] + [1] * (input.dim() - 2))
+
+
+def batch_dims(input: Tensor) -> list[int]:
+    return [0, *range(2, input.dim())]
+
+
+def like_input(result: Tensor, input: Tensor) -> Tensor:
+    result = result.to(input.dtype)
+    if functorch_is_active() or torch.jit.is_tracing():  # they have no memory formats
+        return result
+    return result.contiguous(memory_format=suggest_memory_format(input))
+
+
+def center(input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The input less its mean, the mean and the biased variance."""
+    x, dims = widen(input, input), batch_dims(input)
+    # Two steps, so that the rounding of the mean does not reach the result.
+    rough = x.detach().mean(dims)
+    x = x - per_channel(rough, input)
+    rest = x.mean(dims)
+    x = x - per_channel(rest, input)
+    return x, rough + rest, x.square().mean(dims)
+
+
+def standardize(operands: Operands, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The pre-scaled input at mean 0 and variance 1, and the mean and biased variance that it had."""
+    input = operands.input
+    x, mean, variance = center(input)
+    if operands.pre_bias is not None:
+        mean = mean + operands.pre_bias
+        x = x + per_channel(operands.pre_bias, input) * 0  # it cancels: a gradient of zero, not None
+    if operands.pre_scale is not None:
+        scale = widen(operands.pre_scale, input)
+        x, mean, variance = x * per_channel(scale, input), mean * scale, variance * scale.square()
+    return x * per_channel((variance + eps).rsqrt(), input), mean.detach(), variance.detach()
+
+
+def standardize_with(operands: Operands, mean: Tensor, invstd: Tensor) -> Tensor:
+    input = operands.input
+    x = widen(input, input)
+    if operands.pre_bias is not None:
+        x = x + per_channel(operands.pre_bias, input)
+    if operands.pre_scale is not None:
+        x = x * per_channel(operands.pre_scale, input)
+    return (x - per_channel(mean, input)) * per_channel(invstd, input)
+
+
+def finish_output(standardized: Tensor, operands: Operands) -> Tensor:
+    z, input = standardized, operands.input
+    if operands.weight is not None:
+        z = z * per_channel(operands.weight, input)
+    if operands.bias is not None:
+        z = z + per_channel(operands.bias, input)
+    residual = None if operands.residual is None else operands.residual.to(input.dtype)
+    return like_input(add_and_activate(z, residual, operands.activation), input)
+
+
+def input_gradient(
+    dy: Tensor, x: Tensor, centered: Tensor, invstd: Tensor, scale: Tensor, mean_dy: Tensor, mean_dot: Tensor
+) -> Tensor:
+    """Training mode's dx, from x less its mean and the batch's means of dy and of dy (x - mean)."""
+    along_x = centered * per_channel(mean_dot * widen(invstd, x).square(), x)
+    return like_input((widen(dy, x) - per_channel(mean_dy, x) - along_x) * per_channel(scale, x), x)
+
+
+def move_running_stats(running: Running, mean: Tensor, spread: Tensor, only_if: Tensor | None = None) -> None:
+    """Moves the buffers toward a batch's statistics. The counter has already counted that batch."""
+    if running.mean is None or running.spread is None:
+        return
+    factor: Tensor | float = running.momentum or 0.0
+    if running.momentum is None and running.counter is not None:
+        factor = running.counter.to(mean.dtype).reciprocal()
+    traced = torch.compiler.is_compiling() or functorch_is_active()
+    for buffer, target in ((running.mean, mean), (running.spread, spread)):
+        moved = buffer.to(target.dtype) * (1 - factor) + target * factor
+        moved = moved if only_if is None else moved.where(only_if, buffer)
+        # PyTorch leaves the version of these buffers alone.
+        (buffer if traced else buffer.data).copy_(moved)

@@ -1,0 +1,45 @@
+"""The private modules that the first release's `models/` files import. Users have copied those files.
+
+`fusedbn._batch_norm`, `_batch_renorm` and `_sync` still hold what those files take from them. Nothing in the
+project itself uses this module.
+"""
+
+import sys
+from types import ModuleType
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fusedbn._ops import operands as current
+from fusedbn._ops.batch_norm_backward import batch_norm_backward
+from fusedbn._ops.linear import linear
+from fusedbn._ops.normalize import normalize
+
+
+class Operands(NamedTuple):
+    input: Tensor
+    residual: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    pre_scale: Tensor | None = None
+    pre_bias: Tensor | None = None
+
+
+def run_scaled_batch_norm(operands: Operands, running: current.Running, training: bool, eps: float) -> Tensor:
+    input, residual, weight, bias, pre_scale, pre_bias = operands
+    renamed = current.Operands(input, weight, bias, pre_scale, pre_bias, residual=residual)
+    return normalize(renamed, running, training, eps)
+
+
+OLD_MODULES: dict[str, dict[str, object]] = {
+    "fusedbn._normalize": {"run_scaled_batch_norm": run_scaled_batch_norm},
+    "fusedbn._reductions": {"batch_norm_backward": batch_norm_backward},
+    "fusedbn.extensions.linear": {"linear": linear},
+    "fusedbn.extensions.portable": {"Operands": Operands},
+}
+
+
+def provide_old_modules() -> None:
+    for name, contents in OLD_MODULES.items():
+        module = sys.modules[name] = ModuleType(name)
+        vars(module).update(contents)

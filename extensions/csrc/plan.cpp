@@ -14,11 +14,6 @@ constexpr int kReservedShared = 1024;  // that the driver keeps for each block
 
 int align(int bytes) { return int(ceil_div(bytes, 128) * 128); }
 
-Divider make_divider(uint32_t divisor) {
-  const uint32_t shift = std::bit_width(divisor - 1);
-  return {divisor, uint32_t((((uint64_t(1) << shift) - divisor) << 32) / divisor + 1), shift};
-}
-
 // Everything in shared memory but the ring, which the offsets are relative to until it is sized.
 void lay_out_shared(Plan& plan, const Problem& problem) {
   const int lanes = problem.planar ? 1 : lanes_of(problem), columns = lanes * plan.width;

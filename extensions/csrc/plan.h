@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <numeric>
 
+#include "math/divider.h"
 #include "math/moments.h"
 
 namespace fusedbn {
@@ -29,7 +30,6 @@ struct Problem {
   bool reduces, applies;
 };
 
-constexpr int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
 constexpr int lanes_of(const Problem& problem) { return kChunkBytes / problem.element_bytes; }
 constexpr int sums_bytes(const Problem& problem) { return problem.element_bytes == 8 ? 32 : 16; }
 constexpr int slot_bytes(int threads, const Problem& problem) {
@@ -82,11 +82,6 @@ struct Choice {
 constexpr int Choice::* kChoiceFields[] = {&Choice::schedule, &Choice::threads, &Choice::width,
                                            &Choice::team,     &Choice::teams,   &Choice::slots,
                                            &Choice::depth,    &Choice::hints,   &Choice::sharing};
-
-// Division by a constant as a multiplication, for values below 2^31.
-struct Divider {
-  uint32_t divisor, multiplier, shift;
-};
 
 struct Plan {
   Schedule schedule;

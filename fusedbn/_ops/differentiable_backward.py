@@ -11,6 +11,10 @@ from fusedbn._ops.wide_math import finish_output, per_channel, standardize, stan
 
 
 def _replay(operands: Operands, stats: Tensor, training: bool, eps: float) -> Tensor:
+    if operands.projection is not None:
+        rows = operands.input.movedim(1, -1)
+        product = rows @ operands.projection.flatten(1).to(rows.dtype).T
+        operands = operands._replace(input=product.movedim(-1, 1))
     input, saved = operands.input, dict(zip(STATS_ROWS, stats, strict=True))
     if training:
         z = standardize(operands, eps)[0] * per_channel(saved["r"], input) + per_channel(saved["d"], input)
@@ -45,7 +49,7 @@ def differentiable_backward(
         operands = operands_from(aliases, *((activation, parameter) if gate is None else NO_ACTIVATION))
         # Where forward did not keep them, their values do not matter to any gradient.
         if wants["residual"] and operands.residual is None:
-            operands = operands._replace(residual=torch.zeros_like(operands.input, requires_grad=True))
+            operands = operands._replace(residual=operands.input.new_zeros(grad.shape, requires_grad=True))
         if wants["bias"] and operands.bias is None:
             operands = operands._replace(bias=stats.new_zeros(grad.size(1), requires_grad=True))
         output = _replay(operands, stats, training, eps)

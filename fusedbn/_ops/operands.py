@@ -8,8 +8,9 @@ from fusedbn._ops.activations import NO_ACTIVATION, Activation
 
 
 class Operands(NamedTuple):
-    """`activation(norm((input + pre_bias) * pre_scale) * weight + bias + residual)`.
+    """`activation(norm((project(input) + pre_bias) * pre_scale) * weight + bias + residual)`.
 
+    `project` is the 1x1 convolution with the weight `projection`, or without one does nothing.
     The operators take `tensors_of(operands)` as one list, and give gradients in the same order.
     """
 
@@ -21,6 +22,8 @@ class Operands(NamedTuple):
     pre_bias: Tensor | None = None
     # After it.
     residual: Tensor | None = None
+    # Before all the rest. Only the kernels of pointwise.py take it.
+    projection: Tensor | None = None
     activation: Activation = NO_ACTIVATION
 
 

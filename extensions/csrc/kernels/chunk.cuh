@@ -29,6 +29,10 @@ struct Item {
   }
 };
 
+FUSEDBN_INLINE uint32_t divide(uint32_t value, const Divider& by) {
+  return (multiply_high(value, by.multiplier) + value) >> by.shift;
+}
+
 template <class To, class From>
 FUSEDBN_INLINE To same_bits(const From& from) {
   To to;

@@ -8,10 +8,6 @@
 
 namespace fusedbn {
 
-FUSEDBN_INLINE uint32_t divide(uint32_t value, const Divider& by) {
-  return (multiply_high(value, by.multiplier) + value) >> by.shift;
-}
-
 FUSEDBN_INLINE int steps_between(uint32_t start, uint32_t end, const Plan& plan) {
   return start < end ? int(divide(end - start - 1, plan.by_team_rows)) + 1 : 0;
 }

@@ -1,5 +1,4 @@
 // The differentiable operator `normalize`. It reads no data, so it also runs on torch.compile's fake tensors.
-#include <ATen/ops/ones_like.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "ops/layer.h"
@@ -20,12 +19,31 @@ struct Layer {
   at::ArrayRef<double> limits;
 };
 
+struct Kernels {
+  c10::TypedOperatorHandle<ForwardOperator> train, evaluate;
+  c10::TypedOperatorHandle<BackwardOperator> backward;
+
+  explicit Kernels(const std::string& prefix)
+      : train(find_operator<ForwardOperator>((prefix + "_train").c_str())),
+        evaluate(find_operator<ForwardOperator>((prefix + "_evaluate").c_str())),
+        backward(find_operator<BackwardOperator>((prefix + "_backward").c_str())) {}
+};
+
+// The operators that take a projection are in an extension of their own, which the caller has loaded.
+const Kernels& kernels_for(bool projects) {
+  if (projects) {
+    static const Kernels pointwise(FUSEDBN_OP_NAME("_pointwise"));
+    return pointwise;
+  }
+  static const Kernels layer(FUSEDBN_OP_NAME(""));
+  return layer;
+}
+
 std::tuple<Tensor, Tensor, Tensor> run_forward(const Layer& layer, bool for_backward) {
-  static const auto train = find_operator<ForwardOperator>(FUSEDBN_OP_NAME("_train"));
-  static const auto evaluate = find_operator<ForwardOperator>(FUSEDBN_OP_NAME("_evaluate"));
+  const Kernels& kernels = kernels_for(layer.operands.has(kProjection));
   const at::AutoDispatchBelowADInplaceOrView below;
   const auto& [mean, spread, counter, momentum] = layer.running;
-  return (layer.training ? train : evaluate)
+  return (layer.training ? kernels.train : kernels.evaluate)
       .call(layer.list, layer.operands.activation.kind, layer.operands.activation.parameter, for_backward,
             mean, spread, counter, momentum, layer.eps, layer.limits);
 }
@@ -73,7 +91,6 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
   }
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
-    static const auto kernels = find_operator<BackwardOperator>(FUSEDBN_OP_NAME("_backward"));
     // fusedbn/_ops/differentiable_backward.py implements it. In place of the mask it takes ones and zeros.
     static const auto differentiable =
         find_operator<BackwardOperator>(FUSEDBN_OP_NAME("_differentiable_backward"));
@@ -95,8 +112,9 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
 
     const auto run_kernels = [&](const Tensor& of, at::ArrayRef<bool> flags) {
       const at::AutoDispatchBelowADInplaceOrView below;
-      return kernels.call(operands, activation, parameter, of, saved[kStats], if_defined(saved[kMask]),
-                          training, eps, c10::List<bool>(flags));
+      return kernels_for(saved[kProjection].defined())
+          .backward.call(operands, activation, parameter, of, saved[kStats], if_defined(saved[kMask]),
+                         training, eps, c10::List<bool>(flags));
     };
     std::vector<Tensor> computed;
     if (needs_more_than_kernels(grad)) {
@@ -104,7 +122,7 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
       if (saved[kMask].defined()) {
         std::array<bool, kOperands> only_residual = {};
         only_residual[kResidual] = true;
-        gate = run_kernels(at::ones_like(saved[kInput]), only_residual)[0];
+        gate = run_kernels(saved[kInput].new_ones(grad.sizes()), only_residual)[0];
       }
       // Straight to the function: a transform has no rule for it, but has one for each operation in it.
       computed = differentiable.redispatch(c10::DispatchKeySet(c10::DispatchKey::CPU), operands, activation,

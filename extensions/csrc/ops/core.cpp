@@ -58,11 +58,18 @@ auto launcher_for(at::ScalarType type) {
 
 void start_inspecting(Inspection* target) { inspection = target; }
 
+Inspection* current_inspection() { return inspection; }
+
+DeviceLimits planning_limits(at::Device device) {
+  return inspection && inspection->limits ? *inspection->limits : limits_of(device.index());
+}
+
 void* current_stream(at::Device device) {
   return device.is_cpu() ? nullptr : handle_of(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
 }
 
-Call::Call(const Tensor& input) : guard_(input.device()), format_(input.suggest_memory_format()) {
+Call::Call(const Tensor& input, std::optional<at::MemoryFormat> format)
+    : guard_(input.device()), format_(format.value_or(input.suggest_memory_format())) {
   check_input(input);
   x_ = dense_and_aligned(input, input.scalar_type(), format_);
 }
@@ -188,7 +195,7 @@ void Call::launch(const Direction& given, int phases, int tensors, int side_byte
                            side_bytes,
                            bool(phases & kReduce),
                            bool(phases & kApply)};
-  DeviceLimits limits = inspection && inspection->limits ? *inspection->limits : limits_of(x_.get_device());
+  DeviceLimits limits = planning_limits(x_.device());
   while (true) {
     const Plan plan = make_plan(problem, limits, inspection ? inspection->forced : Choice{});
     Direction arguments = given;

@@ -15,8 +15,9 @@ using ForwardResults = std::tuple<Tensor, Tensor, Tensor>;
 // It keeps the copies that this takes, so their addresses hold until it ends.
 class Call {
  public:
-  explicit Call(const Tensor& input);
+  explicit Call(const Tensor& input, std::optional<at::MemoryFormat> format = std::nullopt);
 
+  const Tensor& dense_input() const { return x_; }
   const void* x() const { return x_.const_data_ptr(); }
   const void* like_input(const char* name, const OptionalTensor& tensor);
   ChannelVector per_channel(const char* name, const OptionalTensor& vector) const;
@@ -25,6 +26,7 @@ class Call {
   Tensor new_tensor(at::IntArrayRef sizes, at::ScalarType type) const;
   // For a gradient: of the parameter's type, or without one of the computing type.
   Tensor new_per_channel(const OptionalTensor& parameter) const;
+  Tensor new_stats(bool needed) const;
   ForwardResults new_results(const Operands& operands, bool for_backward) const;
 
   // These check the operands, and point the kernels' arguments at them.
@@ -43,7 +45,6 @@ class Call {
   void run(Backward arguments, int phases) const;
 
  private:
-  Tensor new_stats(bool needed) const;
   int64_t mask_bytes() const;
   template <class Direction>
   void launch(const Direction& arguments, int phases, int tensors, int side_bytes) const;
@@ -61,9 +62,14 @@ void* current_stream(at::Device device);
 struct Inspection {
   Choice forced;
   std::optional<DeviceLimits> limits;
+  std::vector<int64_t> forced_tilings;  // of the pointwise kernels: see pointwise/tiling.h
   Plan last_plan;
   int64_t launches;
 };
 void start_inspecting(Inspection* inspection);
+Inspection* current_inspection();  // null outside tests and tuning
+
+// The limits that plans for this device are made within.
+DeviceLimits planning_limits(at::Device device);
 
 }  // namespace fusedbn

@@ -41,6 +41,8 @@ std::vector<int64_t> plan_for(at::IntArrayRef p, at::IntArrayRef limits, at::Int
 
 FUSEDBN_LIBRARY(library) {
   library.def("_force_plan(int[] choice, int[] limits) -> ()", force_plan);
+  library.def("_force_tilings(int[] choices) -> ()",
+              [](at::IntArrayRef choices) { state.forced_tilings = choices.vec(); });
   library.def("_plan_for(int[] problem, int[] limits, int[] choice) -> int[]", plan_for);
   library.def("_last_plan() -> int[]", [] { return describe(state.last_plan); });
   library.def("_launches() -> int", [] { return state.launches; });

@@ -8,8 +8,9 @@
 
 namespace fusedbn {
 
-// activation(norm((input + pre_bias) * pre_scale) * weight + bias + residual)
-enum Operand { kInput, kWeight, kBias, kPreScale, kPreBias, kResidual, kOperands };
+// activation(norm((project(input) + pre_bias) * pre_scale) * weight + bias + residual), where `project` is
+// the 1x1 convolution with the weight `projection`, or without one does nothing.
+enum Operand { kInput, kWeight, kBias, kPreScale, kPreBias, kResidual, kProjection, kOperands };
 
 // Every operator's schema starts with these three arguments, which make an Operands.
 #define FUSEDBN_OPERANDS "Tensor?[] operands, int activation, float activation_parameter"

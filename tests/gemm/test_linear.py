@@ -1,8 +1,11 @@
 """When linear() splits, and how it lives with the rest of PyTorch."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 
 from fusedbn._ops import linear as linear_module
@@ -23,11 +26,84 @@ def test_cpu_tensors_build_nothing(monkeypatch):
     assert torch.equal(linear(x, weight), F.linear(x, weight))
 
 
-def test_traces_with_dynamic_sizes():
-    compiled = torch.compile(linear, backend="aot_eager", fullgraph=True, dynamic=True)
+def step(product, tensors, dy):
+    leaves = [tensor.detach().to(dy.dtype).requires_grad_() for tensor in tensors]
+    y = product(*leaves)
+    return [y, *torch.autograd.grad(y, leaves, dy)]
+
+
+def assert_matches_float64(product, x, weight, bias=None):
+    """The output and every gradient, against a product that is written without F.linear."""
+    tensors = [tensor for tensor in (x, weight, bias) if tensor is not None]
+    dy = torch.randn(*x.shape[:-1], len(weight), device=x.device)
+    exact = step(lambda x, weight, bias=0: x @ weight.T + bias, tensors, dy.double())
+    for found, wanted in zip(step(product, tensors, dy), exact, strict=True):
+        assert (found.shape, found.dtype) == (wanted.shape, torch.float32)
+        assert (found - wanted).norm() <= 2e-6 * wanted.norm()
+
+
+class SplitOnCpu:
+    """Sends small CPU tensors to the operator, and puts a plain product in the operator's place."""
+
+    def __init__(self, monkeypatch):
+        self.calls = 0
+        monkeypatch.setattr(linear_module, "_may_split", lambda *_: True)
+        monkeypatch.setattr(linear_module, "OPS", SimpleNamespace(split_linear=self))
+
+    def default(self, x, weight, route, bias):
+        self.calls += 1
+        return torch.mm(x, weight.T) + (0 if bias is None else bias)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("batch", [(), (7,), (3, 7), (2, 3, 7), (0,)], ids=str)
+def test_any_batch_dimensions(batch, biased):
+    assert_matches_float64(
+        linear, torch.randn(*batch, 6), torch.randn(5, 6), torch.randn(5) if biased else None
+    )
+
+
+@pytest.mark.parametrize("batch", [(7,), (3, 7), (2, 3, 7)], ids=str)
+def test_batch_dimensions_reach_the_operator_as_rows(batch, monkeypatch):
+    operator = SplitOnCpu(monkeypatch)
+    x = torch.randn(6, *batch).movedim(0, -1)
+    assert_matches_float64(linear, x, torch.randn(5, 6), torch.randn(5))
+    assert operator.calls == 1
+
+
+BAD_INPUT = {
+    "shapes cannot be multiplied": lambda x, weight: (x, weight[:, 1:]),
+    "dtype": lambda x, weight: (x, weight.double()),
+    "size": lambda x, weight: (x, weight, x.new_ones(len(weight) + 1)),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_INPUT)
+def test_bad_input_names_its_cause(cause):
+    with pytest.raises(RuntimeError, match=cause):
+        linear(*BAD_INPUT[cause](torch.randn(4, 6), torch.randn(5, 6)))
+
+
+def test_a_torch_function_mode_sees_one_call():
+    seen = []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    x, weight = torch.randn(4, 6), torch.randn(5, 6)
+    with Watch():
+        linear(x, weight)
+    assert seen == [linear]
+
+
+def test_one_trace_serves_every_batch_size():
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(linear, backend=counter, fullgraph=True, dynamic=True)
     for batch in (4, 9):
-        x, weight = operands("default", batch, 6, 5, "cpu")
-        torch.testing.assert_close(compiled(x, weight), F.linear(x, weight))
+        assert_matches_float64(compiled, torch.randn(batch, 6), torch.randn(5, 6), torch.randn(5))
+    assert counter.frame_count == 1
 
 
 @pytest.mark.gpu
@@ -45,6 +121,22 @@ class TestOnGpu:
     def test_follows_tf32(self, large, monkeypatch):
         monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
         assert torch.equal(linear(*large), F.linear(*large))
+
+    def test_float16_accumulation_changes_nothing(self, split_linear, route, monkeypatch):
+        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+        x, weight = operands("normal", 300, 1000, 500)
+        assert_matches_float64(lambda x, weight: split_linear(x, weight, route), x, weight)
+
+    @pytest.mark.parametrize("batch", [(2048,), (4, 512)], ids=str)
+    def test_bias_and_batch_dimensions(self, large, batch):
+        x, weight, bias = large[0].unflatten(0, batch), large[1], torch.randn(4096, device="cuda")
+        assert not torch.equal(linear(x, weight, bias), F.linear(x, weight, bias))
+        assert_matches_float64(linear, x, weight, bias)
+
+    @pytest.mark.parametrize("cause", BAD_INPUT)
+    def test_large_bad_input_names_its_cause(self, large, cause):
+        with pytest.raises(RuntimeError, match=cause):
+            linear(*BAD_INPUT[cause](*large))
 
     def test_follows_autocast(self, large):
         with torch.autocast("cuda", torch.bfloat16):

@@ -7,6 +7,7 @@
 #include <ATen/ops/mm.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/csrc/autograd/custom_function.h>
+#include <torch/version.h>
 
 #include <algorithm>
 
@@ -41,9 +42,14 @@ GemmRoute fastest_route(int64_t m, int64_t n, int64_t depth, const gemm::Gpu& gp
 }
 
 bool wants_full_precision() {
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 10  // exported files also run on 2.9
+  const std::string precision = at::globalContext().float32Precision("cuda", "matmul");
+  return precision == "none" || precision == "ieee";
+#else
   const auto precision =
       at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL);
   return precision == at::Float32Precision::NONE || precision == at::Float32Precision::IEEE;
+#endif
 }
 
 int64_t whole_steps(int64_t size) { return tiles_of(size, 2 * gemm::kStep) * 2 * gemm::kStep; }
@@ -141,7 +147,9 @@ Tensor split_linear(const Tensor& x, const Tensor& weight, std::optional<std::st
   const c10::DeviceGuard on_device(x.device());
   const gemm::Gpu gpu = gemm::describe_gpu(x.get_device());
   const GemmRoute route = forced ? named_route(*forced, gpu) : fastest_route(m, n, depth, gpu);
-  if (route == GemmRoute::kPlain) return plain();
+  // With float16 accumulation allowed, PyTorch refuses a float32 product of float16 operands.
+  const bool refused = route == GemmRoute::kCublas && at::globalContext().allowFP16AccumulationCuBLAS();
+  if (route == GemmRoute::kPlain || refused) return plain();
 
   void* stream = current_stream(x.device());
   const GemmInput left(x), right(weight);

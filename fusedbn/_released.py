@@ -43,3 +43,5 @@ def provide_old_modules() -> None:
     for name, contents in OLD_MODULES.items():
         module = sys.modules[name] = ModuleType(name)
         vars(module).update(contents)
+        package, _, last = name.rpartition(".")
+        setattr(sys.modules[package], last, module)

@@ -36,6 +36,11 @@ if TYPE_CHECKING:
 else:
     BatchNormBase = private("torch.nn.modules.batchnorm._BatchNorm")
 
+# What PyTorch expects a subclass of its layers to override or call. Other files may spell these out.
+SUBCLASS_HOOKS = ("_check_input_dim", "_load_from_state_dict")
+for _hook in SUBCLASS_HOOKS:
+    private(f"torch.nn.modules.batchnorm._BatchNorm.{_hook}")
+
 suggest_memory_format = private("torch._prims_common.suggest_memory_format")
 functorch_is_active = private("torch._C._are_functorch_transforms_active")
 # Unlike torch.compiler.disable, it does not import the compiler, which takes a second.

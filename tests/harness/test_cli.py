@@ -14,7 +14,7 @@ from fusedbn._bench.suites.tasks import TASKS
 from fusedbn._bench.timing import contenders
 from tests.harness.support import ROOT, bench
 
-STORED = ROOT / "tests" / "harness" / "results_v1.json"
+STORED = ROOT / "tests" / "released" / "results.json"
 
 
 def test_list_names_everything(capsys):

@@ -118,10 +118,10 @@ class _Trial:
 
     def run(self, steps: Sequence[Step]) -> None:
         self.oracle = copy.deepcopy(self.reference).double()
-        self._assign({name: random_buffer(name, buffer) for name, buffer in self._buffers(self.reference)})
+        self._assign({name: random_buffer(name, buffer) for name, buffer in self._buffers_of(self.reference)})
         for step in steps:
             self._assign({name: random_parameter(p) for name, p in self.reference.named_parameters()})
-            before = [{n: b.clone() for n, b in self._buffers(m)} for m in (self.ours, self.reference)]
+            before = [{n: b.clone() for n, b in self._buffers_of(m)} for m in (self.ours, self.reference)]
             for model in self._models():
                 model.train(step.training)
             with torch.set_grad_enabled(self.case.differentiable):
@@ -133,7 +133,7 @@ class _Trial:
     def _models(self) -> tuple[nn.Module, nn.Module, nn.Module]:
         return self.ours, self.reference, self.oracle
 
-    def _buffers(self, model: nn.Module) -> list[tuple[str, Tensor]]:
+    def _buffers_of(self, model: nn.Module) -> list[tuple[str, Tensor]]:
         parameters = dict(self.reference.named_parameters(remove_duplicate=False))
         return [(name, tensor) for name, tensor in model.state_dict().items() if name not in parameters]
 

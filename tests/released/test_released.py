@@ -1,0 +1,95 @@
+"""What users copied from fusedbn 0.1.0 or stored with it. Its models/ and stored files never change."""
+
+import importlib
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import fusedbn
+from fusedbn._bench.checking.check import check
+from fusedbn._bench.cli import main
+from fusedbn._bench.reporting import results
+from tests.harness.support import case_of
+from tests.oracle import assert_near
+from tests.released.make_pickles import IMAGE, TASKS
+from tests.released.network import network
+
+HERE = Path(__file__).parent
+
+
+def copied_model(name):
+    return importlib.import_module(f"tests.released.models.{name}").ModelNew
+
+
+def reference_model(name):
+    if name not in TASKS:
+        return network()
+    module = "bn_add_relu" if name == "sync_batch_norm" else name
+    return importlib.import_module(f"fusedbn.reference.{module}").Model(*TASKS[name][0])
+
+
+def assert_same_steps(model, reference, shapes, device, run=None):
+    """A training step and an eval step: outputs, gradients and buffers."""
+    reference.load_state_dict(model.state_dict())
+    model.to(device), reference.to(device, torch.float64)
+    for training in (True, False):
+        drawn, found = [torch.randn(shape, device=device) for shape in shapes], []
+        for module, call, dtype in (
+            (model, model if run is None else run, torch.float32),
+            (reference, reference, torch.float64),
+        ):
+            module.train(training)
+            inputs = [x.to(dtype).detach().requires_grad_(len(shapes) < 5) for x in drawn]
+            outputs = call(*inputs)
+            if isinstance(outputs, torch.Tensor):
+                dy = torch.randn(outputs.shape, generator=torch.Generator().manual_seed(1)).to(outputs)
+                outputs = [outputs, *torch.autograd.grad(outputs, [*inputs, *module.parameters()], dy)]
+            found.append([*outputs, *(buffer.to(dtype) for buffer in module.buffers())])
+        for actual, exact in zip(*found, strict=True):
+            assert_near(actual, exact, roundings=64, scale=1.0)
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_copied_model_is_correct(name, device):
+    case = case_of(name, (33, 70, 41) if name == "gemm_scale_bn" else (4, 8, 5, 7), device=device)
+    assert check(case, 0, lambda: copied_model(name)(*case.task.init_inputs(case))).failures == []
+
+
+def test_copied_gemm_model_compiles_whole(device):
+    arguments, shapes = TASKS["gemm_scale_bn"]
+    model, backend = copied_model("gemm_scale_bn")(*arguments), CompileCounterWithBackend("aot_eager")
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    assert_same_steps(model, reference_model("gemm_scale_bn"), shapes, device, compiled)
+    assert backend.frame_count == 2
+
+
+def test_old_modules_are_attributes_of_their_packages():
+    import fusedbn.extensions.linear
+
+    assert fusedbn.extensions.linear.linear is fusedbn.functional.linear
+
+
+@pytest.mark.parametrize("name", ["converted", "synchronised", *TASKS])
+def test_pickled_model_opens_whole_and_trains(name, device):
+    stored = torch.load(HERE / "pickles.pt", weights_only=False)[name]
+    torch.testing.assert_close(dict(stored["model"].state_dict()), stored["state"], rtol=0, atol=0)
+    assert_same_steps(
+        stored["model"], reference_model(name), TASKS[name][1] if name in TASKS else [IMAGE], device
+    )
+
+
+def test_pickled_sync_layer_is_still_one():
+    stored = torch.load(HERE / "pickles.pt", weights_only=False)
+    assert isinstance(stored["synchronised"]["model"][2].bn, fusedbn.SyncBatchNorm)
+
+
+def test_result_file_opens_whole(capsys):
+    stored = json.loads((HERE / "results.json").read_text())
+    assert results.load(HERE / "results.json") == stored
+    assert main(["--from-json", str(HERE / "results.json")]) == 0
+    printed = capsys.readouterr().out
+    assert all(result["name"] in printed for result in stored["results"])

@@ -1,0 +1,205 @@
+"""Each private PyTorch name still does what fusedbn/_torch.py takes it for, and no other file uses one."""
+
+import ast
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+
+from fusedbn import _torch
+from tests.sources import SOURCES, imports_of
+
+
+def test_every_name_is_tested_here():
+    tree = ast.parse(Path(_torch.__file__).read_text())
+    names = {node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    names |= {node.targets[0].id for node in tree.body if isinstance(node, ast.Assign)}
+    tested = set(re.findall(r"\b_torch\.(\w+)", Path(__file__).read_text()))
+    assert {name for name in names if not name.startswith("_")} - tested == set()
+
+
+def test_private_imports_the_module_of_a_name():
+    assert _torch.private("torch.nn.modules.batchnorm._NormBase") in nn.InstanceNorm1d.__mro__
+
+
+@pytest.mark.parametrize(
+    ("holder", "name", "dotted"),
+    [
+        (torch, "_check", "torch._check"),
+        (forward_ad, "_current_level", "torch.autograd.forward_ad._current_level"),
+        (nn.modules.module, "_global_backward_hooks", "torch.nn.modules.module._global_backward_hooks"),
+        (nn.modules.batchnorm._NormBase, "_check_input_dim", None),
+    ],
+)
+def test_a_missing_name_fails_the_import_and_is_named(holder, name, dotted, monkeypatch):
+    monkeypatch.delattr(holder, name)
+    spec = importlib.util.spec_from_file_location("again", _torch.__file__)
+    with pytest.raises(
+        ImportError, match=rf"fusedbn needs \S*{dotted or name}, which torch .* does not have"
+    ):
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+def test_batch_norm_base():
+    assert issubclass(nn.BatchNorm3d, _torch.BatchNormBase) and issubclass(
+        nn.SyncBatchNorm, _torch.BatchNormBase
+    )
+    assert not issubclass(nn.InstanceNorm1d, _torch.BatchNormBase)
+
+
+def test_a_layer_checks_its_input_through_the_subclass_hook():
+    assert "_check_input_dim" in _torch.SUBCLASS_HOOKS
+    with pytest.raises(ValueError, match="expected 4D input"):
+        nn.BatchNorm2d(3)._check_input_dim(torch.ones(2, 3))
+
+
+def test_suggest_memory_format():
+    x = torch.empty(2, 3, 4, 5)
+    assert _torch.suggest_memory_format(x) == torch.contiguous_format
+    assert _torch.suggest_memory_format(x.to(memory_format=torch.channels_last)[:, :2]) == torch.channels_last
+
+
+def test_functorch_is_active():
+    assert not _torch.functorch_is_active()
+    assert torch.vmap(lambda x: x + _torch.functorch_is_active())(torch.zeros(1)) == 1
+
+
+def test_forward_ad_is_active():
+    with forward_ad.dual_level():
+        assert _torch.forward_ad_is_active()
+    assert not _torch.forward_ad_is_active()
+
+
+def test_outside_compile():
+    outside = _torch.outside_compile(lambda: torch.compiler.is_compiling())
+    compiled = torch.compile(lambda x: (x + outside(), x + torch.compiler.is_compiling()), backend="eager")
+    assert compiled(torch.zeros(1)) == (0, 1)
+
+
+def test_check_sizes():
+    _torch.check_sizes(True, lambda: "unused")
+    with pytest.raises(RuntimeError, match="the cause"):
+        _torch.check_sizes(False, lambda: "the cause")
+
+
+class AddsExporting(nn.Module):
+    def forward(self, x):
+        return x + int(_torch.is_exporting())
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.trace")
+def test_is_exporting():
+    model, x = AddsExporting(), torch.zeros(1)
+    assert model(x) == torch.compile(model, backend="eager", fullgraph=True)(x) == 0
+    assert torch.export.export(model, (x,)).module()(x) == 1
+    assert torch.jit.trace(model, x, check_trace=False)(x) == 1
+
+
+def test_constant_under_compile():
+    calls = []
+
+    @_torch.constant_under_compile
+    def count():
+        calls.append(Path.cwd())  # which torch.compile cannot trace
+        return len(calls)
+
+    compiled = torch.compile(lambda x: x + count(), backend="eager", fullgraph=True)
+    assert [compiled(torch.zeros(1)) for _ in range(2)] == [1, 1]
+
+
+def test_argument_names():
+    assert _torch.argument_names(torch.ops.aten.mm.default) == ["self", "mat2"]
+
+
+@pytest.mark.parametrize("everywhere", [False, True])
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_has_hooks(kind, everywhere, monkeypatch):
+    monkeypatch.setattr(nn.modules.module, "_global_is_full_backward_hook", None)  # outlives the hook
+    layer = nn.ReLU()
+    holder, name = (nn.modules.module, f"module_{kind}") if everywhere else (layer, kind)
+    with getattr(holder, f"register_{name}_hook")(print):
+        assert _torch.has_hooks(layer)
+    assert not _torch.has_hooks(layer)
+
+
+def test_has_hooks_sees_a_compiled_module():
+    layer = nn.ReLU()
+    layer.compile(backend="eager")
+    assert _torch.has_hooks(layer)
+
+
+def test_spin_gpu_calls_sleep(monkeypatch):
+    cycles = []
+    monkeypatch.setattr(torch.cuda, "_sleep", cycles.append)
+    _torch.spin_gpu(7)
+    assert cycles == [7]
+
+
+@pytest.mark.gpu
+def test_spin_gpu_keeps_the_stream_busy():
+    _torch.spin_gpu(1)
+    _torch.spin_gpu(10**9)
+    assert not torch.cuda.current_stream().query()
+
+
+def test_inductor_settings():
+    with _torch.inductor_settings(compile_threads=37):
+        assert torch._inductor.config.compile_threads == 37
+    assert torch._inductor.config.compile_threads != 37
+
+
+def test_wrap_inductor_autotuning(monkeypatch):
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    original = CachingAutotuner.benchmark_all_configs
+    monkeypatch.setattr(CachingAutotuner, "benchmark_all_configs", original)  # to have it put back
+    _torch.wrap_inductor_autotuning(lambda function: [function])
+    assert CachingAutotuner.benchmark_all_configs == [original]
+    assert "benchmark_all_configs" in CachingAutotuner.autotune_to_one_config.__code__.co_names
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__") and name != "_"
+
+
+def private_names_in(tree, module):
+    """Those reached from an import of torch, and those that PyTorch's objects are known to have."""
+    graph = torch.fx.Graph()
+    objects = [nn.BatchNorm1d(1), torch.ones(1), torch.ops.aten.mm.default, graph, graph.placeholder("x")]
+    attributes = {name for value in objects for name in dir(value)} - set(_torch.SUBCLASS_HOOKS)
+    from_torch = {
+        bound: dotted for bound, dotted in imports_of(tree, module) if dotted.split(".")[0] == "torch"
+    }
+    found = [part for dotted in from_torch.values() for part in dotted.split(".")]
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(attr=name) if re.match(r"\w*", ast.unparse(node))[0] in from_torch:
+                found.append(name)
+            case ast.Attribute(attr=name) | ast.Constant(value=str(name)):
+                found += attributes & {name}
+            case ast.ClassDef(body=body):
+                found += attributes & {getattr(method, "name", "") for method in body}
+    return set(filter(is_private, found))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "import torch._dynamo",
+        "from torch.nn.modules.batchnorm import _BatchNorm as Base",
+        "import torch as t; t._C.anything",
+        "layer._forward_hooks",
+        "getattr(x, '_version')",
+    ],
+)
+def test_the_search_finds_a_private_name(text):
+    assert private_names_in(ast.parse(text), "fusedbn.example")
+
+
+def test_no_other_file_uses_a_private_name():
+    found = {module: private_names_in(tree, module) for module, tree in SOURCES.items()}
+    assert [(module, names) for module, names in found.items() if names and module != "fusedbn._torch"] == []

@@ -13,6 +13,8 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from fusedbn._bench.export.modules import ExportError
+from fusedbn._bench.export.single_file import export_task
 from fusedbn._bench.reporting import plot, report, results
 from fusedbn._bench.reporting.results import Document
 from fusedbn._bench.running import ranks, selection
@@ -141,23 +143,14 @@ def _validate(args: argparse.Namespace) -> None:
 
 def _export(args: argparse.Namespace, console: Console) -> int:
     names = selection.choose("task", args.task, TASKS)
-    if (
-        len(names) != 1
-        or args.grid
-        or args.network
-        or args.accuracy
-        or args.candidate
-        or args.json
-        or args.plot
-    ):
+    of_a_run = args.grid, args.network, args.accuracy, args.candidate, args.reference, args.json, args.plot
+    if len(names) != 1 or any(of_a_run):
         raise UsageError("--export needs exactly one --task, and runs nothing")
     if args.export.exists() and not args.force:
         raise UsageError(f"{args.export} exists; add --force to overwrite it")
-    from fusedbn._bench.export.single_file import export_task
-
     try:
         text = export_task(names[0])
-    except ValueError as error:
+    except ExportError as error:
         raise UsageError(str(error)) from error
     args.export.write_text(text, encoding="utf-8")
     console.print(Text(f"Wrote {args.export}"))

@@ -1,13 +1,13 @@
 """The command line, as a user meets it."""
 
 import json
-import sys
-import types
 
 import pytest
 import torch
 
+from fusedbn._bench import cli
 from fusedbn._bench.cli import main
+from fusedbn._bench.export.modules import ExportError
 from fusedbn._bench.reporting import results
 from fusedbn._bench.suites.grids import GRIDS
 from fusedbn._bench.suites.tasks import TASKS
@@ -159,12 +159,10 @@ def test_results_of_a_later_format_are_refused(tmp_path, capsys):
 def test_export_overwrites_only_when_forced(tmp_path, monkeypatch, capsys):
     def export_task(name):
         if name != "batch_norm":
-            raise ValueError(f"{name} cannot be exported")
+            raise ExportError(f"{name} cannot be exported")
         return "exported"
 
-    monkeypatch.setitem(
-        sys.modules, "fusedbn._bench.export.single_file", types.SimpleNamespace(export_task=export_task)
-    )
+    monkeypatch.setattr(cli, "export_task", export_task)
     path = tmp_path / "model.py"
     path.write_text("mine")
     assert main(["--task", "batch_norm", "--export", str(path)]) == 2

@@ -17,11 +17,12 @@ from tests.harness.support import ROOT, case_of
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 CPU = torch.device("cpu")
+PRODUCTS = [name for name, task in TASKS.items() if task.autocast]  # their sizes are not those of one tensor
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("channels_last", [False, True], ids=["contiguous", "channels_last"])
-@pytest.mark.parametrize("name", [name for name in TASKS if name != "gemm_scale_bn"])
+@pytest.mark.parametrize("name", [name for name in TASKS if name not in PRODUCTS])
 def test_layer_task_is_correct(name, channels_last, dtype, device):
     verdict = check(case_of(name, (4, 24, 9, 7), dtype, device, channels_last=channels_last), seed=1)
     assert verdict.failures == []
@@ -29,8 +30,10 @@ def test_layer_task_is_correct(name, channels_last, dtype, device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_gemm_task_is_correct(dtype, device):
-    assert check(case_of("gemm_scale_bn", (33, 70, 41), dtype, device), seed=1).failures == []
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_task_with_a_product_is_correct(name, dtype, device):
+    shape = (33, 70, 41) if name == "gemm_scale_bn" else None
+    assert check(case_of(name, shape, dtype, device), seed=1).failures == []
 
 
 @pytest.mark.parametrize("name", GRIDS)

@@ -46,6 +46,7 @@ class Task:
     extensions: Sequence[str] = ("batch_norm",)  # that ModelNew uses; they are built ahead of any timing
 
     def init_inputs(self, case: "Case") -> list[Any]:
+        """The constructor's arguments."""
         return [case.shape[1]]
 
     def reference(self, case: "Case") -> nn.Module:
@@ -59,6 +60,7 @@ class Task:
         return self.reference(case)
 
     def inputs(self, case: "Case", data: Data) -> list[Any]:
+        """The arguments of `forward`, drawn anew on each call."""
         return [case.random(data)]
 
     def floor(self, case: "Case") -> Floor | None:

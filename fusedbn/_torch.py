@@ -1,12 +1,14 @@
 """Every private PyTorch name that the project uses. A PyTorch that lacks one fails here, and says which."""
 
 import contextlib
+import functools
+import inspect
 import pkgutil
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -100,6 +102,106 @@ def has_hooks(module: nn.Module) -> bool:
         or _hooks._global_backward_pre_hooks
         or module._compiled_call_impl is not None
     )
+
+
+_graph_task_id = private("torch._C._current_graph_task_id")
+_top_saving_hooks = private("torch._C._autograd._top_saved_tensors_default_hooks")
+_pop_saving_hooks = private("torch._C._autograd._pop_saved_tensors_default_hooks")
+_push_saving_hooks = private("torch._C._autograd._push_saved_tensors_default_hooks")
+
+
+def backward_is_running() -> bool:
+    return _graph_task_id() != -1
+
+
+def checkpoint_regions() -> list[tuple[Any, Any]]:
+    """The non-reentrant checkpoints around this call, innermost first.
+
+    Each is an object for the region, and one for this recomputation of it, or None in its first run.
+    """
+    stack = []
+    while (hooks := _top_saving_hooks(True)) is not None:
+        stack.append(hooks)
+        _pop_saving_hooks()
+    for hooks in reversed(stack):
+        _push_saving_hooks(*hooks)
+    regions: list[tuple[Any, Any]] = []
+    for pack, _ in stack:
+        owner = getattr(pack, "__qualname__", "").partition(".")[0]
+        if owner == "_checkpoint_hook":
+            regions.append((_closure_value(pack, "frame"), None))
+        elif owner == "_recomputation_hook":
+            regions.append((_closure_value(pack, "target_frame_ref")(), pack))
+    return regions
+
+
+def _closure_value(function: Any, name: str) -> Any:
+    function = inspect.unwrap(function)
+    return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
+
+
+@constant_under_compile
+def activation_memory_budget() -> float:
+    """The share of a forward graph's results that torch.compile may keep for backward."""
+    return private("torch._functorch.config").activation_memory_budget
+
+
+@constant_under_compile
+def compiling_a_region() -> bool:
+    """Whether torch.compile is tracing the body of an operator such as `checkpoint`."""
+    try:
+        translator = private("torch._dynamo.symbolic_convert.InstructionTranslator").current_tx()
+    except AttributeError:  # Dynamo has never run in this thread
+        return False
+    return translator is not None and translator.output.current_tracer.parent is not None
+
+
+_Batched = tuple[Tensor | None, int | None]
+
+
+def below_vmap(function: Callable[[int, list[_Batched]], Tensor | None], tensors: list[Any]) -> Tensor | None:
+    """Calls `function` outside the innermost transform if that is `vmap`, and otherwise gives None.
+
+    It gets the number of members, and each tensor with the dimension that numbers them, if it has one. It
+    gives a tensor with the members in dimension 0, or None.
+    """
+    functorch = private("torch._C._functorch")
+    transform = private("torch._functorch.pyfunctorch.retrieve_current_functorch_interpreter")()
+    if transform.key() != functorch.TransformType.Vmap:
+        return None
+    level = transform.level()
+    pairs = [(None, None) if t is None else functorch._unwrap_batched(t, level) for t in tensors]
+    with transform.lower():
+        result = function(transform.batch_size(), pairs)
+    return None if result is None else functorch._add_batch_dim(result, 0, level)
+
+
+_TRACING_TENSORS = (
+    private("torch._subclasses.fake_tensor.FakeTensor"),
+    private("torch._subclasses.functional_tensor.FunctionalTensor"),
+)
+
+
+@constant_under_compile
+def overrides_operators(kind: type[Tensor]) -> bool:
+    """Whether this class of tensor, such as DTensor, has rules of its own for the operators that it knows."""
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ and kind not in _TRACING_TENSORS
+
+
+def watch_process_group(report: Callable[[bool], object]) -> None:
+    """Reports whether the default process group exists: now, and whenever it is made or destroyed."""
+    if not torch.distributed.is_available():
+        return
+    c10d = _holder_of("torch.distributed.distributed_c10d._update_default_pg")
+    update = c10d._update_default_pg
+
+    @functools.wraps(update)
+    def update_and_report(group: Any) -> None:
+        update(group)
+        report(group is not None)
+
+    c10d._update_default_pg = update_and_report
+    report(torch.distributed.is_initialized())
 
 
 def spin_gpu(cycles: int) -> None:

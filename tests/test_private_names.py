@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 from fusedbn import _torch
 from tests.sources import SOURCES, imports_of
@@ -130,6 +131,71 @@ def test_has_hooks_sees_a_compiled_module():
     layer = nn.ReLU()
     layer.compile(backend="eager")
     assert _torch.has_hooks(layer)
+
+
+def test_backward_is_running():
+    x, seen = torch.ones((), requires_grad=True), [_torch.backward_is_running()]
+    x.register_hook(lambda _: seen.append(_torch.backward_is_running()))
+    x.backward()
+    assert seen == [False, True]
+
+
+def test_checkpoint_regions():
+    seen = []
+
+    def region(x):
+        with torch.autograd.graph.save_on_cpu():
+            seen.append(_torch.checkpoint_regions())
+        return x.sin()
+
+    checkpoint(region, torch.ones((), requires_grad=True), use_reentrant=False).backward()
+    [(first, no_recomputation)], [(again, recomputation)] = seen
+    assert first is again and no_recomputation is None and recomputation is not None
+    assert _torch.checkpoint_regions() == []
+
+
+def test_activation_memory_budget():
+    with torch._functorch.config.patch(activation_memory_budget=0.25):
+        assert _torch.activation_memory_budget() == 0.25
+
+
+def test_compiling_a_region():
+    def flag(x):
+        return x + _torch.compiling_a_region()
+
+    def both(x):
+        return flag(x), checkpoint(flag, x, use_reentrant=False)
+
+    assert torch.compile(both, backend="eager", fullgraph=True)(torch.zeros(1)) == (0, 1)
+    assert not _torch.compiling_a_region()
+
+
+def test_below_vmap():
+    def members_first(members, pairs):
+        (x, dim), absent = pairs
+        assert (members, absent, _torch.functorch_is_active()) == (3, (None, None), False)
+        return x.movedim(dim, 0)
+
+    x = torch.randn(2, 3)
+    assert torch.equal(torch.vmap(lambda x: _torch.below_vmap(members_first, [x, None]), 1)(x), x.T)
+    assert torch.func.grad(lambda x: x * (_torch.below_vmap(members_first, [x]) is None))(x[0, 0]) == 1
+
+
+def test_overrides_operators():
+    from torch.distributed.tensor import DTensor
+
+    kinds = (DTensor, torch.Tensor, nn.Parameter, torch._subclasses.FakeTensor)
+    assert [_torch.overrides_operators(kind) for kind in kinds] == [True, False, False, False]
+
+
+def test_watch_process_group(monkeypatch):
+    c10d, seen = torch.distributed.distributed_c10d, []
+    monkeypatch.setattr(c10d, "_update_default_pg", c10d._update_default_pg)  # to have it put back
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    _torch.watch_process_group(seen.append)
+    c10d.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    c10d.destroy_process_group()
+    assert seen == [False, True, False]
 
 
 def test_spin_gpu_calls_sleep(monkeypatch):

@@ -5,6 +5,7 @@ import functools
 import inspect
 import pkgutil
 from collections.abc import Callable
+from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -202,6 +203,45 @@ def watch_process_group(report: Callable[[bool], object]) -> None:
 
     c10d._update_default_pg = update_and_report
     report(torch.distributed.is_initialized())
+
+
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def global_hook_tables() -> list[dict[int, Any]]:
+    return [getattr(_hooks, f"_global{name}") for name in HOOK_TABLES]
+
+
+_wrapped_call = private("torch.nn.Module._wrapped_call_impl")
+_call = private("torch.nn.Module._call_impl")
+
+
+def has_plain_call(kind: Any) -> bool:
+    """Whether this class of module is called as PyTorch calls any: its hooks, and then `forward`."""
+    return kind.__call__ is _wrapped_call and kind._call_impl is _call
+
+
+def module_being_called(frame: FrameType) -> nn.Module | None:
+    """The module whose `forward` this frame calls, if the frame is that of PyTorch's `Module.__call__`."""
+    return frame.f_locals.get("self") if frame.f_globals is vars(_hooks) else None
+
+
+# The method with which DataParallel copies a module, and the one through which a convolution's forward runs.
+REPLICATE = private("torch.nn.Module._replicate_for_data_parallel").__name__
+CONVOLUTION_HELPER = "_conv_forward"
+private(f"torch.nn.Conv2d.{CONVOLUTION_HELPER}")
+
+traceable_assert = private("torch._assert")
+
+_mode_count = private("torch._C._len_torch_function_stack")
+_mode_at = private("torch._C._get_function_stack_at")
+_DeviceContext = private("torch.utils._device.DeviceContext")
+
+
+def function_modes() -> list[Any]:
+    """The active TorchFunctionModes, but for the one that only sets the default device."""
+    count = _mode_count()
+    return [_mode_at(i) for i in range(count) if not isinstance(_mode_at(i), _DeviceContext)] if count else []
 
 
 def spin_gpu(cycles: int) -> None:

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import inspect
 import re
 from pathlib import Path
 
@@ -196,6 +197,48 @@ def test_watch_process_group(monkeypatch):
     c10d.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     c10d.destroy_process_group()
     assert seen == [False, True, False]
+
+
+def test_hook_tables():
+    layer = nn.ReLU()
+    with layer.register_forward_pre_hook(print), nn.modules.module.register_module_forward_hook(repr):
+        assert [hook for name in _torch.HOOK_TABLES for hook in vars(layer)[name].values()] == [print]
+        assert [hook for table in _torch.global_hook_tables() for hook in table.values()] == [repr]
+
+
+@pytest.mark.parametrize("name", ["__call__", "_call_impl"])
+def test_has_plain_call(name):
+    assert _torch.has_plain_call(nn.ReLU)
+    assert not _torch.has_plain_call(type("Own", (nn.ReLU,), {name: print}))
+
+
+def test_module_being_called():
+    layer = nn.ReLU()
+    layer.forward = lambda: _torch.module_being_called(inspect.currentframe().f_back)
+    assert (layer(), layer.forward()) == (layer, None)
+    with layer.register_forward_hook(lambda *_: None):
+        assert layer() is layer
+
+
+def test_data_parallel_replicates_through_the_instance():
+    assert _torch.REPLICATE in inspect.getsource(nn.parallel.replicate)
+
+
+def test_a_convolution_runs_through_its_helper(monkeypatch):
+    monkeypatch.setattr(nn.Conv2d, _torch.CONVOLUTION_HELPER, lambda *_: 7)
+    assert nn.Conv2d(1, 1, 1)(None) == 7
+
+
+def test_traceable_assert():
+    with pytest.raises(AssertionError, match="the cause"):
+        _torch.traceable_assert(False, "the cause")
+
+
+def test_function_modes():
+    with torch.device("cpu"):
+        assert _torch.function_modes() == []
+        with torch.overrides.BaseTorchFunctionMode() as mode:
+            assert _torch.function_modes() == [mode]
 
 
 def test_spin_gpu_calls_sleep(monkeypatch):

@@ -15,9 +15,7 @@ from fusedbn._convert import stock_callables
 from fusedbn._convert.classes import build_class, stock_class, survey
 from fusedbn._convert.deferral import Deferred, Run, is_unobserved
 from fusedbn._convert.swap import check_model, pinned_modules
-from fusedbn._torch import BatchNormBase
-
-_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+from fusedbn._torch import HOOK_TABLES, BatchNormBase
 
 
 @dataclass(frozen=True)
@@ -167,7 +165,7 @@ def _copy(model: nn.Module, mute_hooks: bool) -> nn.Module:
         for name, value in vars(module).items():
             if name == "process_group" or (isinstance(value, torch.Tensor) and not value.is_leaf):
                 memo[id(value)] = value
-            elif name in _HOOK_TABLES:
+            elif name in HOOK_TABLES:
                 memo[id(value)] = {key: _ignore if mute_hooks else hook for key, hook in value.items()}
     return copy.deepcopy(model, memo)
 

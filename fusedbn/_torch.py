@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -247,6 +247,17 @@ def function_modes() -> list[Any]:
 def spin_gpu(cycles: int) -> None:
     """Keeps the current stream busy."""
     private("torch.cuda._sleep")(cycles)
+
+
+@contextlib.contextmanager
+def without_cudnn() -> Iterator[None]:
+    """`torch.backends.cudnn.flags` also resets other settings, and raises once `fp32_precision` is set."""
+    was_enabled, enable = torch.backends.cudnn.enabled, private("torch._C._set_cudnn_enabled")
+    enable(False)
+    try:
+        yield
+    finally:
+        enable(was_enabled)
 
 
 def inductor_settings(**settings: Any) -> contextlib.AbstractContextManager[Any]:

@@ -255,6 +255,12 @@ def test_spin_gpu_keeps_the_stream_busy():
     assert not torch.cuda.current_stream().query()
 
 
+def test_without_cudnn():
+    with _torch.without_cudnn():
+        assert not torch.backends.cudnn.enabled
+    assert torch.backends.cudnn.enabled
+
+
 def test_inductor_settings():
     with _torch.inductor_settings(compile_threads=37):
         assert torch._inductor.config.compile_threads == 37

@@ -1,7 +1,7 @@
 """Batch Renormalization layers (Ioffe, 2017)."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -9,34 +9,57 @@ from torch.fx import Proxy
 
 from fusedbn._batch_norm import trace_as_leaf
 from fusedbn._ops.activations import ActivationLike, parse_activation
-from fusedbn._ops.normalize import check_limits, normalize
+from fusedbn._ops.checks import check_limits
+from fusedbn._ops.normalize import normalize
 from fusedbn._ops.operands import Operands, Running
-from fusedbn._torch import BatchNormBase
+from fusedbn._ops.sync_batch_norm import exchange_within, synced_batch_norm
+from fusedbn._torch import BatchNormBase, outside_compile
 
 _Layer = TypeVar("_Layer", bound="AnyBatchRenorm")
+_synced_outside_compile = outside_compile(synced_batch_norm)
 
 
-class RenormSchedule(NamedTuple):
-    """Plain BatchNorm for `warmup` steps, then limits that grow linearly. The defaults are the paper's."""
+class _Steps(NamedTuple):
+    warmup: int
+    rmax_step: int
+    dmax_step: int
 
-    warmup: int = 5_000
-    rmax_step: int = 40_000
-    dmax_step: int = 25_000
+
+class RenormSchedule(_Steps):
+    """Plain BatchNorm for `warmup` steps, then limits that grow linearly until they are full at their steps.
+
+    The defaults are the paper's: 5000, 40000 and 25000. Where the warmup is longer than a default step, that
+    limit is full as soon as the warmup ends.
+    """
+
+    __slots__ = ()
+
+    def __new__(
+        cls, warmup: int = 5_000, rmax_step: int | None = None, dmax_step: int | None = None
+    ) -> "RenormSchedule":
+        rmax_step = max(warmup, 40_000) if rmax_step is None else rmax_step
+        dmax_step = max(warmup, 25_000) if dmax_step is None else dmax_step
+        return super().__new__(cls, warmup, rmax_step, dmax_step)
 
 
 def _check_schedule(schedule: Sequence[int]) -> None:
-    if len(schedule) != 3 or not 0 <= schedule[0] < min(schedule[1], schedule[2]):
+    if len(schedule) != 3 or not 0 <= schedule[0] <= min(schedule[1], schedule[2]):
         raise ValueError(
-            f"schedule must be (warmup, rmax_step, dmax_step), with both steps after a warmup of 0 or more, "
-            f"but is {schedule}"
+            f"schedule must be (warmup, rmax_step, dmax_step), with a warmup of 0 or more "
+            f"and no step before it, but is {schedule}"
         )
 
 
 class AnyBatchRenorm(nn.Module):
     """Batch Renormalization of input with any number of dimensions.
 
-    It is no subclass of BatchNorm, so that tools which replace or fold those leave it alone.
+    It is no subclass of BatchNorm, so that tools which replace or fold those leave it alone. With `sync`, a
+    training call takes its statistics from the batches of all ranks in `process_group`.
     """
+
+    # Also for layers that were pickled without them.
+    sync: bool = False
+    process_group: Any = None
 
     _input_dims: tuple[int, ...] = ()
     running_mean: Tensor
@@ -58,6 +81,8 @@ class AnyBatchRenorm(nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         bias: bool = True,
+        sync: bool = False,
+        process_group: Any = None,
     ) -> None:
         super().__init__()
         check_limits(rmax, dmax)
@@ -70,6 +95,8 @@ class AnyBatchRenorm(nn.Module):
         self.rmax = rmax
         self.dmax = dmax
         self.schedule = None if schedule is None else RenormSchedule(*schedule)
+        self.sync = sync or process_group is not None
+        self.process_group = process_group
         blank = torch.empty(num_features, device=device, dtype=dtype)
         self.register_parameter("weight", nn.Parameter(blank.clone()) if affine else None)
         self.register_parameter("bias", nn.Parameter(blank.clone()) if affine and bias else None)
@@ -131,10 +158,14 @@ class AnyBatchRenorm(nn.Module):
         running = Running(self.running_mean, self.running_std, counter, self.momentum)
         parsed = parse_activation(activation)
         operands = Operands(input, self.weight, self.bias, residual=residual, activation=parsed)
-        return normalize(operands, running, self.training, self.eps, limits)
+        exchange = exchange_within(self.process_group) if self.sync and self.training else None
+        if exchange is None:
+            return normalize(operands, running, self.training, self.eps, limits)
+        run = _synced_outside_compile if torch.compiler.is_compiling() else synced_batch_norm
+        return run(operands, running, self.eps, exchange, limits)
 
     def extra_repr(self) -> str:
-        names = ("eps", "momentum", "affine", "rmax", "dmax", "schedule")
+        names = ("eps", "momentum", "affine", "rmax", "dmax", "schedule", *(["sync"] if self.sync else []))
         return ", ".join([str(self.num_features), *(f"{name}={getattr(self, name)}" for name in names)])
 
 

@@ -46,3 +46,14 @@ def kernels(built, request):
 def device(request):
     """Each backend in turn."""
     return "cpu" if request.param == "portable" else request.getfixturevalue("kernels")
+
+
+@pytest.fixture
+def process_group(monkeypatch):
+    """A default group of this one process."""
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.setenv(variable, "lo")
+    backend = "cpu:gloo,cuda:nccl" if backends.HAS_GPU else "gloo"
+    torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()

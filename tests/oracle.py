@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import fusedbn
 from fusedbn import functional
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
@@ -67,6 +68,66 @@ def renorm_oracle(x, mean, std, weight, bias, training, momentum=0.1, eps=1e-5, 
         mean.lerp_(batch_mean, momentum)
         std.lerp_(batch_std, momentum)
     return z * per_channel(weight, x) + per_channel(bias, x)
+
+
+class StockNorm(nn.BatchNorm1d):
+    def _check_input_dim(self, input):
+        """Any rank will do."""
+
+
+class StockRenorm(nn.Module):
+    """A float64 copy of one of our Renorm layers, without its schedule."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.settings = layer.momentum, layer.eps, layer.rmax, layer.dmax
+        for name, parameter in layer.named_parameters():
+            self.register_parameter(name, nn.Parameter(parameter.detach().to(torch.float64, copy=True)))
+        for name, buffer in layer.named_buffers():
+            self.register_buffer(name, buffer.to(torch.float64, copy=True))
+
+    def forward(self, x):
+        self.num_batches_tracked += self.training
+        state = self.running_mean, self.running_std, self.weight, self.bias
+        return renorm_oracle(x, *state, self.training, *self.settings)
+
+
+class Unfused(nn.Module):
+    """One of our layers in float64 PyTorch, called as ours is."""
+
+    def __init__(self, layer):
+        super().__init__()
+        if isinstance(layer, fusedbn.AnyBatchRenorm):
+            self.norm = StockRenorm(layer)
+        else:
+            self.norm = StockNorm(layer.num_features, layer.eps, layer.momentum)
+            self.norm.to(layer.weight.device, torch.float64).load_state_dict(layer.state_dict())
+        self.train(layer.training)
+
+    def forward(self, x, residual=None, activation=None):
+        z = self.norm(x) if residual is None else self.norm(x) + residual
+        return z if activation is None else ACTIVATIONS.get(activation, activation)(z)
+
+
+def randomized(layer):
+    with torch.no_grad():
+        for tensor in (*layer.parameters(), *layer.buffers()):
+            if tensor.is_floating_point():
+                tensor.uniform_(0.5, 2)
+    return layer
+
+
+def assert_same_training(run, layer, run_stock, stock, *inputs):
+    """Both take `inputs`, the stock one in float64. Compares outputs, gradients and buffers."""
+    found, dy = [], None
+    for function, module, dtype in ((run, layer, inputs[0].dtype), (run_stock, stock, torch.float64)):
+        leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
+        y = function(*leaves)
+        dy = torch.randn_like(y) if dy is None else dy
+        gradients = torch.autograd.grad(y, [*leaves, *module.parameters()], dy.to(dtype))
+        found.append([y, *gradients, *(buffer.to(dtype) for buffer in module.buffers())])
+    for index, (actual, expected) in enumerate(zip(*found, strict=True)):
+        assert_near(actual, expected, f"result {index}", roundings=64, scale=1)
 
 
 @dataclasses.dataclass

@@ -157,17 +157,21 @@ void choose_interleaved(Choice& choice, const Problem& problem, const Matrix& ma
   if (!alone && problem.side_bytes == 0) choice.threads = std::min(choice.threads, 384);
 }
 
+Choice default_choice(const Problem& problem, const DeviceLimits& limits) {
+  return {.schedule = int(Schedule::kGrid),
+          .width = 1,
+          .teams = INT32_MAX,
+          .slots = INT32_MAX,
+          .depth = problem.tensors == 1 && problem.side_bytes == 0 ? 8 : 4,
+          .hints = hints_for(problem, limits),
+          .sharing = 1};
+}
+
 }  // namespace
 
 Choice choose(const Problem& problem, const DeviceLimits& limits) {
   const Matrix matrix = matrix_of(problem);
-  Choice choice = {.schedule = int(Schedule::kGrid),
-                   .width = 1,
-                   .teams = INT32_MAX,
-                   .slots = INT32_MAX,
-                   .depth = problem.tensors == 1 && problem.side_bytes == 0 ? 8 : 4,
-                   .hints = hints_for(problem, limits),
-                   .sharing = 1};
+  Choice choice = default_choice(problem, limits);
   if (!problem.reduces || matrix.columns > problem.channels) {
     choose_streaming(choice, problem, matrix, limits);
   } else if (problem.planar) {
@@ -175,7 +179,23 @@ Choice choose(const Problem& problem, const DeviceLimits& limits) {
   } else if (!choose_waves(choice, problem, matrix, limits)) {
     choose_interleaved(choice, problem, matrix, limits);
   }
+  if (Schedule(choice.schedule) == Schedule::kGrid && choice.team > 1 && !limits.cooperative) {
+    choice = default_choice(problem, limits);
+    choose_streaming(choice, problem, matrix, limits);
+  }
   return choice;
+}
+
+DeviceLimits limits_beside_another_kernel(const Problem& problem, DeviceLimits limits) {
+  // Three quarters of the SMs nearly fill the memory's bandwidth. That is worth it where much of the tensor
+  // then stays on the chip, which the split schedule reads twice.
+  const bool stays = tensor_bytes(problem) * problem.tensors <= 3 * on_chip_bytes(limits);
+  if (stays && 4 * limits.reserved_sms <= limits.sms) {
+    limits.sms -= limits.reserved_sms;
+  } else {
+    limits.cooperative = false;
+  }
+  return limits;
 }
 
 }  // namespace fusedbn

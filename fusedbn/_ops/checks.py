@@ -1,5 +1,7 @@
 """The argument checks that operators share. csrc/ops/checks.h makes the same ones, at less host cost."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -74,6 +76,17 @@ def check_eps(eps: float, training: bool) -> None:
     if eps <= 0:  # which values are refused depends on PyTorch's version, so ask it
         probe = torch.ones(2, 1, device="cpu")
         F.batch_norm(probe, probe[0].clone(), probe[1].clone(), training=training, eps=eps)
+
+
+def check_limits(rmax: float, dmax: float) -> None:
+    if not (rmax >= 1 and dmax >= 0):
+        raise ValueError(f"rmax must be at least 1 and dmax at least 0, but they are {rmax} and {dmax}")
+
+
+def check_renorm(running: Running, limits: Sequence[float]) -> None:
+    check_limits(limits[0], limits[1])
+    if running.mean is None or running.spread is None:
+        raise ValueError("Batch Renormalization needs running_mean and running_std, in training too")
 
 
 def check_operands(operands: Operands, running: Running, training: bool, renorm: bool = False) -> None:

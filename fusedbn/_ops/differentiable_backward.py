@@ -26,6 +26,11 @@ def _replay(operands: Operands, stats: Tensor, training: bool, eps: float) -> Te
                 operands._replace(input=torch.zeros_like(input)), saved["mean"], saved["invstd"]
             )
             z = z + (per_channel(saved["d"], input) - of_zero.detach())
+    if operands.bias is not None and operands.activation != NO_ACTIVATION:
+        # The bias may have been changed since. Its value in forward is in the shift.
+        through_d = saved["d"] if operands.weight is None else saved["d"] * operands.weight.detach()
+        value = saved["shift"] + saved["scale"] * saved["mean_low"] - through_d
+        operands = operands._replace(bias=(operands.bias - operands.bias.detach()) + value)
     return finish_output(z, operands)
 
 

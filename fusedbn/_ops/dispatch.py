@@ -1,5 +1,6 @@
 """Decides whether the CUDA kernels serve a call, and loads their extension at the first one."""
 
+import ctypes
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,7 +15,10 @@ from fusedbn._torch import (
     forward_ad_is_active,
     functorch_is_active,
     is_exporting,
+    overrides_operators,
+    watch_process_group,
 )
+from fusedbn.extensions.build import library_path, present_gpus
 from fusedbn.extensions.fallback import attempt_load
 from fusedbn.extensions.loader import OPS, Backend, load_extension
 from fusedbn.extensions.sources import NAMESPACE
@@ -37,6 +41,10 @@ def lazy_extension(name: str, fakes: Functions, in_python: Functions | None = No
         if name in _registered:
             return
         load_extension(name)
+        if not _registered:
+            # The planner leaves room for collectives, also in backward and in compiled graphs.
+            kernels = ctypes.CDLL(str(library_path(name, Backend.target or present_gpus())))
+            watch_process_group(kernels.note_process_group)
         library = torch.library.Library(NAMESPACE, "FRAGMENT")  # the registrations last as long as it does
         for operator, fake in fakes.items():
             checked = _refusing_mixed_devices(fake, argument_names(getattr(OPS, operator).default))
@@ -56,11 +64,17 @@ def lazy_extension(name: str, fakes: Functions, in_python: Functions | None = No
     return is_available
 
 
+def is_foreign(input: Tensor) -> bool:
+    """Whether only PyTorch's own operators know this kind of tensor, as with a DTensor."""
+    return input.layout != torch.strided or (type(input) is not Tensor and overrides_operators(type(input)))
+
+
 def kernels_serve(input: Tensor, is_available: Callable[[], bool]) -> bool:
     """False where ATen operations must serve: no kernels, no data, or a transform that sees only those."""
     return (
         (input.is_cpu if Backend.on_cpu else input.is_cuda)
         and input.numel() != 0
+        and not is_foreign(input)
         and not functorch_is_active()
         and not forward_ad_is_active()
         and not is_exporting()

@@ -8,21 +8,29 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fusedbn._ops.activations import RELU, add_and_activate
-from fusedbn._ops.checks import check_batch_size, check_eps, check_operands, real_type
+from fusedbn._ops.checks import (
+    check_batch_size,
+    check_eps,
+    check_operands,
+    check_renorm,
+    check_running_stats,
+    real_type,
+)
 from fusedbn._ops.differentiable_backward import differentiable_backward
-from fusedbn._ops.dispatch import kernels_serve, lazy_extension
+from fusedbn._ops.dispatch import is_foreign, kernels_serve, lazy_extension
 from fusedbn._ops.operands import STATS_ROWS, Operands, Running, operands_from, tensors_of
+from fusedbn._ops.recomputation import compiler_may_recompute, renorm_step, step_then_move
 from fusedbn._ops.wide_math import (
     finish_output,
     move_running_stats,
     per_channel,
+    renorm_corrections,
     standardize,
     standardize_with,
     widen,
 )
-from fusedbn._torch import is_exporting, suggest_memory_format
+from fusedbn._torch import is_exporting, outside_compile, suggest_memory_format
 from fusedbn.extensions.loader import OPS
-from fusedbn.extensions.sources import NAMESPACE
 
 
 def normalize(
@@ -31,34 +39,70 @@ def normalize(
     """BatchNorm, or with `limits` (rmax, dmax, then the steps of any schedule) Renorm."""
     check_eps(eps, training)
     if limits:
-        check_limits(limits[0], limits[1])
-        if running.mean is None or running.spread is None:
-            raise ValueError("Batch Renormalization needs running_mean and running_std, in training too")
-    if kernels_serve(operands.input, layer_kernels):
-        return OPS.normalize.default(
-            tensors_of(operands), *operands.activation, *running, training, eps, limits
-        )
-    if is_exporting() and not limits and _is_stock_batch_norm(operands, running):
-        return _normalize_for_exporters(operands, running, training, eps)
+        check_renorm(running, limits)
+    if training and limits and operands.input.numel() != 0 and not is_exporting():
+        if torch.compiler.is_compiling():  # there the step is given copies, which would hide a bad buffer
+            check_operands(operands, running, training, renorm=True)
+        return renorm_step(lambda moved: _serve(operands, moved, True, eps, limits), running, operands.input)
+    return _serve(operands, running, training, eps, limits)
+
+
+def _serve(
+    operands: Operands, running: Running, training: bool, eps: float, limits: Sequence[float]
+) -> Tensor:
+    input = operands.input
+    if kernels_serve(input, layer_kernels):
+        return normalize_on_kernels(operands, running, training, eps, limits)
+    cumulative = running.momentum is None and running.counter is not None
+    if not limits and (is_foreign(input) or (is_exporting() and not cumulative)):
+        return _normalize_with_stock_operator(operands, running, training, eps)
     return _normalize_portably(operands, running, training, eps, limits)
 
 
-def check_limits(rmax: float, dmax: float) -> None:
-    if not (rmax >= 1 and dmax >= 0):
-        raise ValueError(f"rmax must be at least 1 and dmax at least 0, but they are {rmax} and {dmax}")
+def normalize_on_kernels(
+    operands: Operands, running: Running, training: bool, eps: float, limits: Sequence[float] = ()
+) -> Tensor:
+    """The operator, once its extensions are loaded, in the form that suits any compiler that traces it."""
+    if not torch.compiler.is_compiling():
+        return _call_operator(operands, running, training, eps, limits)
+    # A graph cannot hand the value of a tensor, or of a NumPy number, to the operator.
+    call = _call_operator if _are_numbers(eps, *limits) else _call_operator_outside_graph
+    moves = training and running.mean is not None and not limits
+    if moves and (compiler_may_recompute() or not _are_numbers(running.momentum)):
+        check_running_stats(operands.input, running.mean, running.spread, "running_var", training)
+        return step_then_move(lambda own: call(operands, own, True, eps, ()), running, operands.input)
+    if running.mean is None or not training:
+        running = running._replace(momentum=0.0)
+    return call(operands, running, training, eps, limits)
 
 
-def _is_stock_batch_norm(operands: Operands, running: Running) -> bool:
-    cumulative = running.momentum is None and running.counter is not None
-    return not cumulative and operands.pre_scale is None and operands.pre_bias is None
+def _are_numbers(*settings: object) -> bool:
+    return all(setting is None or isinstance(setting, (int, float)) for setting in settings)
 
 
-def _normalize_for_exporters(operands: Operands, running: Running, training: bool, eps: float) -> Tensor:
-    """Runtimes and quantisers know PyTorch's operator, and fold it into the layer before."""
+def _call_operator(
+    operands: Operands, running: Running, training: bool, eps: float, limits: Sequence[float]
+) -> Tensor:
+    return OPS.normalize.default(tensors_of(operands), *operands.activation, *running, training, eps, limits)
+
+
+_call_operator_outside_graph = outside_compile(_call_operator)
+
+
+def _normalize_with_stock_operator(
+    operands: Operands, running: Running, training: bool, eps: float
+) -> Tensor:
+    """Runtimes, quantisers and tensor subclasses know PyTorch's operator."""
+    x, momentum = operands.input, 0.0 if running.momentum is None else running.momentum
+    if operands.pre_bias is not None:
+        x = x + operands.pre_bias.to(x.dtype)
+    if operands.pre_scale is not None:
+        x = x * operands.pre_scale
     if running.counter is not None:
         running.counter.add_(1)
+        momentum = 1 / float(running.counter) if running.momentum is None else momentum
     state = running.mean, running.spread, operands.weight, operands.bias
-    output = F.batch_norm(operands.input, *state, training, running.momentum or 0.0, eps)
+    output = F.batch_norm(x, *state, training, momentum, eps)
     return add_and_activate(output, operands.residual, operands.activation)
 
 
@@ -84,43 +128,13 @@ def _normalize_portably(
     z, mean, variance = standardize(operands, eps)
     if renorm:
         std = (variance + eps).sqrt()
-        r, d = _renorm_corrections(running, mean, std, limits)
-        r, d = _kept_for_backward(torch.stack([r, d]))
+        r, d = renorm_corrections(running, mean, std, limits)
         z = z * per_channel(r, input) + per_channel(d, input)
         move_running_stats(running, mean, std)
     else:
         count = input.numel() // input.size(1)
         move_running_stats(running, mean, variance * count / (count - 1))
     return finish_output(z, operands)
-
-
-def _renorm_corrections(
-    running: Running, mean: Tensor, std: Tensor, limits: Sequence[float]
-) -> tuple[Tensor, Tensor]:
-    assert running.mean is not None and running.spread is not None
-    rmax, dmax = torch.full_like(std, limits[0]), torch.full_like(std, limits[1])
-    if len(limits) > 2 and running.counter is not None:
-        warmup, rmax_step, dmax_step = limits[2:]
-        since_warmup = (running.counter - 1).to(std.dtype) - warmup
-        rmax = 1 + (rmax - 1) * (since_warmup / (rmax_step - warmup)).clamp(0, 1)
-        dmax = dmax * (since_warmup / (dmax_step - warmup)).clamp(0, 1)
-    r = (std / running.spread).clamp(rmax.reciprocal(), rmax)
-    return r, ((mean - running.mean) / running.spread).clamp(-dmax, dmax)
-
-
-def _define_opaque_copy() -> Any:
-    if not hasattr(OPS, "_opaque_copy"):  # an exported file may be run twice
-        torch.library.define(f"{NAMESPACE}::_opaque_copy", "(Tensor values) -> Tensor")
-        torch.library.impl(f"{NAMESPACE}::_opaque_copy", "CompositeExplicitAutograd", torch.clone)
-    return OPS._opaque_copy.default
-
-
-_OPAQUE_COPY = _define_opaque_copy()
-
-
-def _kept_for_backward(constants: Tensor) -> Tensor:
-    """Stops torch.compile from computing these again in backward, from buffers that have moved by then."""
-    return _OPAQUE_COPY(constants) if torch.compiler.is_compiling() and not is_exporting() else constants
 
 
 def dense_like(input: Tensor) -> Tensor:

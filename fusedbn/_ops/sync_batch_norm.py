@@ -1,10 +1,11 @@
-"""BatchNorm across ranks: four steps, with one collective between each direction's two.
+"""BatchNorm or Renorm across ranks: four steps, with one collective between each direction's two.
 
 One rank may run the kernels and another the portable form, since an empty batch needs no kernel. So both
 exchange the same float64 vectors: moments (means, their low parts, squared deviations, count) and totals
 (Σg, Σg(x - mean), count).
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,15 +13,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusedbn._ops.activations import NO_ACTIVATION, Activation, add_and_activate
-from fusedbn._ops.checks import check_eps, check_operands
+from fusedbn._ops.checks import check_eps, check_operands, check_renorm
 from fusedbn._ops.dispatch import kernels_serve, lazy_extension
 from fusedbn._ops.operands import Operands, Running, operands_from, tensors_of
+from fusedbn._ops.recomputation import renorm_step
 from fusedbn._ops.wide_math import (
     batch_dims,
     finish_output,
     input_gradient,
     move_running_stats,
     per_channel,
+    renorm_corrections,
     widen,
 )
 from fusedbn.extensions.loader import OPS
@@ -47,12 +50,18 @@ def pool_moments(moments: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 
 def stats_from(
-    mean: Tensor, low: Tensor, invstd: Tensor, weight: Tensor | None, bias: Tensor | None
+    mean: Tensor,
+    low: Tensor,
+    invstd: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    corrections: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """What forward saves: the rows of `STATS_ROWS`."""
-    scale = invstd if weight is None else invstd * weight
-    shift = -scale * low if bias is None else bias - scale * low
-    return torch.stack([mean, low, invstd, torch.ones_like(mean), torch.zeros_like(mean), scale, shift])
+    r, d = corrections or (torch.ones_like(mean), torch.zeros_like(mean))
+    scale, offset = (invstd * r, d) if weight is None else (invstd * r * weight, d * weight)
+    shift = offset - scale * low if bias is None else bias + offset - scale * low
+    return torch.stack([mean, low, invstd, r, d, scale, shift])
 
 
 def _gated(operands: Operands, grad: Tensor, stats: Tensor) -> Tensor:
@@ -83,11 +92,11 @@ class PortableSteps:
         parameter: float,
         _for_backward: bool,
         moments: Tensor | None,
-        *buffers_and_eps: Any,
+        *settings: Any,
     ) -> tuple[Tensor, Tensor, None]:
         operands = operands_from(tensors, activation, parameter)
         input = operands.input
-        running, eps = Running(*buffers_and_eps[:-1]), buffers_and_eps[-1]
+        running, (eps, limits), corrections = Running(*settings[:-2]), settings[-2:], None
         if moments is None:
             assert running.mean is not None and running.spread is not None
             mean, invstd = widen(running.mean, input), widen(running.spread, input)
@@ -96,12 +105,20 @@ class PortableSteps:
             exact, exact_low, squares, count = pool_moments(moments)
             mean = widen(exact, input)
             low = widen((exact - mean) + exact_low, input)
-            invstd = widen((squares / count.clamp(min=1) + eps).rsqrt(), input)
+            std = (squares / count.clamp(min=1) + eps).sqrt()
+            invstd = widen(std.reciprocal(), input)
             if running.counter is not None:
                 running.counter.add_(1)
-            move_running_stats(running, exact + exact_low, squares / (count - 1), only_if=count > 1)
+            if limits:
+                r, d = renorm_corrections(running, exact + exact_low, std, limits)
+                corrections = widen(r, input), widen(d, input)
+            spread = std if limits else squares / (count - 1)
+            move_running_stats(running, exact + exact_low, spread, only_if=count > 1)
         z = _centered(input, mean, low) * per_channel(invstd, input)
-        return finish_output(z, operands), stats_from(mean, low, invstd, operands.weight, operands.bias), None
+        if corrections is not None:
+            z = z * per_channel(corrections[0], input) + per_channel(corrections[1], input)
+        stats = stats_from(mean, low, invstd, operands.weight, operands.bias, corrections)
+        return finish_output(z, operands), stats, None
 
     @staticmethod
     def rank_gradient_sums(
@@ -117,7 +134,9 @@ class PortableSteps:
         dims = batch_dims(input)
         total, dot = g.sum(dims), (g * _centered(input, stats[0], stats[1])).sum(dims)
         gated = [] if operands.residual is None else [g]
-        return [_with_count([total, dot], input), dot * stats[2], total, *gated]
+        _, _, invstd, r, d, _, _ = stats
+        dweight = dot * invstd * r + (total * d).where(d != 0, 0)
+        return [_with_count([total, dot], input), dweight, total, *gated]
 
     @staticmethod
     def pooled_input_gradient(
@@ -168,31 +187,45 @@ class GroupExchange(NoExchange):
         dist.all_reduce(totals, group=self.group)
 
 
+def exchange_within(group: Any) -> GroupExchange | None:
+    """None where there is no other rank to exchange with."""
+    size = dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
+    if size < 1:
+        raise ValueError("this rank is not a member of the layer's process_group")
+    return None if size == 1 else GroupExchange(group, size)
+
+
 class _SyncedNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, running: Running, eps: float, exchange: NoExchange, activation: Activation, *tensors: Any
+        ctx: Any,
+        running: Running,
+        eps: float,
+        limits: Sequence[float],
+        exchange: NoExchange,
+        activation: Activation,
+        *tensors: Any,
     ) -> Tensor:
         operands = operands_from(list(tensors), *activation)
         steps = steps_for(operands.input)
         moments = exchange.gather(steps.rank_moments(operands.input))
         output, stats, mask = steps.pooled_forward(
-            tensors, *activation, any(ctx.needs_input_grad), moments, *running, eps
+            tensors, *activation, any(ctx.needs_input_grad), moments, *running, eps, limits
         )
         mask = mask if mask is not None and mask.numel() else None
-        replays = mask is None and activation != NO_ACTIVATION
-        ctx.save_for_backward(
-            operands.input, operands.weight, operands.residual if replays else None, stats, mask
-        )
+        residual = operands.residual if mask is None and activation != NO_ACTIVATION else None
+        # PyTorch's operators do not keep the residual, so the caller may go on to change it.
+        residual = residual.clone() if residual is not None and any(ctx.needs_input_grad) else None
+        ctx.save_for_backward(operands.input, operands.weight, residual, stats, mask)
         ctx.steps, ctx.activation, ctx.exchange = steps, activation, exchange
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            raise RuntimeError("SyncBatchNorm has no double backward across ranks (create_graph=True)")
+            raise RuntimeError("a synchronised layer has no double backward across ranks (create_graph=True)")
         input, weight, residual, stats, mask = ctx.saved_tensors
-        needed = dict(zip(Operands._fields, ctx.needs_input_grad[4:], strict=False))
+        needed = dict(zip(Operands._fields, ctx.needs_input_grad[5:], strict=False))
         activation = ctx.activation
         totals, dweight, dbias, *gated = ctx.steps.rank_gradient_sums(
             tensors_of(Operands(input, weight, residual=residual)), *activation, grad, stats, mask
@@ -205,10 +238,20 @@ class _SyncedNorm(torch.autograd.Function):
             gradients["input"] = ctx.steps.pooled_input_gradient(
                 tensors_of(Operands(input)), *activation, grad, stats, totals
             )
-        return None, None, None, None, *(gradients[name] if need else None for name, need in needed.items())
+        return *[None] * 5, *(gradients[name] if need else None for name, need in needed.items())
 
 
-def synced_batch_norm(operands: Operands, running: Running, eps: float, exchange: NoExchange) -> Tensor:
+def synced_batch_norm(
+    operands: Operands, running: Running, eps: float, exchange: NoExchange, limits: Sequence[float] = ()
+) -> Tensor:
+    """A training call. `limits` make it Renorm, as they do for `normalize`."""
     check_eps(eps, True)
-    check_operands(operands, running, training=True)
-    return _SyncedNorm.apply(running, eps, exchange, operands.activation, *tensors_of(operands))
+    check_operands(operands, running, training=True, renorm=bool(limits))
+
+    def step(moved: Running) -> Tensor:
+        return _SyncedNorm.apply(moved, eps, limits, exchange, operands.activation, *tensors_of(operands))
+
+    if not limits:
+        return step(running)
+    check_renorm(running, limits)
+    return renorm_step(step, running, operands.input)

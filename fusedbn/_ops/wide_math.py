@@ -1,5 +1,8 @@
 """The steps of a normalisation in ATen operations, in a wider type. The portable forms are made of them."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -81,11 +84,31 @@ def input_gradient(
     return like_input((widen(dy, x) - per_channel(mean_dy, x) - along_x) * per_channel(scale, x), x)
 
 
+def renorm_corrections(
+    running: Running, mean: Tensor, std: Tensor, limits: Sequence[float]
+) -> tuple[Tensor, Tensor]:
+    """r and d. The counter has already counted this batch."""
+    assert running.mean is not None and running.spread is not None
+    rmax, dmax = torch.full_like(std, limits[0]), torch.full_like(std, limits[1])
+    if len(limits) > 2 and running.counter is not None:
+        step, (warmup, rmax_step, dmax_step) = (running.counter - 1).to(std.dtype), limits[2:]
+        rmax = 1 + (rmax - 1) * _progress(step, warmup, rmax_step)
+        dmax = dmax * _progress(step, warmup, dmax_step)
+    r = (std / running.spread).clamp(rmax.reciprocal(), rmax)
+    return r, ((mean - running.mean) / running.spread).clamp(-dmax, dmax)
+
+
+def _progress(step: Tensor, start: float, end: float) -> Tensor:
+    return (step >= end).to(step.dtype) if start == end else ((step - start) / (end - start)).clamp(0, 1)
+
+
 def move_running_stats(running: Running, mean: Tensor, spread: Tensor, only_if: Tensor | None = None) -> None:
     """Moves the buffers toward a batch's statistics. The counter has already counted that batch."""
     if running.mean is None or running.spread is None:
         return
-    factor: Tensor | float = running.momentum or 0.0
+    factor: Any = 0.0 if running.momentum is None else running.momentum
+    if isinstance(factor, Tensor):
+        factor = factor.to(mean.dtype)
     if running.momentum is None and running.counter is not None:
         factor = running.counter.to(mean.dtype).reciprocal()
     traced = torch.compiler.is_compiling() or functorch_is_active()

@@ -85,7 +85,9 @@ def _apply(
     check_input(x)
     check_per_channel(x, mean=mean, inv_std=inv_std, weight=weight, shift=shift)
     tensors = tensors_of(Operands(x, weight, shift, residual=z))
-    return steps_for(x).pooled_forward(tensors, *activation, False, None, mean, inv_std, None, 0.0, 0.0)[0]
+    return steps_for(x).pooled_forward(tensors, *activation, False, None, mean, inv_std, None, 0.0, 0.0, [])[
+        0
+    ]
 
 
 def batchnorm_forward(

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fusedbn
 from fusedbn._bench.running.runner import Options, run_case
@@ -23,13 +24,13 @@ def layer_for(step, **options):
     return layer
 
 
-def assert_pooled(step, part, layout="nchw", group=None):
+def assert_pooled(step, part, layout="nchw", group=None, layer=None, wrap=lambda layer: layer):
     """`part` cuts this rank's share out of a full-size tensor."""
-    expected, layer = step.expected(), layer_for(step, process_group=group)
+    expected, layer = step.expected(), layer or layer_for(step, process_group=group)
     x, residual = (
         None if t is None else in_layout(part(t), layout).requires_grad_() for t in (step.x, step.residual)
     )
-    y = layer(x, residual, step.activation)
+    y = wrap(layer)(x, residual, step.activation)
     y.backward(part(step.dy))
     own = {"y": y, "dx": x.grad} | ({} if residual is None else {"dresidual": residual.grad})
     for name, value in own.items():
@@ -47,7 +48,7 @@ def assert_pooled(step, part, layout="nchw", group=None):
         "dweight": layer.weight.grad,
         "dbias": layer.bias.grad,
         "mean": layer.running_mean,
-        "spread": layer.running_var,
+        "spread": layer.running_std if step.renorm else layer.running_var,
     }
     for name, value in shared.items():
         assert_near(value, expected[name], name, 32)
@@ -61,6 +62,20 @@ def rows(sizes):
 def batches(device, sizes, dtype, layout, **options):
     shape = (sum(sizes[: dist.get_world_size()]), 12, 5, 7)
     assert_pooled(Step.random(device, shape, dtype, **options), rows(sizes), layout)
+
+
+def renorm(device, layout, wrap=lambda layer: layer):
+    """The first rank's batch is empty if there are three."""
+    sizes = [0, 5, 2][-dist.get_world_size() :]
+    step = Step.random(device, (sum(sizes), 12, 5, 7), renorm=True, residual=True, activation="silu")
+    layer = fusedbn.BatchRenorm2d(12, momentum=0.1, device=device, sync=True)
+    state = {"weight": step.weight, "bias": step.bias, "running_mean": step.mean, "running_std": step.spread}
+    layer.load_state_dict(state, strict=False)
+    assert_pooled(step, rows(sizes), layout, layer=layer, wrap=wrap)
+
+
+def checkpointed(layer):
+    return functools.partial(checkpoint, layer, use_reentrant=False)
 
 
 def large_mean(device):
@@ -188,6 +203,11 @@ SCENARIOS = {
     "empty-rank": functools.partial(batches, sizes=[0, 5, 2], dtype=torch.float32, layout="nchw", **_FUSED),
     "empty-rank-16-bit": functools.partial(
         batches, sizes=[4, 0, 0], dtype=torch.float16, layout="nhwc", **_FUSED
+    ),
+    "renorm": functools.partial(renorm, layout="nchw"),
+    "renorm-checkpointed": functools.partial(renorm, layout="nhwc", wrap=checkpointed),
+    "renorm-compiled": functools.partial(
+        renorm, layout="nhwc", wrap=functools.partial(torch.compile, backend="eager")
     ),
     "all-empty": functools.partial(too_few_values, first_rank_has=0),
     "one-value-in-all": functools.partial(too_few_values, first_rank_has=1),

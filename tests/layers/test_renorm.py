@@ -23,7 +23,11 @@ def test_against_the_paper(device, dtype, layout, training):
     [(0, 1, 0), (10, 1, 0), (20, 1.5, 2.5), (40, 2.5, 5), (50, 3, 5), (10**9, 3, 5)],
 )
 def test_schedule(device, count, rmax, dmax):
-    layer = fusedbn.BatchRenorm1d(4, momentum=0.1, schedule=fusedbn.RenormSchedule(10, 50, 30)).to(device)
+    assert_limits(device, fusedbn.RenormSchedule(10, 50, 30), count, rmax, dmax)
+
+
+def assert_limits(device, schedule, count, rmax, dmax):
+    layer = fusedbn.BatchRenorm1d(4, momentum=0.1, schedule=schedule).to(device)
     layer.num_batches_tracked.fill_(count)
     x = (torch.randn(32, 4) * torch.tensor([0.01, 100, 1, 1]) + torch.tensor([0, 0, 50, -50])).to(device)
     mean, std = layer.running_mean.double(), layer.running_std.double()
@@ -31,6 +35,16 @@ def test_schedule(device, count, rmax, dmax):
     assert_near(layer(x), expected)
     assert_near(layer.running_std, std)
     assert layer.num_batches_tracked == count + 1
+
+
+@pytest.mark.parametrize(("count", "rmax", "dmax"), [(50_000, 1, 0), (99_999, 1, 0), (100_000, 3, 5)])
+def test_a_long_warmup_switches_to_the_full_limits(device, count, rmax, dmax):
+    assert_limits(device, fusedbn.RenormSchedule(warmup=100_000), count, rmax, dmax)
+
+
+def test_a_short_warmup_keeps_the_papers_steps():
+    assert fusedbn.RenormSchedule() == (5_000, 40_000, 25_000)
+    assert fusedbn.RenormSchedule(warmup=30_000) == (30_000, 40_000, 30_000)
 
 
 def test_from_batch_norm_keeps_the_function(device):

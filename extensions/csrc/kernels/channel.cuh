@@ -101,8 +101,8 @@ struct Channel<T, Forward> {
       if (f.cumulative) factor = 1 / batches;
       const double spread = renorm ? std : squares * count.inverse_less_one;
       if (moments.count > 1) {  // ranks may pool a single value, and no host is there to refuse it
-        store_channel<T>(f.running_mean, channel, (1 - factor) * running_mean + factor * mean);
-        store_channel<T>(f.running_spread, channel, (1 - factor) * running_spread + factor * spread);
+        store_channel<T>(f.moved_mean, channel, (1 - factor) * running_mean + factor * mean);
+        store_channel<T>(f.moved_spread, channel, (1 - factor) * running_spread + factor * spread);
       }
       if (channel == 0 && f.counter_to_advance) increment(f.counter_to_advance);
     }

@@ -54,13 +54,18 @@ struct Corrections {
   double r = 1, d = 0;
 };
 
+// From 0 at `start` to 1 at `end`, which may be the same step.
+FUSEDBN_INLINE double progress(double step, double start, double end) {
+  return step >= end ? 1 : step <= start ? 0 : (step - start) / (end - start);
+}
+
 FUSEDBN_INLINE Corrections renorm_corrections(const RenormLimits& limits, double step, double mean,
                                               double std, double running_mean, double running_std) {
   double rmax = limits.rmax, rmin = limits.rmin, dmax = limits.dmax;
   if (limits.scheduled) {
-    rmax = 1 + (rmax - 1) * clamp((step - limits.warmup) / (limits.rmax_step - limits.warmup), 0.0, 1.0);
+    rmax = 1 + (rmax - 1) * progress(step, limits.warmup, limits.rmax_step);
     rmin = 1 / rmax;
-    dmax *= clamp((step - limits.warmup) / (limits.dmax_step - limits.warmup), 0.0, 1.0);
+    dmax *= progress(step, limits.warmup, limits.dmax_step);
   }
   const double inverse = 1 / running_std;
   return {clamp(std * inverse, rmin, rmax), clamp((mean - running_mean) * inverse, -dmax, dmax)};

@@ -59,6 +59,19 @@ bool backward_needs(const Operands& operands, int operand) {
   return operand != kBias || activates;
 }
 
+// PyTorch's operators keep neither bias, so a program may change one in place before backward. No gradient
+// depends on the values that they have by then.
+bool kept_without_version(int operand) { return operand == kBias || operand == kPreBias; }
+
+// Nor do they keep the residual. Where backward needs such a value, the node is given a copy.
+bool needs_own_copy(const Layer& layer, int operand) {
+  const Operands& operands = layer.operands;
+  if (operand == kPreBias) return operands.has(kPreBias) && !layer.training && operands.has(kPreScale);
+  return operand == kResidual && operands.has(kResidual) && backward_needs(operands, kResidual);
+}
+
+const char* key_of(int operand) { return operand == kBias ? "bias" : "pre_bias"; }
+
 // The kernels give plain first derivatives. Anything more needs ATen operations.
 bool needs_more_than_kernels(const Tensor& grad) {
   const c10::DispatchKeySet transforms({c10::DispatchKey::Batched, c10::DispatchKey::FuncTorchBatched,
@@ -80,7 +93,12 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
     for (int operand = 0; operand < kOperands; ++operand) {
       if (!operands.has(operand)) continue;
       given |= 1 << operand;
-      if (backward_needs(operands, operand)) saved[operand] = *operands[operand];
+      if (!backward_needs(operands, operand)) continue;
+      if (kept_without_version(operand)) {
+        context->saved_data[key_of(operand)] = *operands[operand];
+      } else {
+        saved[operand] = *operands[operand];
+      }
     }
     saved[kStats] = stats;
     if (operands.saves_mask()) saved[kMask] = mask;
@@ -94,7 +112,11 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
     // fusedbn/_ops/differentiable_backward.py implements it. In place of the mask it takes ones and zeros.
     static const auto differentiable =
         find_operator<BackwardOperator>(FUSEDBN_OP_NAME("_differentiable_backward"));
-    const variable_list saved = context->get_saved_variables();
+    variable_list saved = context->get_saved_variables();
+    for (const int operand : {kBias, kPreBias}) {
+      const auto found = context->saved_data.find(key_of(operand));
+      if (found != context->saved_data.end()) saved[operand] = found->second.toTensor();
+    }
     const auto [training, eps, activation, parameter, given] =
         context->saved_data["settings"].to<std::tuple<bool, double, int64_t, double, int64_t>>();
     const Tensor& grad = grads[0];
@@ -140,18 +162,25 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
 
 bool requires_grad(const OptionalTensor& tensor) { return present(tensor) && tensor->requires_grad(); }
 
+Tensor run_with_autograd(Layer& layer) {
+  for (int operand = 0; operand < kOperands; ++operand) {
+    if (needs_own_copy(layer, operand)) layer.operands.tensors[operand] = layer.operands[operand]->clone();
+  }
+  return std::apply([&](const auto&... tensors) { return FusedNorm::apply(layer, tensors...); },
+                    layer.operands.tensors);
+}
+
 Tensor normalize(const OperandList& list, int64_t activation, double parameter, const OptionalTensor& mean,
                  const OptionalTensor& spread, const OptionalTensor& counter, std::optional<double> momentum,
                  bool training, double eps, at::ArrayRef<double> limits) {
-  const Layer layer = {list,  {list, activation, parameter}, {mean, spread, counter, momentum}, training, eps,
-                       limits};
+  Layer layer = {list,  {list, activation, parameter}, {mean, spread, counter, momentum}, training, eps,
+                 limits};
   if (at::GradMode::is_enabled()) {
     TORCH_CHECK(!requires_grad(mean), "normalisation is not differentiable with respect to running_mean");
     TORCH_CHECK(!requires_grad(spread), "normalisation is not differentiable with respect to ",
                 limits.empty() ? "running_var" : "running_std");
     if (std::ranges::any_of(layer.operands.tensors, requires_grad)) {
-      return std::apply([&](const auto&... tensors) { return FusedNorm::apply(layer, tensors...); },
-                        layer.operands.tensors);
+      return run_with_autograd(layer);
     }
   }
   return std::get<0>(run_forward(layer, false));

@@ -50,12 +50,11 @@ inline void check_per_channel(const char* name, const Tensor& vector, const Tens
               " has dtype ", vector.scalar_type(), ", which does not suit ", input.scalar_type(), " input");
 }
 
-// For a tensor that one of our operators made for another.
 inline void check_buffer(const char* name, const Tensor& tensor, const Tensor& input, at::ScalarType type,
                          int64_t size) {
   check_device(name, tensor, input);
-  TORCH_CHECK(tensor.scalar_type() == type && tensor.numel() == size && tensor.is_contiguous(), name,
-              " must be ", size, " contiguous elements of ", type);
+  TORCH_CHECK(tensor.scalar_type() == type && tensor.numel() == size, name, " must be ", size,
+              " elements of ", type);
 }
 
 }  // namespace fusedbn

@@ -4,6 +4,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <dlfcn.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <mutex>
 #include <string_view>
@@ -12,7 +13,11 @@
 namespace fusedbn {
 namespace {
 
+// NCCL runs a collective on up to this many SMs, beside backward.
+constexpr int kCollectiveSms = 32;
+
 Inspection* inspection = nullptr;
+std::atomic<bool> process_group_exists = false;
 
 DeviceLimits limits_of(int device) {
   static std::mutex mutex;
@@ -54,15 +59,41 @@ auto launcher_for(at::ScalarType type) {
   return type == at::kFloat ? launch_kernels<float, Direction> : launch_kernels<double, Direction>;
 }
 
+// A bound with no case for odd planes, so that torch.compile needs no guard to follow it.
+int64_t mask_bytes(const Tensor& x, at::MemoryFormat format) {
+  const bool planar = x.dim() > 2 && format == at::MemoryFormat::Contiguous;
+  return x.numel() / (kChunkBytes / x.element_size()) + (planar ? 2 * x.size(0) * x.size(1) : 1);
+}
+
 }  // namespace
+
+std::optional<at::MemoryFormat> format_of_mask(const Tensor& input, const OptionalTensor& mask) {
+  if (!present(mask) || (input.dim() != 4 && input.dim() != 5)) return std::nullopt;
+  if (mask->numel() == mask_bytes(input, at::MemoryFormat::Contiguous)) return at::MemoryFormat::Contiguous;
+  return input.dim() == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::ChannelsLast3d;
+}
+
+void bind_limits(Forward& arguments, at::ArrayRef<double> limits) {
+  arguments.spread = limits.empty() ? Spread::kVariance : Spread::kStd;
+  if (limits.empty()) return;
+  TORCH_CHECK_VALUE(limits.size() == 2 || limits.size() == 5, "limits must hold 0, 2 or 5 numbers");
+  arguments.limits = {1 / limits[0], limits[0], limits[1]};
+  if (limits.size() == 5)
+    arguments.limits = {1 / limits[0], limits[0], limits[1], true, limits[2], limits[3], limits[4]};
+}
 
 void start_inspecting(Inspection* target) { inspection = target; }
 
 Inspection* current_inspection() { return inspection; }
 
 DeviceLimits planning_limits(at::Device device) {
-  return inspection && inspection->limits ? *inspection->limits : limits_of(device.index());
+  DeviceLimits limits = inspection && inspection->limits ? *inspection->limits : limits_of(device.index());
+  if (process_group_exists) limits.reserved_sms = kCollectiveSms;
+  return limits;
 }
+
+// fusedbn/_ops/dispatch.py calls it. It is no operator, so that no tracer records it.
+extern "C" void note_process_group(bool exists) { process_group_exists = exists; }
 
 void* current_stream(at::Device device) {
   return device.is_cpu() ? nullptr : handle_of(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
@@ -78,6 +109,11 @@ const void* Call::like_input(const char* name, const OptionalTensor& tensor) {
   if (!present(tensor)) return nullptr;
   check_like_input(name, *tensor, x_);
   return copies_.emplace_back(dense_and_aligned(*tensor, x_.scalar_type(), format_)).const_data_ptr();
+}
+
+void* Call::saved_buffer(const char* name, const Tensor& tensor, at::ScalarType type, int64_t size) {
+  check_buffer(name, tensor, x_, type, size);
+  return copies_.emplace_back(dense_and_aligned(tensor, type, at::MemoryFormat::Contiguous)).data_ptr();
 }
 
 ChannelVector Call::per_channel(const char* name, const OptionalTensor& vector) const {
@@ -102,15 +138,9 @@ Tensor Call::new_stats(bool needed) const {
   return new_tensor({needed ? kStatsRows : 0, x_.size(1)}, real_type(x_));
 }
 
-// A bound with no case for odd planes, so that torch.compile needs no guard to follow it.
-int64_t Call::mask_bytes() const {
-  const bool planar = x_.dim() > 2 && format_ == at::MemoryFormat::Contiguous;
-  return x_.numel() / (kChunkBytes / x_.element_size()) + (planar ? 2 * x_.size(0) * x_.size(1) : 1);
-}
-
 ForwardResults Call::new_results(const Operands& operands, bool for_backward) const {
   return {new_like_input(), new_stats(for_backward),
-          new_tensor({for_backward && operands.saves_mask() ? mask_bytes() : 0}, at::kByte)};
+          new_tensor({for_backward && operands.saves_mask() ? mask_bytes(x_, format_) : 0}, at::kByte)};
 }
 
 Forward Call::forward_arguments(const Operands& operands, const ForwardResults& results, bool training,
@@ -142,15 +172,13 @@ Backward Call::backward_arguments(const Operands& operands, const Tensor& grad, 
                         .training = training,
                         .eps = eps,
                         .activation = operands.activation};
-  check_buffer("stats", stats, x_, real_type(x_), kStatsRows * x_.size(1));
+  char* const rows = static_cast<char*>(saved_buffer("stats", stats, real_type(x_), kStatsRows * x_.size(1)));
   const int bytes = int(stats.element_size());
   for (int row = 0; row < kStatsRows; ++row) {
-    arguments.stats[row] = {static_cast<char*>(stats.data_ptr()) + row * x_.size(1) * bytes, uint32_t(bytes),
-                            bytes};
+    arguments.stats[row] = {rows + row * x_.size(1) * bytes, uint32_t(bytes), bytes};
   }
   if (present(mask)) {
-    check_buffer("mask", *mask, x_, at::kByte, mask_bytes());
-    arguments.mask = mask->const_data_ptr<uint8_t>();
+    arguments.mask = static_cast<uint8_t*>(saved_buffer("mask", *mask, at::kByte, mask_bytes(x_, format_)));
   }
   return arguments;
 }
@@ -229,8 +257,8 @@ void Call::bind_running_stats(Forward& arguments, const RunningStats& running) c
               " must be defined in evaluation mode");
   TORCH_CHECK_VALUE(present(running.mean) == present(running.spread), "running_mean and ", spread_name,
                     " must either both be None or neither be None");
-  arguments.running_mean = per_channel("running_mean", running.mean);
-  arguments.running_spread = per_channel(spread_name, running.spread);
+  arguments.running_mean = arguments.moved_mean = per_channel("running_mean", running.mean);
+  arguments.running_spread = arguments.moved_spread = per_channel(spread_name, running.spread);
   arguments.momentum = running.momentum.value_or(0);
   if (!arguments.training) return;
   TORCH_CHECK(x_.size(1) == 1 || !present(running.mean) ||

@@ -20,6 +20,8 @@ class Call {
   const Tensor& dense_input() const { return x_; }
   const void* x() const { return x_.const_data_ptr(); }
   const void* like_input(const char* name, const OptionalTensor& tensor);
+  // For a tensor that one of our operators made for another. Hooks may have given it any strides or offset.
+  void* saved_buffer(const char* name, const Tensor& tensor, at::ScalarType type, int64_t size);
   ChannelVector per_channel(const char* name, const OptionalTensor& vector) const;
 
   Tensor new_like_input() const;
@@ -45,15 +47,21 @@ class Call {
   void run(Backward arguments, int phases) const;
 
  private:
-  int64_t mask_bytes() const;
   template <class Direction>
   void launch(const Direction& arguments, int phases, int tensors, int side_bytes) const;
 
   c10::DeviceGuard guard_;
   at::MemoryFormat format_;
   Tensor x_;
-  c10::SmallVector<Tensor, 2> copies_;
+  c10::SmallVector<Tensor, 4> copies_;
 };
+
+// A mask follows the memory format that the input had in forward, which hooks on saved tensors do not keep.
+// Its size tells which that was.
+std::optional<at::MemoryFormat> format_of_mask(const Tensor& input, const OptionalTensor& mask);
+
+// None for BatchNorm. For Renorm they are rmax, dmax, then the steps of any schedule.
+void bind_limits(Forward& arguments, at::ArrayRef<double> limits);
 
 // The cudaStream_t on which PyTorch queues this device's work.
 void* current_stream(at::Device device);

@@ -7,13 +7,6 @@
 namespace fusedbn {
 namespace {
 
-RenormLimits make_limits(at::ArrayRef<double> limits) {
-  if (limits.empty()) return {};
-  if (limits.size() == 2) return {1 / limits[0], limits[0], limits[1]};
-  TORCH_CHECK_VALUE(limits.size() == 5, "limits must hold 0, 2 or 5 numbers");
-  return {1 / limits[0], limits[0], limits[1], true, limits[2], limits[3], limits[4]};
-}
-
 template <bool Training>
 ForwardResults forward(const OperandList& list, int64_t activation, double parameter, bool for_backward,
                        const OptionalTensor& running_mean, const OptionalTensor& running_spread,
@@ -24,8 +17,7 @@ ForwardResults forward(const OperandList& list, int64_t activation, double param
   if (Training) check_batch_size(operands.input());
   const ForwardResults results = call.new_results(operands, for_backward);
   Forward arguments = call.forward_arguments(operands, results, Training, eps);
-  arguments.spread = limits.empty() ? Spread::kVariance : Spread::kStd;
-  arguments.limits = make_limits(limits);
+  bind_limits(arguments, limits);
   call.bind_running_stats(arguments, {running_mean, running_spread, counter, momentum});
   call.run(arguments, Training ? kReduce | kFinish | kApply : kApply);
   return results;
@@ -37,7 +29,7 @@ std::vector<Tensor> backward(const OperandList& list, int64_t activation, double
   const Operands operands(list, activation, parameter);
   const bool gated = present(mask) || operands.has(kResidual);
   TORCH_CHECK(wanted.size() == kOperands && (!wanted[kResidual] || gated), "invalid gradient flags");
-  Call call(operands.input());
+  Call call(operands.input(), format_of_mask(operands.input(), mask));
   Backward arguments = call.backward_arguments(operands, grad, stats, mask, training, eps);
   std::vector<Tensor> results;
   if (wanted[kInput]) arguments.dx = results.emplace_back(call.new_like_input()).data_ptr();

@@ -18,19 +18,26 @@ Tensor rank_moments(const Tensor& input) {
 ForwardResults pooled_forward(const OperandList& list, int64_t activation, double parameter,
                               bool for_backward, const OptionalTensor& moments, const OptionalTensor& mean,
                               const OptionalTensor& spread, const OptionalTensor& counter,
-                              std::optional<double> momentum, double eps) {
+                              std::optional<double> momentum, double eps, at::ArrayRef<double> limits) {
   const Operands operands(list, activation, parameter);
   const Tensor& input = operands.input();
   Call call(input);
   const ForwardResults results = call.new_results(operands, for_backward);
   Forward arguments = call.forward_arguments(operands, results, present(moments), eps);
-  arguments.spread = present(moments) ? Spread::kVariance : Spread::kInvstd;
+  arguments.spread = Spread::kInvstd;
   if (present(moments)) {
+    bind_limits(arguments, limits);
     arguments.ranks = int(moments->size(0));
-    check_buffer("moments", *moments, input, at::kDouble, arguments.ranks * (3 * input.size(1) + 1));
-    arguments.ranks_moments = moments->const_data_ptr<double>();
+    arguments.ranks_moments = static_cast<double*>(
+        call.saved_buffer("moments", *moments, at::kDouble, arguments.ranks * (3 * input.size(1) + 1)));
   }
   call.bind_running_stats(arguments, {mean, spread, counter, momentum});
+  // Every block of Renorm needs the running statistics, and here none waits for the block that moves them.
+  Tensor mean_before, spread_before;
+  if (!limits.empty() && present(mean)) {
+    arguments.running_mean = call.per_channel("running_mean", mean_before = mean->clone());
+    arguments.running_spread = call.per_channel("running_std", spread_before = spread->clone());
+  }
   call.run(arguments, kApply);
   return results;
 }
@@ -39,7 +46,7 @@ ForwardResults pooled_forward(const OperandList& list, int64_t activation, doubl
 std::vector<Tensor> rank_gradient_sums(const OperandList& list, int64_t activation, double parameter,
                                        const Tensor& grad, const Tensor& stats, const OptionalTensor& mask) {
   const Operands operands(list, activation, parameter);
-  Call call(operands.input());
+  Call call(operands.input(), format_of_mask(operands.input(), mask));
   Backward arguments = call.backward_arguments(operands, grad, stats, mask, true, 0);
   std::vector<Tensor> results = {call.new_tensor({2 * operands.input().size(1) + 1}, at::kDouble),
                                  call.new_per_channel(operands[kWeight]),
@@ -57,11 +64,11 @@ Tensor pooled_input_gradient(const OperandList& list, int64_t activation, double
                              const Tensor& grad, const Tensor& stats, const Tensor& totals) {
   const Operands operands(list, activation, parameter);
   Call call(operands.input());
-  check_buffer("totals", totals, operands.input(), at::kDouble, 2 * operands.input().size(1) + 1);
   const Tensor dx = call.new_like_input();
   Backward arguments = call.backward_arguments(operands, grad, stats, {}, true, 0);
   arguments.dx = dx.data_ptr();
-  arguments.totals = totals.data_ptr<double>();
+  arguments.totals = static_cast<double*>(
+      call.saved_buffer("totals", totals, at::kDouble, 2 * operands.input().size(1) + 1));
   call.run(arguments, kApply);
   return dx;
 }
@@ -71,7 +78,7 @@ Tensor pooled_input_gradient(const OperandList& list, int64_t activation, double
 FUSEDBN_LIBRARY(library) {
   library.def("rank_moments(Tensor input) -> Tensor");
   library.def("pooled_forward(" FUSEDBN_OPERANDS ", bool for_backward, Tensor? moments, " FUSEDBN_MOVED_STATS
-              ", float eps) -> (Tensor, Tensor, Tensor)");
+              ", float eps, float[] limits) -> (Tensor, Tensor, Tensor)");
   library.def("rank_gradient_sums(" FUSEDBN_OPERANDS
               ", Tensor grad, Tensor stats, Tensor? mask) -> Tensor[]");
   library.def("pooled_input_gradient(" FUSEDBN_OPERANDS

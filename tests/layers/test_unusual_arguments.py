@@ -1,0 +1,73 @@
+"""What PyTorch's layers take, ours take."""
+
+import numpy as np
+import pytest
+import torch
+from torch.distributed.tensor import Replicate, Shard, distribute_module, distribute_tensor
+from torch.testing._internal.two_tensor import TwoTensor
+
+import fusedbn
+from tests.oracle import Unfused, assert_near, assert_same_training, randomized
+
+KINDS = [fusedbn.BatchNorm1d, fusedbn.BatchRenorm1d]
+NUMBERS = {"tensor": torch.tensor, "numpy": np.float64}
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("name", ["momentum", "eps"])
+@pytest.mark.parametrize("number", NUMBERS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_setting_that_is_no_float(device, kind, number, name, compiled):
+    torch.compiler.reset()
+    layer = randomized(kind(4)).to(device)
+    run = torch.compile(layer, backend="aot_eager") if compiled else layer
+    for value in (0.25, 0.5):
+        setattr(layer, name, value)
+        stock = Unfused(layer)
+        setattr(layer, name, NUMBERS[number](value))
+        assert_same_training(run, layer, stock, stock, torch.randn(9, 4, device=device))
+
+
+@pytest.mark.may_use_aten
+@pytest.mark.parametrize("placement", [Replicate(), Shard(0)], ids=str)
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("kind", KINDS)
+def test_dtensor(device, process_group, kind, training, placement):
+    mesh = torch.distributed.init_device_mesh(device, (1,))
+    layer = randomized(kind(4)).to(device).train(training)
+    stock, (x, dy) = Unfused(layer), torch.randn(2, 9, 4, device=device)
+    spread = distribute_tensor(x, mesh, [placement]).requires_grad_()
+    y = distribute_module(layer, mesh)(spread, spread, "silu")
+    y.full_tensor().backward(dy)
+    x = x.double().requires_grad_()
+    expected = stock(x, x, "silu")
+    expected.backward(dy.double())
+    ours = [y, spread.grad, layer.weight.grad, layer.running_mean]
+    for actual, wanted in zip(
+        ours, [expected, x.grad, stock.norm.weight.grad, stock.norm.running_mean], strict=True
+    ):
+        assert_near(actual.full_tensor(), wanted, roundings=16)
+
+
+@pytest.mark.may_use_aten
+def test_a_tensor_subclass_that_wraps_others(device):
+    layer, (a, b) = randomized(fusedbn.BatchNorm1d(4)).to(device).eval(), torch.randn(2, 9, 4, device=device)
+    y = layer(TwoTensor(a.clone(), b.clone()), activation="relu")
+    assert_near(torch.stack([y.a, y.b]), torch.stack([Unfused(layer)(x.double()).relu() for x in (a, b)]))
+
+
+def test_a_plain_tensor_subclass_keeps_its_class(device):
+    class Image(torch.Tensor):
+        pass
+
+    layer, x = randomized(fusedbn.BatchNorm1d(4)).to(device), torch.randn(9, 4, device=device)
+    expected, y = Unfused(layer)(x.double()), layer(x.as_subclass(Image))
+    assert type(y) is Image
+    assert_near(y, expected)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_layout():
+    ours, x = randomized(fusedbn.BatchNorm2d(4)).eval(), torch.randn(3, 4, 5, 5)
+    expected = Unfused(ours)(x.double())
+    assert_near(ours(x.to_mkldnn()).to_dense(), expected)

@@ -150,10 +150,9 @@ def activation_memory_budget() -> float:
 @constant_under_compile
 def compiling_a_region() -> bool:
     """Whether torch.compile is tracing the body of an operator such as `checkpoint`."""
-    try:
-        translator = private("torch._dynamo.symbolic_convert.InstructionTranslator").current_tx()
-    except AttributeError:  # Dynamo has never run in this thread
-        return False
+    translators, translator = private("torch._dynamo.symbolic_convert.InstructionTranslator"), None
+    with contextlib.suppress(AttributeError):  # if Dynamo has never run in this thread
+        translator = translators.current_tx()
     return translator is not None and translator.output.current_tracer.parent is not None
 
 

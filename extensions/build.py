@@ -85,6 +85,7 @@ def _ninja_rules(target: Target) -> list[str]:
         # Hopper's tensor-core instructions need the "a" target.
         codes = ["90a" if number == 90 else str(number) for number in target.architectures]
         kernel_compiler = [str(nvcc), "-ccbin", cxx, "-O3", "-Xcompiler=-fPIC", *target.nvcc_flags]
+        kernel_compiler += ["--expt-relaxed-constexpr"]  # kernels and planners share constexpr functions
         kernel_compiler += [f"-gencode=arch=compute_{code},code=sm_{code}" for code in codes]
         link += [str(runtime), f"-Wl,-rpath,{runtime.parent}"]
     return [

@@ -8,6 +8,7 @@ EXTENSIONS = {
     "bn_backward": ["ops/bn_backward.cpp"],
     "sync_batch_norm": ["ops/sync_batch_norm.cpp"],
     "linear": ["ops/linear.cpp", "gemm/guard.cu", "gemm/hopper.cu", "gemm/split.cu"],
+    "pointwise": ["ops/pointwise.cpp", "pointwise/tiling.cpp", "pointwise/launch.cu"],
     "inspection": ["ops/inspection.cpp"],
 }
 
@@ -20,5 +21,10 @@ VARIANTS = {
         f"-DFUSEDBN_SCALAR={scalar} -DFUSEDBN_DIRECTION={direction}"
         for scalar in ("Half", "BFloat16", "float", "double")
         for direction in ("Backward", "Forward")
+    ],
+    "pointwise/launch.cu": [
+        f"-DFUSEDBN_SCALAR={scalar} -DFUSEDBN_DEPTH={depth}"
+        for scalar in ("Half", "BFloat16")
+        for depth in (32, 64, 96, 128, 192, 256)  # kDepths in pointwise/tiling.h
     ],
 }

@@ -1,5 +1,6 @@
 """The layers as functions, their fusions with a product, and BatchNorm's backward and sums on their own."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from fusedbn._ops.batch_norm_backward import (
     channel_sum,
     channel_sum_and_dot,
 )
+from fusedbn._ops.conv_batch_norm import Geometry, normalize_convolution
 from fusedbn._ops.linear import linear
 from fusedbn._ops.linear_batch_norm import normalize_linear
 from fusedbn._ops.normalize import normalize
@@ -26,6 +28,7 @@ __all__ = [
     "channel_dot",
     "channel_sum",
     "channel_sum_and_dot",
+    "conv_batch_norm",
     "layer_arguments",
     "linear",
     "linear_batch_norm",
@@ -109,6 +112,44 @@ def batch_renorm(
     running = _running(running_mean, running_std, momentum, None, training)
     operands = Operands(input, weight, bias, residual=residual, activation=parse_activation(activation))
     return normalize(operands, running, training, eps, [rmax, dmax])
+
+
+def conv_batch_norm(
+    input: Tensor,
+    conv_weight: Tensor,
+    conv_bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float | None = 0.1,
+    eps: float = 1e-5,
+    *,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    residual: Tensor | None = None,
+    activation: ActivationLike = None,
+    num_batches_tracked: Tensor | None = None,
+) -> Tensor:
+    """`activation(batch_norm(conv(input, conv_weight, conv_bias, ...), ...) + residual)`, in 1 to 3 dimensions.
+
+    A 1x1 convolution of 16-bit, channels-last input is never stored, where that is faster.
+    """
+    tensors = (input, conv_weight, conv_bias, running_mean, running_var, weight, bias)
+    if has_torch_function_variadic(*tensors, residual):
+        fused = {"residual": residual, "activation": activation, "num_batches_tracked": num_batches_tracked}
+        settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+        return handle_torch_function(
+            conv_batch_norm, (*tensors, residual), *tensors, training, momentum, eps, **settings, **fused
+        )
+    running = _running(running_mean, running_var, momentum, num_batches_tracked, training)
+    parsed = parse_activation(activation)
+    operands = Operands(input, weight, bias, pre_bias=conv_bias, residual=residual, activation=parsed)
+    geometry = Geometry(stride, padding, dilation, groups)
+    return normalize_convolution(operands, conv_weight, geometry, running, training, eps)
 
 
 def linear_batch_norm(

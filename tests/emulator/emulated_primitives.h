@@ -25,12 +25,17 @@ inline void grid_barrier() { emulator::wait_at(machine.grid); }
 inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}
 
-inline double shuffle_xor(double value, int lanes) {
+// Every lane's offer, once all of the warp have made theirs.
+inline const emulator::Offer* exchange(const emulator::Offer& own) {
   emulator::Warp& warp = machine.current->block->warps[thread_index() / 32];
-  double* offered = warp.offered[machine.current->shuffles++ % 2];
-  offered[thread_index() % 32] = value;
+  emulator::Offer* offers = warp.offers[machine.current->exchanges++ % 2];
+  offers[thread_index() % 32] = own;
   emulator::wait_at(warp.barrier);
-  return offered[(thread_index() % 32) ^ lanes];
+  return offers;
+}
+
+inline double shuffle_xor(double value, int lanes) {
+  return exchange({.shuffled = value})[(thread_index() % 32) ^ lanes].shuffled;
 }
 
 inline void increment(int64_t* counter) { ++*counter; }
@@ -116,3 +121,5 @@ bool launch(const LaunchShape& shape, void*, const Arguments&... arguments) {
 }
 
 }  // namespace fusedbn
+
+#include "emulated_tensor_cores.h"

@@ -28,9 +28,16 @@ struct Barrier {
   std::vector<Fiber*> waiting;
 };
 
+// What a lane shows the rest of its warp, in a shuffle or a tensor-core instruction.
+union Offer {
+  double shuffled;
+  float values[12];
+  uint16_t elements[8];
+};
+
 struct Warp {
   Barrier barrier;
-  double offered[2][32];  // two sets, so that one barrier per shuffle is enough
+  Offer offers[2][32];  // two sets, so that one barrier per exchange is enough
 };
 
 struct Block {
@@ -57,7 +64,7 @@ struct Copy {
 
 struct Fiber {
   jmp_buf context;
-  int thread, block_index, shuffles, committed;
+  int thread, block_index, exchanges, committed;
   Block* block;
   std::vector<Copy> copies;  // in flight, oldest first
 };
@@ -130,7 +137,7 @@ inline void run_together(std::vector<Block>& blocks, int first_block, int thread
     fiber.thread = i % threads;
     fiber.block_index = first_block + i / threads;
     fiber.block = &blocks[i / threads];
-    fiber.shuffles = fiber.committed = 0;
+    fiber.exchanges = fiber.committed = 0;
     fiber.copies.clear();
     machine.ready.push_back(&fiber);
   }

@@ -7,6 +7,7 @@ import torch
 from torch import bfloat16, float16, float32
 
 from fusedbn._bench.suites.case import Case, Shape, Task
+from fusedbn._bench.suites.convolutions import ConvBlock
 from fusedbn._bench.suites.layers import Layer, OneRank
 from fusedbn._bench.suites.tasks import BatchRenorm
 
@@ -17,6 +18,9 @@ LEAKY_RELU = Layer("leaky_relu")
 SILU = Layer("silu")
 ADD_RELU = Layer("relu", residual=True)
 RENORM = BatchRenorm()
+CONV_RELU = ConvBlock("relu")
+CONV_SILU = ConvBlock("silu")
+CONV_ADD_RELU = ConvBlock("relu", residual=True)
 
 
 class Row(NamedTuple):
@@ -86,6 +90,34 @@ GRIDS = {
             Row(RELU, (16, 45, 16, 56, 56), bfloat16, NHWC, "R(2+1)D"),
             Row(SILU, (32, 512, 749), bfloat16, NCHW, "Conformer"),
             Row(RELU, (4096, 1000), float32, NCHW, "MLP"),
+        ],
+    ),
+    "conv": Grid(
+        "1x1 convolutions that widen, with their BatchNorm; a size ends with the output's channels",
+        [
+            Row(CONV_ADD_RELU, (256, 64, 56, 56, 256), bfloat16, NHWC),
+            Row(CONV_ADD_RELU, (256, 128, 28, 28, 512), bfloat16, NHWC),
+            Row(CONV_ADD_RELU, (256, 256, 14, 14, 1024), bfloat16, NHWC),
+            Row(CONV_ADD_RELU, (256, 512, 7, 7, 2048), bfloat16, NHWC),
+            Row(CONV_RELU, (128, 16, 112, 112, 96), bfloat16, NHWC),
+            Row(CONV_RELU, (128, 24, 56, 56, 144), bfloat16, NHWC),
+            Row(CONV_RELU, (128, 32, 28, 28, 192), bfloat16, NHWC),
+            Row(CONV_RELU, (128, 64, 14, 14, 384), bfloat16, NHWC),
+        ],
+    ),
+    "conv_networks": Grid(
+        "1x1 convolutions of other networks: SiLU, Hardswish, float16, odd planes, other widths, stride 2",
+        [
+            Row(CONV_SILU, (128, 16, 112, 112, 96), bfloat16, NHWC, "EfficientNet-B0"),
+            Row(CONV_SILU, (128, 40, 28, 28, 240), bfloat16, NHWC, "EfficientNet-B0"),
+            Row(CONV_SILU, (64, 32, 75, 75, 192), float16, NHWC, "EfficientNet-B3"),
+            Row(CONV_SILU, (64, 96, 19, 19, 576), float16, NHWC, "EfficientNet-B3"),
+            Row(ConvBlock("hardswish"), (256, 40, 28, 28, 240), float16, NHWC, "MobileNetV3"),
+            Row(ConvBlock("relu6"), (96, 24, 65, 65, 144), float16, NHWC, "MobileNetV2 in DeepLab"),
+            Row(CONV_ADD_RELU, (16, 64, 129, 257, 256), float16, NHWC, "ResNet-50 in DeepLab"),
+            Row(CONV_ADD_RELU, (128, 104, 57, 57, 256), bfloat16, NHWC, "Res2Net-50"),
+            Row(ConvBlock(None), (256, 64, 56, 56, 256), bfloat16, NHWC, "ResNet-50's shortcut"),
+            Row(ConvBlock(None, stride=2), (256, 256, 56, 56, 512), bfloat16, NHWC, "ResNet-50's shortcut"),
         ],
     ),
     "renorm": Grid(

@@ -8,14 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fusedbn._bench.suites.case import Case, Data, Floor, Shape, Task, is_float
+from fusedbn._bench.suites.convolutions import ConvBnAddRelu, ConvBnSilu, moderate_mean
 from fusedbn._bench.suites.user_files import load_file
 
 Sizes = Mapping[str, Shape]
-
-
-def _moderate_mean(dtype: torch.dtype) -> float:
-    """A product is rounded before it is normalised: with a larger mean, only noise would be compared."""
-    return min(100.0, 1 / (32 * torch.finfo(dtype).eps))
 
 
 class GemmScaleBn(Task):
@@ -39,7 +35,7 @@ class GemmScaleBn(Task):
 
     def inputs(self, case: Case, data: Data) -> list[Any]:
         x = torch.rand(case.shape[:2], dtype=case.dtype, device=case.device)
-        return [x.add_(_moderate_mean(case.dtype)) if data is Data.LARGE_MEAN else x]
+        return [x.add_(moderate_mean(case.dtype)) if data is Data.LARGE_MEAN else x]
 
     def floor(self, case: Case) -> Floor | None:
         """This task is bound by arithmetic: its floor is the same products in float16, on tensor cores."""
@@ -151,7 +147,7 @@ class ProblemFile(Task):
         values = [value.to(case.device) if isinstance(value, Tensor) else value for value in drawn]
         values = [value.detach().to(case.dtype) if is_float(value) else value for value in values]
         if data is Data.LARGE_MEAN and values and is_float(values[0]):
-            values[0] = values[0] + _moderate_mean(case.dtype)
+            values[0] = values[0] + moderate_mean(case.dtype)
         return values
 
     def floor(self, case: Case) -> Floor | None:
@@ -171,5 +167,14 @@ class ProblemFile(Task):
 
 TASKS: dict[str, Task] = {
     task.name: task
-    for task in (GemmScaleBn(), BatchRenorm(), BnBackward(), BatchNorm(), BnAddRelu(), SyncBatchNorm())
+    for task in (
+        GemmScaleBn(),
+        BatchRenorm(),
+        BnBackward(),
+        BatchNorm(),
+        BnAddRelu(),
+        SyncBatchNorm(),
+        ConvBnAddRelu(),
+        ConvBnSilu(),
+    )
 }

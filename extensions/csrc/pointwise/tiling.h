@@ -1,0 +1,92 @@
+// How the kernels of a 1x1 convolution with BatchNorm cut up their work. docs/convolution.md has the method.
+//
+// The tensors are matrices with a row for each position. A *slice* is 32 channels, a *group* 16 rows, and a
+// *tile* the rows that a block takes at a time. The blocks of a *stripe* take the same tiles, each for its
+// own slices.
+#pragma once
+
+#include <span>
+
+#include "plan.h"
+
+namespace fusedbn::pointwise {
+
+constexpr int kSliceChannels = 32, kSliceChunks = 4, kSliceRowBytes = 64, kGroupRows = 16;
+constexpr int kMaxStages = 8;
+
+// The kernels are compiled for these numbers of input channels. Fewer are padded with zeros.
+constexpr int kDepths[] = {32, 64, 96, 128, 192, 256};
+
+enum Kernel { kMoments, kOutput, kGradientSums, kInputGradient, kKernels };
+
+// The warps that a kernel's register use lets an SM hold.
+constexpr int resident_warps(Kernel kernel, int depth) {
+  if (kernel == kGradientSums) return 16;
+  if (kernel == kInputGradient) return depth <= 32 ? 16 : depth <= 64 ? 12 : 8;
+  return depth <= 64 ? 16 : depth <= 128 ? 12 : 8;
+}
+
+// The warps that share a slice of the gradient sums, each with a part of the input's channels.
+constexpr int parts_of(int depth) { return depth <= 128 ? 2 : 4; }
+// Beyond this depth, the gradient sums leave no registers for the weights.
+constexpr bool sums_hold_weights(int depth) { return depth <= 64; }
+// The groups that one warp computes the input gradient of.
+constexpr int groups_per_warp(int depth) { return depth <= 128 ? 2 : 1; }
+
+// A slice of a tile in shared memory.
+constexpr int slice_bytes(int rows) { return rows * kSliceRowBytes; }
+
+// What the kernels need to know of each output channel, with d = z - center:
+//   y = scale * d + shift        dz = scale * g + slope * d + offset
+enum Constant { kCenter, kGain, kShifted, kSlope, kOffset, kConstants };
+constexpr int kForwardConstants = kSlope;
+constexpr int kConstantBytes = kSliceChannels * sizeof(float);
+
+// A slice's weights and constants, as the input gradient's kernel copies them to shared memory.
+constexpr int packed_weight_bytes(int depth) { return depth * kSliceRowBytes; }
+constexpr int packed_bytes(int depth) { return packed_weight_bytes(depth) + kConstants * kConstantBytes; }
+
+// A row of gradient sums has one for each input channel, then the plain sum as two floats, then padding.
+constexpr int sums_pitch(int inputs) { return inputs + 8; }
+
+// What is read beside the product's input and dy.
+enum class Side { kNone, kResidual, kMask };
+
+struct Shape {
+  int rows, inputs, outputs;
+  Side side;
+  bool replays;     // backward computes the activation's argument again
+  bool covariance;  // backward also sums the input's own products, as training needs
+
+  int depth() const;  // 0 if there are too many inputs
+  constexpr int slices() const { return (outputs + kSliceChannels - 1) >> 5; }
+  constexpr int groups() const { return (rows + kGroupRows - 1) >> 4; }
+  int64_t mask_bytes() const { return int64_t(groups()) * slices() * kSliceRowBytes; }
+};
+
+// The free parameters of a tiling. Tests and tuning force some, and -1 leaves one to the rules.
+struct TilingChoice {
+  int slices = -1;     // that a block takes; for the input gradient, that one stage holds
+  int row_warps = -1;  // warps that share a tile's rows
+  int rows = -1;       // of a tile
+  int stages = -1;     // tiles in shared memory, all but one of them on their way
+  int sharing = -1;    // blocks on an SM
+};
+constexpr int kTilingFields = 5;
+
+struct Tiling {
+  int threads, slices, input_slices, row_warps, rows, stages;
+  int tiles, stripes, blocks_across;
+  // Bytes. The first two are within a stage, which starts with the input's tile.
+  int wide_offset, side_offset, stage_bytes;
+  int constants_offset, pivots_offset, weights_offset, shared_bytes;
+
+  LaunchShape launch_shape() const { return {stripes * blocks_across, threads, shared_bytes, 1, false}; }
+};
+
+// `forced` holds the fields of a TilingChoice for each Kernel, or nothing. Whatever is forced is brought to
+// the nearest tiling that is right and that the device can run.
+Tiling make_tiling(Kernel kernel, const Shape& shape, const DeviceLimits& limits,
+                   std::span<const int64_t> forced);
+
+}  // namespace fusedbn::pointwise

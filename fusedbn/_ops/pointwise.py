@@ -1,0 +1,112 @@
+"""BatchNorm of a 1x1 convolution whose output is never stored: when its kernels serve, and their fakes.
+
+They have no portable form of their own: where they do not serve, callers compute the product with PyTorch.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedbn._ops.activations import NO_ACTIVATION, RELU
+from fusedbn._ops.dispatch import kernels_serve, lazy_extension
+from fusedbn._ops.normalize import layer_kernels, new_real
+from fusedbn._ops.operands import STATS_ROWS, Operands, operands_from
+from fusedbn._torch import constant_under_compile
+
+# The limits of csrc/pointwise/tiling.h and csrc/ops/pointwise.cpp.
+_MAX_INPUTS = 256
+_MAX_OUTPUTS = 2**22 - 1
+_MAX_ROWS = 2**31 - 1 - 2**20
+_FORMATS = {2: torch.contiguous_format, 4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def pointwise_serves(
+    operands: Operands, weight: Tensor, dtype: torch.dtype, rows: int, training: bool
+) -> bool:
+    """Whether the kernels can take this product of `rows` rows, and are faster than storing it."""
+    input, outputs, inputs = operands.input, weight.size(0), weight.size(1)
+    return (
+        dtype in (torch.float16, torch.bfloat16)
+        and kernels_serve(input, layer_kernels)
+        and inputs % 8 == 0
+        and outputs % 8 == 0
+        and inputs <= _MAX_INPUTS
+        and 0 < outputs <= _MAX_OUTPUTS
+        and rows <= _MAX_ROWS
+        and (input.is_cpu or _has_tensor_cores(input.device.index))
+        and is_faster(rows, inputs, outputs, training, _replays(operands))
+        and pointwise_kernels()
+    )
+
+
+def _replays(operands: Operands) -> bool:
+    """Whether backward computes the activation's argument again, for want of a mask."""
+    return operands.activation != NO_ACTIVATION and (operands.activation != RELU or operands.residual is None)
+
+
+def is_faster(rows: int, inputs: int, outputs: int, training: bool, replays: bool) -> bool:
+    return outputs >= inputs
+
+
+_majors: dict[int, int] = {}
+
+
+@constant_under_compile
+def _has_tensor_cores(device: int) -> bool:
+    if device not in _majors:
+        _majors[device] = torch.cuda.get_device_capability(device)[0]
+    return _majors[device] >= 8
+
+
+def with_projection(operands: Operands, weight: Tensor, dtype: torch.dtype) -> Operands:
+    """Casts as autocast would. The kernels round a float32 weight themselves, as they read it."""
+    input = operands.input if operands.input.dtype == dtype else operands.input.to(dtype)
+    return operands._replace(
+        input=input, projection=weight if weight.dtype in (dtype, torch.float32) else weight.to(dtype)
+    )
+
+
+def _new_rows(input: Tensor, channels: int) -> Tensor:
+    shape = (input.size(0), channels, *input.shape[2:])
+    return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=_FORMATS[input.dim()])
+
+
+def _fake_forward(
+    tensors: list[Tensor | None], activation: int, parameter: float, for_backward: bool, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    operands = operands_from(tensors, activation, parameter)
+    assert operands.projection is not None
+    input, outputs = operands.input, operands.projection.size(0)
+    masked = for_backward and operands.residual is not None and operands.activation == RELU
+    mask_bytes = (input.numel() // input.size(1) + 15) // 16 * ((outputs + 31) // 32) * 64 if masked else 0
+    stats = new_real(input, len(STATS_ROWS) if for_backward else 0, outputs)
+    return _new_rows(input, outputs), stats, input.new_empty(mask_bytes, dtype=torch.uint8)
+
+
+def _fake_backward(
+    tensors: list[Tensor | None], activation: int, parameter: float, *rest: Any
+) -> list[Tensor]:
+    operands, wanted = operands_from(tensors, activation, parameter), rest[-1]
+    input, weight = operands.input, operands.projection
+    assert weight is not None
+
+    def gradient_of(name: str) -> Tensor:
+        if name in ("input", "residual"):
+            return _new_rows(input, weight.size(1 if name == "input" else 0))
+        if name == "projection":
+            return torch.empty_like(weight) if weight.is_contiguous() else weight.new_empty(weight.shape)
+        like = getattr(operands, "weight" if name == "bias" else name)  # the bias is not always kept
+        return new_real(input, weight.size(0)) if like is None else like.new_empty(like.shape)
+
+    return [gradient_of(name) for name, want in zip(Operands._fields, wanted, strict=False) if want]
+
+
+pointwise_kernels = lazy_extension(
+    "pointwise",
+    fakes={
+        "_pointwise_train": _fake_forward,
+        "_pointwise_evaluate": _fake_forward,
+        "_pointwise_backward": _fake_backward,
+    },
+)

@@ -1,5 +1,6 @@
 """Drop-in BatchNorm layers."""
 
+import abc
 import inspect
 from typing import Any
 
@@ -25,11 +26,21 @@ def running_state(layer: BatchNormBase) -> tuple[Running, bool]:
     return Running(mean, variance, None, 0.0), mean is None and variance is None
 
 
+def inherited_forward(layer: nn.Module, input: Tensor, **fused: Any) -> Tensor:
+    """What `super().forward` gives to a subclass of a fusedbn layer."""
+    forwards = (
+        vars(base).get("forward") for base in type(layer).__mro__ if base.__module__.startswith("fusedbn._")
+    )
+    return next(filter(None, forwards))(layer, input, **fused)
+
+
 def trace_as_leaf(layer: nn.Module, input: Proxy, residual: Tensor | None, activation: ActivationLike) -> Any:
     """Makes the layer one node of a torch.fx graph, as PyTorch's own are, so that it follows its mode."""
     tracer: Any = input.tracer
     extras = {"residual": residual, "activation": activation}
     given = {name: value for name, value in extras.items() if value is not None}
+    if not type(layer).forward.__module__.startswith("fusedbn._"):  # The subclass's own code is in the graph.
+        return tracer.create_proxy("call_function", inherited_forward, (layer, input), given)
     return tracer.create_proxy("call_module", tracer.path_of_module(layer), (input,), given)
 
 
@@ -51,7 +62,16 @@ class OptionalBias(BatchNormBase):
                         parameter.fill_(value)
 
 
-class _FusedBatchNorm(OptionalBias):
+class _CountsConvertedLayers(abc.ABCMeta):
+    """A converted layer keeps PyTorch's class, yet is an instance of the layer here whose work it does."""
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        conversion = instance.__dict__.get("_fusedbn") if isinstance(instance, nn.Module) else None
+        acts_as = None if conversion is None else conversion.acts_as
+        return super().__instancecheck__(instance) or (acts_as is not None and issubclass(acts_as, cls))
+
+
+class _FusedBatchNorm(OptionalBias, metaclass=_CountsConvertedLayers):
     def forward(
         self, input: Tensor, residual: Tensor | None = None, activation: ActivationLike = None
     ) -> Tensor:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import Proxy
 
 from fusedbn._batch_norm import _FusedBatchNorm, running_state
@@ -15,7 +15,7 @@ from fusedbn._torch import outside_compile
 
 
 def run_synced(
-    layer: "SyncBatchNorm",
+    layer: Any,
     input: Tensor,
     residual: Tensor | None,
     activation: ActivationLike,
@@ -29,11 +29,17 @@ def run_synced(
 _run_outside_compile = outside_compile(run_synced)
 
 
-class SyncBatchNorm(_FusedBatchNorm):
-    """BatchNorm with the statistics of all ranks. Call it as `layer(input, residual=None, activation=None)`.
+def pooled_ranks(layer: Any) -> int:
+    """How many ranks share the statistics of this call."""
+    distributed = layer.training and dist.is_available() and dist.is_initialized()
+    size = dist.get_world_size(layer.process_group) if distributed else 1
+    if size < 1:
+        raise ValueError("this rank is not a member of the layer's process_group")
+    return size
 
-    It is no subclass of PyTorch's, which DistributedDataParallel refuses on the CPU.
-    """
+
+class Synchronised(_FusedBatchNorm):
+    """What `SyncBatchNorm` shares with Apex's layer."""
 
     def __init__(
         self,
@@ -61,12 +67,17 @@ class SyncBatchNorm(_FusedBatchNorm):
         self, input: Tensor, residual: Tensor | None = None, activation: ActivationLike = None
     ) -> Tensor:
         """`activation(norm(input) + residual)`. In training, every rank of the group must call it."""
-        distributed = self.training and dist.is_available() and dist.is_initialized()
-        size = dist.get_world_size(self.process_group) if distributed else 1
-        if size == 1 or isinstance(input, Proxy):
-            return super().forward(input, residual, activation)
-        if size < 1:
-            raise ValueError("this rank is not a member of the layer's process_group")
+        size = 1 if isinstance(input, Proxy) else pooled_ranks(self)
+        if size == 1:  # No super(): a converted layer of PyTorch's class runs this too.
+            return _FusedBatchNorm.forward(self, input, residual, activation)
         self._check_input_dim(input)
         run = _run_outside_compile if torch.compiler.is_compiling() else run_synced
         return run(self, input, residual, activation, GroupExchange(self.process_group, size))
+
+
+class SyncBatchNorm(Synchronised, nn.BatchNorm2d):
+    """BatchNorm with the statistics of all ranks. Call it as `layer(input, residual=None, activation=None)`.
+
+    It is no subclass of PyTorch's, which DistributedDataParallel refuses on the CPU. It extends BatchNorm2d,
+    whatever the shape of its input, so that tools which look for PyTorch's layers find it.
+    """

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import fusedbn
 from fusedbn import apex
 from fusedbn.apex import syncbn
 from tests.oracle import Step, assert_near, batch_dims
@@ -92,6 +93,28 @@ def test_convert_keeps_parameters_and_leaves_instance_norm():
     assert apex.convert_syncbn_model(model, channel_last=True) is model
     assert [type(layer) for layer in model] == [apex.SyncBatchNorm, nn.InstanceNorm2d]
     assert model[0].weight is weight and model[0].channel_last and not model[0].training
+
+
+def test_the_setters_of_apexs_layer():
+    layer, group, x = apex.SyncBatchNorm(3), object(), torch.randn(4, 5, 3)
+    layer._specify_process_group(group)
+    layer._specify_channel_last(True)
+    assert layer.process_group is group
+    assert_near(layer(x), F.batch_norm(x.double().mT, None, None, training=True).mT, scale=1)
+
+
+def test_convert_takes_over_a_converted_model():
+    model, x = fusedbn.convert(nn.Sequential(nn.BatchNorm1d(3), nn.ReLU())), torch.randn(4, 5, 3)
+    apex.convert_syncbn_model(model, channel_last=True)
+    assert isinstance(model[0], fusedbn.SyncBatchNorm) and not isinstance(model[0], nn.BatchNorm2d)
+    assert_near(model(x), F.batch_norm(x.double().mT, None, None, training=True).mT.relu(), scale=1)
+
+
+def test_convert_refuses_a_forward_of_the_instance():
+    layer = nn.BatchNorm2d(3)
+    layer.forward = torch.tanh
+    with pytest.raises(TypeError, match="replaced on the instance"):
+        apex.convert_syncbn_model(layer)
 
 
 def test_convert_refuses_a_layer_that_may_hold_an_activation():

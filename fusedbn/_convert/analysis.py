@@ -7,6 +7,8 @@ from collections import Counter
 from types import FunctionType, ModuleType
 from typing import Any
 
+from torch import nn
+
 from fusedbn._convert.source import Definition, Unsupported
 
 SCOPES = (
@@ -19,39 +21,37 @@ SCOPES = (
     ast.SetComp,
     ast.DictComp,
 )
-_READ_THE_FRAME = frozenset({"locals", "vars", "eval", "exec", "breakpoint"})
+_READ_THE_FRAME = frozenset(
+    {"locals", "vars", "eval", "exec", "dir", "breakpoint", "_getframe", "currentframe"}
+)
+_MOVE = "move the layers to a sub-module"
 
 
 class Method:
-    """A method, as seen by the instances of `owner`."""
+    """A method as seen by the instances of `owner`, or with no owner a plain function."""
 
-    def __init__(self, definition: Definition, owner: type, name: str) -> None:
-        self.name = name
+    def __init__(self, definition: Definition, owner: type | None) -> None:
         self.definition = definition
         self.owner = owner
         self.nodes = [node for statement in definition.tree.body for node in ast.walk(statement)]
         code = definition.function.__code__
         self.locals = {*code.co_varnames, *code.co_cellvars}
-        self.self_name = code.co_varnames[0] if code.co_argcount else None
-
-    def is_outermost(self) -> bool:
-        """Whether instances call this definition, and not one that overrides it."""
-        return inspect.getattr_static(self.owner, self.name) is self.definition.function
+        positional = iter(code.co_varnames[: code.co_argcount])
+        self.self_name = next(positional, None) if owner else None
+        self.input_name = next(positional, None)
 
     def check_rewritable(self) -> None:
-        if self.self_name is None:
-            raise Unsupported("has no self argument")
+        if self.owner and self.self_name is None:
+            raise Unsupported("has no self argument", "name it")
         if inspect.isgeneratorfunction(self.definition.function):
-            raise Unsupported("is a generator")
+            raise Unsupported("is a generator", _MOVE)
         for node in self.nodes:
-            if isinstance(node, ast.Name) and node.id in _READ_THE_FRAME:
-                raise Unsupported(f"calls {node.id}()")
-            if (
-                isinstance(node, ast.Name)
-                and node.id == self.self_name
-                and not isinstance(node.ctx, ast.Load)
-            ):
-                raise Unsupported("assigns to self")
+            name = getattr(node, "id", None) or getattr(node, "attr", None)
+            is_method = isinstance(node, ast.Attribute) and self.constant(node) is None  # model.eval()
+            if name in _READ_THE_FRAME and name not in self.locals and not is_method:
+                raise Unsupported(f"calls {name}()", _MOVE)
+            if self.is_self(node) and not isinstance(getattr(node, "ctx", None), ast.Load):
+                raise Unsupported("assigns to self", "use another name")
 
     def private_variables(self) -> set[str]:
         """The local variables that no nested function, class or comprehension mentions."""
@@ -64,24 +64,27 @@ class Method:
         return {
             node.attr
             for node in self.nodes
-            if isinstance(node, ast.Attribute) and (self.is_self(node.value) or is_super(node.value))
+            if isinstance(node, ast.Attribute) and (self.is_self(node.value) or self.is_super(node.value))
         }
 
-    def uses_own_class(self) -> bool:
-        """Whether `type(self)` matters beyond its name, so that a subclass would behave differently."""
-        named = [n.value for n in self.nodes if isinstance(n, ast.Attribute) and n.attr == "__name__"]
-        return any(self.is_self(_class_of(node)) and node not in named for node in self.nodes)
+    def calls_sub_module(self) -> bool:
+        """Whether it reads an attribute of `self` that may be a sub-module, and makes a call."""
+        return any(isinstance(node, ast.Call) for node in self.nodes) and any(
+            isinstance(node, ast.Attribute)
+            and self.is_self(node.value)
+            and not hasattr(self.owner, node.attr)
+            for node in self.nodes
+        )
 
-    def compares_classes(self) -> bool:
-        """Whether it tests an exact class, as in `type(layer) is nn.BatchNorm2d`, that may get swapped."""
-        for node in self.nodes:
-            if isinstance(node, ast.Compare):
-                sides = [node.left, *node.comparators]
-                others = [self.constant(side) for side in sides if _class_of(side) is None]
-                harmless = any(isinstance(other, type) and not hasattr(other, "forward") for other in others)
-                if len(others) < len(sides) and not harmless:
-                    return True
-        return False
+    def is_super(self, node: ast.AST) -> bool:
+        """Whether it is `super()` in a method, or `super(kind, instance)`."""
+        if not isinstance(node, ast.Call) or self.constant(node.func) is not super:
+            return False
+        in_class = self.self_name is not None and "__class__" in self.definition.function.__code__.co_freevars
+        return (len(node.args) == 2 and is_plain_call(node)) or (in_class and not node.args)
+
+    def inherits_from_sequential(self, name: str) -> bool:
+        return getattr(self.owner, name, None) is getattr(nn.Sequential, name)
 
     def is_self(self, node: ast.AST | None) -> bool:
         return isinstance(node, ast.Name) and node.id == self.self_name
@@ -117,24 +120,34 @@ class Method:
         return None
 
 
-def is_super(node: ast.AST) -> bool:
-    return isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == "super"
-
-
 def is_plain_call(node: ast.Call) -> bool:
     """Whether it has a positional argument, and unpacks none."""
     unpacks = any(isinstance(a, ast.Starred) for a in node.args) or not all(k.arg for k in node.keywords)
     return bool(node.args) and not unpacks
 
 
+def is_literal(node: ast.expr) -> bool:
+    """Whether it is a constant, a negative one, or a list or tuple of those."""
+    match node:
+        case ast.List(elts=items) | ast.Tuple(elts=items):
+            return all(map(is_literal, items))
+        case ast.Constant() | ast.UnaryOp(op=ast.USub(), operand=ast.Constant()):
+            return True
+    return False
+
+
 def reads(node: ast.AST) -> Counter[str]:
-    """How often each variable is read."""
+    """How often each variable is read, at most."""
+    match node:
+        case ast.Name(ctx=ast.Load()):
+            return Counter([node.id])
+        case ast.IfExp():
+            return reads(node.test) + (reads(node.body) | reads(node.orelse))
+        case ast.AugAssign(target=ast.Name(id=name)):
+            return Counter([name]) + reads(node.value)
     names: Counter[str] = Counter()
-    for child in ast.walk(node):
-        if isinstance(child, ast.Name) and isinstance(child.ctx, ast.Load):
-            names[child.id] += 1
-        elif isinstance(child, ast.AugAssign) and isinstance(child.target, ast.Name):
-            names[child.target.id] += 1
+    for child in ast.iter_child_nodes(node):
+        names.update(reads(child))
     return names
 
 
@@ -173,10 +186,3 @@ def live_in_loop(loop: ast.For, live: set[str], everything: set[str]) -> set[str
     """The variables that are live between two iterations."""
     after = live_before(loop.orelse, live, everything)
     return after | live_before(loop.body, after, everything) | set(reads(loop.target))
-
-
-def _class_of(node: ast.AST) -> ast.expr | None:
-    match node:
-        case ast.Call(func=ast.Name(id="type"), args=[value]) | ast.Attribute(value=value, attr="__class__"):
-            return value
-    return None

@@ -1,9 +1,10 @@
-"""`explain`: runs a copy of the model, and records what becomes of each BatchNorm call."""
+"""`explain`: runs the model in a sandbox, and records what becomes of each BatchNorm call."""
 
 import contextlib
-import copy
+import functools
 import inspect
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +12,15 @@ import torch
 from torch import fx, nn
 from torch.nn.parameter import is_lazy
 
-from fusedbn._convert import stock_callables
-from fusedbn._convert.classes import build_class, stock_class, survey
-from fusedbn._convert.deferral import Deferred, Run, is_unobserved
-from fusedbn._convert.swap import check_model, pinned_modules
-from fusedbn._torch import HOOK_TABLES, BatchNormBase
+from fusedbn._batch_norm import _FusedBatchNorm
+from fusedbn._batch_renorm import AnyBatchRenorm
+from fusedbn._convert import obstacles, stock_callables
+from fusedbn._convert.attachment import attach, detach, entry_names
+from fusedbn._convert.deferral import ANOTHER_NORM, Deferred, Run
+from fusedbn._convert.marks import conversion_of, has_own_forward
+from fusedbn._convert.sandbox import sandbox
+from fusedbn._convert.swap import check_model
+from fusedbn._torch import has_hooks, has_plain_call
 
 
 @dataclass(frozen=True)
@@ -51,91 +56,184 @@ class Report:
 def explain(model: nn.Module, /, *example_args: Any, **example_kwargs: Any) -> Report:
     """Reports, for each BatchNorm call in the model's present mode, what is fused, and why the rest is not.
 
-    With example inputs, a copy of the model runs on them, and the report is exact. Without, nothing is
-    computed: residuals are taken to have the right shape, and branches on data cannot be followed.
+    With example inputs, the model runs on them, with a copy of its state, and the report is exact. Without,
+    nothing is computed: residuals are taken to have the right shape, and branches on data are not followed.
     """
     check_model(model)
     symbolic = not example_args and not example_kwargs
     if not symbolic and any(is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
         raise ValueError("the model has lazy parameters: run it once first, or give no example inputs")
-    twin = _copy(model, mute_hooks=symbolic)
-    names = {module: name for name, module in twin.named_modules()}
-    sites: dict[nn.Module, list[Site]] = defaultdict(list)
-    tracer = _Tracer(fx.Graph())
-    shared = {"names": names, "sites": sites, "tracer": tracer}
-    recorder = type("Recorder", (_Symbolic if symbolic else _Recorder,), shared)
-    converted = [module for module in twin.modules() if "_fusedbn_stock" in vars(type(module))]
-    classes = {
-        kind: build_class(stock_class(kind), vars(kind)["_fusedbn_adds_sync"], recorder)
-        for kind in {type(module) for module in converted}
-    }
-    for module in converted:
-        module.__class__ = classes[type(module)]
+    if not symbolic:
+        try:
+            return _record(model, (example_args, example_kwargs))
+        except Exception:
+            if not any(map(has_hooks, model.modules())):  # Otherwise the model may need what they do.
+                raise
+    return _record(model, None)
 
-    devices = {tensor.device.index for tensor in model.parameters() if tensor.is_cuda}
-    with torch.no_grad(), torch.random.fork_rng(devices=devices):
-        if symbolic:
+
+def _record(model: nn.Module, example: Any) -> Report:
+    log = _Log(model, symbolic=example is None)
+    recorder = functools.partial(_Symbolic if example is None else _Recorder, log)
+    norms = [module for module in log.names if obstacles.is_norm(module)]
+    converted = [module for module in log.names if conversion_of(module) is not None]
+    # Taken first, while the modules are as the caller left them.
+    unseen = {layer: log.why_unseen(layer) for layer in norms}
+    with sandbox(model, example) as example:
+        for module in converted:
+            synchronised = conversion_of(module).synchronised
+            detach(module)
+            attach(module, synchronised, recorder)
+        try:
+            if example is None:
+                for module in converted:
+                    _trace(module, log, set(norms))
+            elif converted:
+                model(*example[0], **example[1])
+        finally:
             for module in converted:
-                _trace(module, tracer, sites)
-        else:
-            twin(*example_args, **example_kwargs)
-
-    pinned = pinned_modules(twin)
-    found: list[Site] = []
-    for layer, name in names.items():
-        if isinstance(layer, BatchNormBase):
-            found += sites[layer] or [
-                Site(name, reason=pinned.get(layer) or _why_unseen(twin, name, symbolic))
-            ]
-    return Report(tuple(found))
+                detach(module)
+    sites = [log.sites[layer] or [Site(log.names[layer], reason=unseen[layer])] for layer in norms]
+    return Report(tuple(site for found in sites for site in found))
 
 
-class _Recorder(Run):
-    names: dict[nn.Module, str]
-    sites: dict[nn.Module, list[Site]]
+class _Log:
+    """The sites found so far, and the words for why one is not fused."""
 
-    def evaluate(self, deferred: Deferred, activation: Any, cause: Any) -> Any:
-        name = self.names.get(deferred.layer, "")
-        residual = deferred.residual is not None
-        if activation is None:
-            site = Site(name, residual, reason=f"followed by {self.describe(cause)}")
-        else:
-            site = Site(name, residual, stock_callables.activation_name(activation))
-        self.sites[deferred.layer].append(site)
-        return super().evaluate(deferred, activation, cause)
+    def __init__(self, model: nn.Module, symbolic: bool) -> None:
+        self.model = model
+        self.names = {module: name for name, module in model.named_modules()}
+        self.sites: dict[nn.Module, list[Site]] = defaultdict(list)
+        self.advice = ": give explain() an example input" if symbolic else ""
+        self.tracer = _Tracer(fx.Graph())
+
+    def add(self, layer: nn.Module, **facts: Any) -> None:
+        self.sites[layer].append(Site(self.names.get(layer, ""), **facts))
+
+    def label(self, module: nn.Module) -> str:
+        return f"{self.names.get(module, 'a module') or 'the model'} ({type(module).__name__})"
 
     def describe(self, cause: Any) -> str:
         if isinstance(cause, nn.Module):
-            hooks = "" if is_unobserved(cause) else ", which has hooks"
-            return f"{self.names.get(cause, 'a module')} ({type(cause).__name__}){hooks}"
+            oddity = _why_observed(cause)
+            if not oddity and isinstance(cause, stock_callables.NORM_CLASSES):
+                return ANOTHER_NORM
+            return f"{self.label(cause)}, which {oddity}" if oddity else self.label(cause)
         return cause if isinstance(cause, str) else f"{getattr(cause, '__name__', 'a call')}()"
+
+    def why_returned(self, module: nn.Module) -> str:
+        """Why the result of `module` could not wait for its caller."""
+        if module is self.model:
+            return "nothing follows it"
+        if oddity := _why_observed(module):
+            return f"{'it' if obstacles.is_norm(module) else self.label(module)} {oddity}"
+        return self.callers_obstacle(module) or (
+            f"returned to code that is not followed, such as a comprehension{self.advice}"
+        )
+
+    def why_unseen(self, layer: nn.Module) -> str:
+        """Why `layer` would never reach a run."""
+        if obstacle := obstacles.omission(layer):
+            return f"not converted: {obstacle.reason}"
+        if conversion_of(layer) is None and not issubclass(type(layer), _FusedBatchNorm | AnyBatchRenorm):
+            return "not converted: call convert()"
+        if oddity := _why_observed(layer):
+            return f"it {oddity}"
+        if layer is self.model:
+            return "nothing follows it"
+        return (
+            self.callers_obstacle(layer)
+            or f"not called, or called from code that is not followed{self.advice}"
+        )
+
+    def callers_obstacle(self, module: nn.Module) -> str | None:
+        name = self.names.get(module, "")
+        while name:
+            name = name.rpartition(".")[0]
+            caller = self.model.get_submodule(name)
+            if obstacles.has_forward(caller):
+                if obstacle := obstacles.omission(caller):
+                    return f"in {self.label(caller)}: {obstacle.reason}"
+                is_converted = conversion_of(caller) is not None
+                return None if is_converted else f"{self.label(caller)} is not converted: call convert()"
+        return None
+
+
+def _why_observed(module: nn.Module) -> str:
+    if has_hooks(module):
+        return "has hooks, or is compiled by itself"
+    if has_own_forward(module) and not isinstance(module, torch.jit.ScriptModule):
+        return "has a forward that was replaced on the instance"
+    return "" if has_plain_call(type(module)) else "defines __call__"
+
+
+class _Recorder(Run):
+    def __init__(self, log: _Log) -> None:
+        super().__init__()
+        self.log = log
+        self.entered: nn.Module | None = None
+        self.receivers: list[tuple[Any, Any]] = []  # The calls in progress, each with its input.
+
+    def call(self, callee: Any, input: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.receivers.append((callee, input))
+        try:
+            return super().call(callee, input, *args, **kwargs)
+        finally:
+            self.receivers.pop()
+
+    def method(self, module: nn.Module, name: str) -> Callable[..., Any]:
+        if self.entered is None:
+            self.entered = module
+        return super().method(module, name)
+
+    def note_stock(self, layer: nn.Module, reason: str) -> None:
+        self.log.add(layer, reason=f"not on the kernels: {reason}")
+
+    def evaluate(self, deferred: Deferred, activation: Any, cause: Any) -> Any:
+        if activation is not None:
+            facts = {"activation": stock_callables.activation_name(activation)}
+        elif cause is None:
+            facts = {"reason": self.log.why_returned(self.entered or self.log.model)}
+        else:
+            text = self.log.describe(cause)
+            inside = [
+                callee
+                for callee, input in self.receivers
+                if input is deferred and isinstance(callee, nn.Module)
+            ]
+            if inside and text.startswith("`"):
+                text = f"{self.log.label(inside[-1])}, at {text}"
+            facts = {"reason": f"followed by {text}"}
+        self.log.add(deferred.layer, residual=deferred.residual is not None, **facts)
+        return super().evaluate(deferred, activation, cause)
 
 
 class _Symbolic(_Recorder):
     """Runs the rewritten methods on placeholders, and skips every other module."""
 
     tensor_type = fx.Proxy
-    tracer: "_Tracer"
 
-    def defer(self, layer: nn.Module, function: Any, input: Any) -> Deferred:
-        return super().defer(layer, lambda *_: self.tracer.placeholder(), input)
+    def start(self, layer: nn.Module, function: Any, *arguments: Any, **keywords: Any) -> Deferred:
+        return super().start(layer, lambda *_: self.log.tracer.placeholder(), *arguments, **keywords)
+
+    def is_frozen_norm(self, layer: nn.Module, input: Any, *state: Any) -> bool:
+        return conversion_of(layer) is not None
 
     def is_residual(self, other: Any, input: Any, comes_first: bool) -> bool:
         return isinstance(other, fx.Proxy)
 
+    def inert(self, value: Any, cause: Any) -> Any:
+        return value if isinstance(value, fx.Proxy) and _is_size(value.node) else super().inert(value, cause)
+
     def call_harmless(self, module: nn.Module, input: Any) -> Any:
-        return self.tracer.placeholder()
+        return self.log.tracer.placeholder()
 
-    def call_unknown(self, callee: Any, input: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if isinstance(callee, nn.Module) and not _has_rewritten_forward(callee):
-            self.value(input, callee)
-            self.flush(callee)
-            return self.tracer.placeholder()
-        return super().call_unknown(callee, input, args, kwargs)
-
-
-def _has_rewritten_forward(module: nn.Module) -> bool:
-    return {"forward", "_fusedbn_stock"} <= vars(type(module)).keys()
+    def call_opaque(self, cause: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_skipped = isinstance(cause, nn.Module) and conversion_of(cause) is None
+        if is_skipped or cause is ANOTHER_NORM:
+            self.flush(cause)
+            return self.log.tracer.placeholder()
+        return super().call_opaque(cause, function, *args, **kwargs)
 
 
 class _Tracer(fx.proxy.GraphAppendingTracer):
@@ -143,59 +241,36 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         return self.create_proxy("placeholder", "x", (), {})
 
     def create_arg(self, a: Any) -> Any:
-        return {} if isinstance(a, dict) else ()  # The graph is thrown away, so anything may be an argument.
+        """The graph is thrown away, so anything may be an argument."""
+        if isinstance(a, tuple):
+            return tuple(map(self.create_arg, a))
+        return (
+            a.node
+            if isinstance(a, fx.Proxy)
+            else a
+            if isinstance(a, str)
+            else {}
+            if isinstance(a, dict)
+            else ()
+        )
 
 
-def _trace(module: nn.Module, tracer: _Tracer, sites: dict[nn.Module, list[Site]]) -> None:
-    """Follows `module` as far as placeholders go, unless its caller has got that far."""
-    seen = {layer: list(found) for layer, found in sites.items() if found}
-    if all(layer in seen for layer in module.modules() if isinstance(layer, BatchNormBase)):
-        return
-    parameters = inspect.signature(module.forward).parameters.values()
-    required = [p for p in parameters if p.default is p.empty and p.kind < p.KEYWORD_ONLY]
-    with contextlib.suppress(Exception):  # The model's code may reject a placeholder in any way.
-        module.forward(*(tracer.placeholder() for _ in required))
-    sites.update(seen)
+def _is_size(node: fx.Node) -> bool:
+    """Whether it would be a shape, a part of one, or the result of comparing one."""
+    name = node.args[1] if node.target is getattr else node.target
+    is_derived = getattr(name, "__module__", "") == "_operator" and all(map(_is_size, node.all_input_nodes))
+    return is_derived or name in ("shape", "ndim", "size", "dim")
 
 
-def _copy(model: nn.Module, mute_hooks: bool) -> nn.Module:
-    """A deep copy that shares what cannot be copied. Parameters are copied too: a forward may update them."""
-    memo: dict[int, Any] = {id(t): t for t in (*model.parameters(), *model.buffers()) if is_lazy(t)}
-    for module in model.modules():
-        for name, value in vars(module).items():
-            if name == "process_group" or (isinstance(value, torch.Tensor) and not value.is_leaf):
-                memo[id(value)] = value
-            elif name in HOOK_TABLES:
-                memo[id(value)] = {key: _ignore if mute_hooks else hook for key, hook in value.items()}
-    return copy.deepcopy(model, memo)
-
-
-def _ignore(*_: Any) -> None:
-    return None
-
-
-def _why_unseen(model: nn.Module, name: str, symbolic: bool) -> str:
-    """Why the layer called `name` never reached a run."""
-    layer = model.get_submodule(name)
-    kind = type(layer)
-    if stock_class(kind) is kind and kind.forward not in stock_callables.LAYER_FORWARDS:
-        return f"not converted: {_obstacles(layer) or 'call convert()'}"
-    if not is_unobserved(layer):
-        return "it has hooks"
-    if obstacles := _obstacles(layer):
-        return obstacles
-    while name:
-        name = name.rpartition(".")[0]
-        caller = model.get_submodule(name)
-        if type(caller).forward is not nn.Module.forward:
-            advice = ": give explain() an example input" if symbolic else ""
-            return _obstacles(caller) or f"not called, or called from code that is not followed{advice}"
-    return "nothing follows it"
-
-
-def _obstacles(module: nn.Module) -> str:
-    stock = stock_class(type(module))
-    if stock in stock_callables.FUSED_LAYERS:
-        return ""
-    found = survey(stock)
-    return found.refusal or "; ".join(found.obstacles)
+def _trace(module: nn.Module, log: _Log, norms: set[nn.Module]) -> None:
+    """Follows each method of `module` as far as placeholders go, unless its caller has got that far."""
+    for name in sorted(entry_names(type(module)), key=lambda name: (name != "forward", name)):
+        seen = {layer: list(found) for layer, found in log.sites.items() if found}
+        if all(layer in seen for layer in module.modules() if layer in norms):
+            return
+        with contextlib.suppress(Exception):  # The model's code may reject a placeholder in any way.
+            method = getattr(module, name)
+            parameters = inspect.signature(method).parameters.values()
+            required = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+            method(*(log.tracer.placeholder() for _ in required))
+        log.sites.update(seen)

@@ -5,15 +5,20 @@ import __future__
 import ast
 import copy
 import functools
+import inspect
 import linecache
 import warnings
-from collections.abc import Iterator, Mapping
-from types import CellType, CodeType, FunctionType
+from collections.abc import Iterator
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 
 class Unsupported(Exception):
-    """Why a method or a class has to stay as it is."""
+    """Why a function or a module has to stay as it is, and what its author can do about that."""
+
+    def __init__(self, reason: str, cure: str = "") -> None:
+        super().__init__(reason)
+        self.cure = cure
 
 
 class Definition(NamedTuple):
@@ -24,15 +29,35 @@ class Definition(NamedTuple):
 
 def find_definition(function: FunctionType) -> Definition:
     """The tree of `function`, checked to compile to the code that runs: its file may have been edited."""
-    code = function.__code__
     if hasattr(function, "__wrapped__"):
-        raise Unsupported("is wrapped by a decorator")
+        raise Unsupported("is wrapped by a decorator", "move its body to an undecorated sub-module")
+    try:
+        return _find_in_source(function)
+    except Unsupported:
+        linecache.checkcache(function.__code__.co_filename)  # After a reload, the cached text is the old one.
+        return _find_in_source(function)
+
+
+def place_of(function: Any, line: int | None = None) -> str:
+    """`file:line`, by default of the function's start."""
+    code = inspect.unwrap(function).__code__
+    return f"{code.co_filename}:{line or code.co_firstlineno}"
+
+
+def _future_flags(code: CodeType) -> int:
+    return code.co_flags & __future__.annotations.compiler_flag
+
+
+def _find_in_source(function: FunctionType) -> Definition:
+    code = function.__code__
+    if code.co_name == "<lambda>":
+        raise Unsupported("is a lambda", "write it with def")
     text = "".join(linecache.getlines(code.co_filename, function.__globals__))
-    flags = code.co_flags & __future__.annotations.compiler_flag
+    flags = _future_flags(code)
     try:
         module, compiled = _parse(text, code.co_filename, flags)
     except SyntaxError:
-        raise Unsupported("has source that does not compile") from None
+        raise Unsupported("has source that does not compile", "mend the file, and reload it") from None
     for statement in module.body:
         for tree, class_name in _functions(statement, ""):
             first_line = (tree.decorator_list[0] if tree.decorator_list else tree).lineno
@@ -41,16 +66,15 @@ def find_definition(function: FunctionType) -> Definition:
             # A notebook compiles each statement alone, which gives slightly different bytecode.
             if code in _nested(compiled) or code in _nested(_compile([statement], code.co_filename, flags)):
                 return Definition(function, tree, class_name)
-    raise Unsupported("differs from its source file" if text else "has no source file")
+    if text:
+        raise Unsupported("differs from its source file", "reload the file")
+    raise Unsupported("has no source file", "define it in a file or a notebook")
 
 
-def build_function(
-    definition: Definition, arguments: ast.arguments, body: list[ast.stmt], helpers: Mapping[str, Any]
-) -> FunctionType:
-    """A function with the original's globals, closure, defaults and line numbers, plus `helpers`."""
+def build_function(definition: Definition, arguments: ast.arguments, body: list[ast.stmt]) -> FunctionType:
+    """A function with the original's globals, closure, defaults and line numbers."""
     original = definition.function
     cells = dict(zip(original.__code__.co_freevars, original.__closure__ or (), strict=True))
-    cells.update({name: CellType(value) for name, value in helpers.items()})
 
     # The leading underscores keep both definitions from shadowing a global; name mangling ignores them.
     scaffold: Any = ast.parse(
@@ -59,15 +83,12 @@ def build_function(
     method = copy.copy(definition.tree)
     method.args, method.body, method.decorator_list, method.returns = arguments, body, [], None
     scaffold.body[0].body = [ast.fix_missing_locations(method)]
-    compiled = _compile([scaffold], original.__code__.co_filename, 0)
-    code = next(code for code in _nested(compiled) if code.co_name == method.name)
+    compiled = _compile([scaffold], original.__code__.co_filename, _future_flags(original.__code__))
+    code = list(_nested(compiled))[2]  # After those of the scaffold's function and class.
 
     closure = tuple(cells[name] for name in code.co_freevars)
     function = FunctionType(code, original.__globals__, original.__name__, original.__defaults__, closure)
     function.__kwdefaults__ = original.__kwdefaults__
-    for attribute in functools.WRAPPER_ASSIGNMENTS:
-        setattr(function, attribute, getattr(original, attribute))
-    function.__dict__.update(original.__dict__)
     return function
 
 

@@ -6,15 +6,15 @@ from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional as F
 
-from fusedbn import functional
 from fusedbn._batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from fusedbn._batch_renorm import AnyBatchRenorm
+from fusedbn._convert.patches import HARMLESS_MODULES, replaced_part, shipped
 from fusedbn._ops.activations import ACTIVATION_MODULES, ActivationLike, parse_activation
-from fusedbn._sync import SyncBatchNorm
-from fusedbn._torch import outside_compile
+from fusedbn._sync import SyncBatchNorm, Synchronised
+from fusedbn._torch import BatchNormBase, constant_under_compile, traceable_assert
 
 FUSED_LAYERS: dict[type, type] = {
     nn.BatchNorm1d: BatchNorm1d,
@@ -23,23 +23,52 @@ FUSED_LAYERS: dict[type, type] = {
     nn.SyncBatchNorm: SyncBatchNorm,
 }
 STOCK_LAYERS = {fused: stock for stock, fused in FUSED_LAYERS.items()}
-SYNC_LAYERS = (nn.SyncBatchNorm, SyncBatchNorm)
-LAYER_FORWARDS = {BatchNorm2d.forward, SyncBatchNorm.forward}
-BATCH_NORM_FUNCTION = F.batch_norm
+SYNC_LAYERS = (nn.SyncBatchNorm, Synchronised)
+NORM_CLASSES = (BatchNormBase, AnyBatchRenorm)
 
-# They change neither their input nor any state, so a BatchNorm can wait while they run.
-HARMLESS_MODULES = {nn.Identity, nn.Linear} | {
-    getattr(nn, f"{name}{rank}d")
-    for name in ("Conv", "ConvTranspose", "AvgPool", "MaxPool", "AdaptiveAvgPool")
-    for rank in (1, 2, 3)
-}
+# PyTorch's, which a kernel may stand in for.
+BATCH_NORM_FUNCTION = shipped(F, "batch_norm")
+BATCH_NORM_FORWARD = shipped(nn.BatchNorm2d, "forward")
+SYNC_FORWARD = shipped(nn.SyncBatchNorm, "forward")
+SEQUENTIAL_FORWARD = shipped(nn.Sequential, "forward")
+# fusedbn's, which take a residual and an activation.
+OWN_FORWARDS = {BatchNorm2d.forward, SyncBatchNorm.forward, AnyBatchRenorm.forward}
+SYNC_FORWARDS = {SYNC_FORWARD, SyncBatchNorm.forward}
+LAYER_FORWARDS = {BATCH_NORM_FORWARD, SYNC_FORWARD, *OWN_FORWARDS}
+
 # Testing, comparing, indexing or iterating over them runs none of the model's code, and reads no tensor.
 INERT_TYPES = {
-    *(type(None), bool, int, float, str, range),
-    *(nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Dropout),
+    *(type(None), bool, int, float, str, range, torch.Size, FunctionType),
+    *(nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Identity, nn.Dropout),
     *HARMLESS_MODULES,
     *ACTIVATION_MODULES,
 }
+_QUESTIONS = (traceable_assert, torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_compiling)
+
+
+def is_followed(callee: Any) -> bool:
+    """Whether it is a function of the model's own, and not of PyTorch or fusedbn."""
+    if type(callee) is not FunctionType:
+        return False
+    package = str(callee.__globals__.get("__name__")).partition(".")[0]
+    wraps_own = hasattr(callee, "__wrapped__") and is_followed(callee.__wrapped__)
+    return package not in ("torch", "fusedbn") or wraps_own or callee is SEQUENTIAL_FORWARD
+
+
+def is_batch_norm_function(callee: Any) -> bool:
+    """Whether it is `F.batch_norm`, as shipped or as patched."""
+    return callee is BATCH_NORM_FUNCTION or callee is F.batch_norm
+
+
+def is_question(callee: Any) -> bool:
+    """Whether a call with inert arguments neither reads a tensor nor changes the model."""
+    return isinstance(callee, FunctionType) and _is_question(callee)
+
+
+@constant_under_compile
+def _is_question(function: FunctionType) -> bool:
+    logs_usage = (function.__module__, function.__name__) == ("torchvision.utils", "_log_api_usage_once")
+    return logs_usage or function in _QUESTIONS
 
 
 def relu_method(input: Any) -> Any:
@@ -58,21 +87,27 @@ def _with_argument(kind: type, argument: Any) -> ActivationLike:
 # Each takes the function's arguments after the input.
 ACTIVATION_FUNCTIONS: dict[Callable[..., Any], Callable[..., ActivationLike]] = {
     relu_method: lambda: "relu",
-    torch.relu: lambda: "relu",
-    torch.relu_: lambda: "relu",
-    F.relu: lambda inplace=False: "relu",
-    F.relu6: lambda inplace=False: "relu6",
-    F.hardswish: lambda inplace=False: "hardswish",
-    F.silu: lambda inplace=False: "silu",
-    F.mish: lambda inplace=False: "mish",
-    F.leaky_relu: lambda negative_slope=0.01, inplace=False: _with_argument(nn.LeakyReLU, negative_slope),
-    F.elu: lambda alpha=1.0, inplace=False: _with_argument(nn.ELU, alpha),
-    F.gelu: lambda approximate="none", **out: None if out else _with_argument(nn.GELU, approximate),
+    shipped(torch, "relu"): lambda: "relu",
+    shipped(torch, "relu_"): lambda: "relu",
+    shipped(F, "relu"): lambda inplace=False: "relu",
+    shipped(F, "relu6"): lambda inplace=False: "relu6",
+    shipped(F, "hardswish"): lambda inplace=False: "hardswish",
+    shipped(F, "silu"): lambda inplace=False: "silu",
+    shipped(F, "mish"): lambda inplace=False: "mish",
+    shipped(F, "leaky_relu"): lambda negative_slope=0.01, inplace=False: _with_argument(
+        nn.LeakyReLU, negative_slope
+    ),
+    shipped(F, "elu"): lambda alpha=1.0, inplace=False: _with_argument(nn.ELU, alpha),
+    shipped(F, "gelu"): lambda approximate="none", **out: (
+        None if out else _with_argument(nn.GELU, approximate)
+    ),
 }
 
 
 def activation(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ActivationLike:
     """What `callee(x, *args, **kwargs)` is to a layer, or None if it cannot be fused."""
+    if isinstance(callee, functools.partial) and type(callee) is functools.partial and not callee.args:
+        return activation(callee.func, args, {**callee.keywords, **kwargs})
     if type(callee) in ACTIVATION_MODULES and not args and not kwargs:
         try:
             parse_activation(callee)
@@ -90,46 +125,11 @@ def activation_name(activation: str | nn.Module) -> str:
 
 def returns_its_input(callee: Any) -> bool:
     kind = type(callee)
-    return kind is nn.Identity or (kind is nn.Dropout and (not callee.training or callee.p == 0))
+    inactive = kind is nn.Identity or (kind is nn.Dropout and (not callee.training or callee.p == 0))
+    return inactive and replaced_part(kind) is None
 
 
-def is_synchronised(module: nn.Module) -> bool:
-    """Whether `module` is a subclass of BatchNorm that conversion made a SyncBatchNorm."""
-    return getattr(type(module), "_fusedbn_adds_sync", False)
-
-
-def fused_batch_norm(
-    layer: nn.Module,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Callable[..., Tensor]:
-    """A call of `F.batch_norm` by `layer`, as a function of the input, the residual and the activation."""
-    if (
-        training
-        and layer.training
-        and is_synchronised(layer)
-        and dist.is_available()
-        and dist.is_initialized()
-    ):
-        settings = {"process_group": layer.process_group, "momentum": momentum, "eps": eps}
-        tensors = {"running_mean": running_mean, "running_var": running_var, "weight": weight, "bias": bias}
-        return functools.partial(_synchronised_call, {**settings, **tensors})
-
-    def normalize(input: Tensor, residual: Tensor | None = None, activation: ActivationLike = None) -> Tensor:
-        state = running_mean, running_var, weight, bias, training, momentum, eps
-        return functional.batch_norm(input, *state, residual=residual, activation=activation)
-
-    return normalize
-
-
-@outside_compile
-def _synchronised_call(state: dict[str, Any], input: Tensor, *fused: Any) -> Tensor:
-    stand_in = object.__new__(SyncBatchNorm)  # A whole module takes too long to build for every call.
-    # The calling layer counts its own batches.
-    vars(stand_in).update(state, training=True, track_running_stats=True, num_batches_tracked=None)
-    return stand_in.forward(input, *fused)
+def is_harmless(callee: Any) -> bool:
+    """Whether a BatchNorm can wait while it runs."""
+    kind = type(callee)
+    return (kind in HARMLESS_MODULES or kind is nn.Identity) and replaced_part(kind) is None

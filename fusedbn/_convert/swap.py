@@ -1,69 +1,81 @@
-"""`convert` and `revert`: give each module of a model its new class, in place."""
+"""`convert` and `revert`, which change each module of a model in place."""
 
 import warnings
 from typing import Any, TypeVar
 
+import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils import parametrize
 
-from fusedbn._convert import stock_callables
-from fusedbn._convert.classes import converted_class, stock_class, survey
+from fusedbn._batch_norm import _FusedBatchNorm
+from fusedbn._batch_renorm import AnyBatchRenorm
+from fusedbn._convert import obstacles, stock_callables
+from fusedbn._convert.attachment import attach, detach
+from fusedbn._convert.marks import conversion_of, has_own_forward
+from fusedbn._convert.methods import reached_from_forward, rewritten
 from fusedbn._convert.source import Unsupported
+from fusedbn._convert.stock_callables import FUSED_LAYERS, STOCK_LAYERS
+from fusedbn._convert.sync_check import check_synchronisable
+from fusedbn._sync import SyncBatchNorm
 from fusedbn._torch import BatchNormBase
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def convert(model: Model, *, sync: bool = False, process_group: Any = None) -> Model:
-    """Swaps every BatchNorm for fusedbn's, and fuses the residual add and the activation that follow it.
+    """Runs every BatchNorm on fusedbn's kernels, fused with the residual add and the activation after it.
 
-    The model is changed in place and returned. Its modules, parameters, buffers and hooks stay the same
-    objects. Whatever cannot be shown to be the same function runs unfused; `explain` says what and why.
+    The model is changed in place and returned. Its modules keep their classes, and they, the parameters,
+    the buffers and the hooks stay the same objects. Whatever cannot be shown to be the same function runs
+    unfused; `explain` says what and why. If a whole module is left out, one warning names it and the cure.
 
     Args:
         model: any module, a single layer included.
-        sync: makes every BatchNorm a `SyncBatchNorm`. If one cannot be synchronised, raises `ValueError`
+        sync: gives every BatchNorm the statistics of all ranks. If one cannot have them, raises `ValueError`
             and changes nothing.
         process_group: the ranks that share statistics, with `sync`. By default, all of them.
     """
     check_model(model)
     if process_group is not None and not sync:
         raise ValueError("process_group has no effect without sync=True")
-    pinned = pinned_modules(model)
-    plan = []
-    for name, module in model.named_modules():
-        if holds_batch_norm(module):
-            try:
-                plan.append((module, _new_class(module, sync, pinned.get(module))))
-            except Unsupported as error:
-                raise ValueError(f"cannot synchronise {name or 'the model'}: {error}") from None
+    modules = {name: module for name, module in model.named_modules() if obstacles.holds_norm(module)}
+    for name, module in modules.items() if sync else ():
+        try:
+            _check_sync(module)
+        except Unsupported as error:
+            raise ValueError(f"cannot synchronise {name or 'the model'}: {error}") from None
 
-    for module, new_class in plan:
-        _set_class(module, new_class)
-        if sync and isinstance(module, stock_callables.SYNC_LAYERS):
-            if process_group is not None or not hasattr(module, "process_group"):
-                module.process_group = process_group
-        elif module not in pinned and _lazy_target(module) in stock_callables.FUSED_LAYERS:
-            vars(module)["cls_to_become"] = stock_callables.FUSED_LAYERS[_lazy_target(module)]
+    for module in modules.values():
+        if obstacles.refusal(module) is None:
+            _convert_module(module, sync, alone=module is model)
+        keeps_group = process_group is None and hasattr(module, "process_group")
+        if sync and isinstance(module, BatchNormBase) and not keeps_group:
+            module.process_group = process_group
+    _warn_of_omissions(model, modules)
     return model
 
 
 def revert(model: Model) -> Model:
-    """Gives every module its stock class back, in place, for folding, quantisation and shipping.
+    """Undoes `convert`, in place, for folding, quantisation and shipping.
 
-    A `SyncBatchNorm` becomes torch's, so that the model computes what it did.
+    fusedbn's layers become torch's. So does a synchronised one, so that the model computes what it did.
     """
     check_model(model)
-    if any(stock_callables.is_synchronised(module) for module in model.modules()):
+    classes = {module: _stock_class(module) for module in model.modules()}
+    losing = [m for m, kind in classes.items() if _is_synchronised(m) and kind is not nn.SyncBatchNorm]
+    if losing:
         warnings.warn(
             "The model's own subclasses of BatchNorm are no longer synchronised after revert().", stacklevel=2
         )
-    for module in model.modules():
-        if stock_callables.is_synchronised(module):
-            del module.process_group
-        if vars(module).get("cls_to_become") in stock_callables.STOCK_LAYERS:
+    for module in losing:
+        del module.process_group
+    for module, kind in classes.items():
+        detach(module)
+        _set_class(module, kind)
+        if vars(module).get("cls_to_become") in STOCK_LAYERS:  # A lazy layer from an old pickle.
             del module.cls_to_become
-        _set_class(module, stock_class(type(module)))
     return model
 
 
@@ -72,37 +84,96 @@ def check_model(model: Any) -> None:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
 
 
-def holds_batch_norm(module: nn.Module) -> bool:
-    return any(isinstance(part, BatchNormBase) for part in module.modules())
+def _is_synchronised(module: nn.Module) -> bool:
+    conversion = conversion_of(module)
+    return conversion is not None and conversion.synchronised
 
 
-def pinned_modules(model: nn.Module) -> dict[nn.Module, str]:
-    """The modules that have to keep their class, each with the reason."""
-    pinned: dict[nn.Module, str] = {}
-    for module in model.modules():
-        if holds_batch_norm(module) and survey(stock_class(type(module))).compares_classes:
-            reason = f"{type(module).__name__} compares exact classes as it runs"
-            pinned.update({part: reason for child in module.children() for part in child.modules()})
-    return pinned
+def _lacks_sync(module: nn.Module) -> bool:
+    return isinstance(module, BatchNormBase) and not issubclass(type(module), stock_callables.SYNC_LAYERS)
 
 
-def _new_class(module: nn.Module, sync: bool, pinned_by: str | None) -> type:
-    if sync and isinstance(module, BatchNormBase) and not isinstance(module, stock_callables.SYNC_LAYERS):
-        if isinstance(module, LazyModuleMixin):
-            raise Unsupported("it is lazy; run the model once before converting it")
-        if "forward" in vars(module):
-            raise Unsupported("its forward was replaced on the instance")
-        if pinned_by:
-            raise Unsupported(pinned_by)
-    if pinned_by:
-        return type(module)
-    return converted_class(stock_class(type(module)), sync or stock_callables.is_synchronised(module))
+def _check_sync(module: nn.Module) -> None:
+    if isinstance(module, AnyBatchRenorm):
+        raise Unsupported("Batch Renormalization has no synchronised form")
+    if isinstance(module, torch.jit.ScriptModule) and obstacles.is_norm(module):
+        if getattr(module, "original_name", "").startswith("Frozen"):
+            return
+        raise Unsupported("it is TorchScript")
+    if not _lacks_sync(module):
+        return
+    if isinstance(module, LazyModuleMixin):
+        raise Unsupported("it is lazy; run the model once before converting it")
+    if obstacle := obstacles.refusal(module):
+        raise Unsupported(obstacle.reason)
+    if has_own_forward(module) and not obstacles.has_stock_binding(module) and not _is_synchronised(module):
+        raise Unsupported("its forward was replaced on the instance")
+    kind = parametrize.type_before_parametrizations(module)
+    if issubclass(kind, _FusedBatchNorm) and kind not in STOCK_LAYERS:
+        raise Unsupported("it extends a fusedbn layer; extend fusedbn.SyncBatchNorm instead")
+    if kind not in FUSED_LAYERS:
+        check_synchronisable(kind)
+
+
+def _convert_module(module: nn.Module, sync: bool, alone: bool) -> None:
+    kind = type(module)
+    stands_in = isinstance(module, BatchNormBase) and not issubclass(kind, _FusedBatchNorm)
+    if kind in FUSED_LAYERS and _becomes_fused_layer(module, alone):
+        detach(module)
+        module.__class__ = SyncBatchNorm if sync else FUSED_LAYERS[kind]
+    synchronised = _is_synchronised(module) or (sync and _lacks_sync(module))
+    has_code = any(rewritten(kind, function).function for _, function in reached_from_forward(kind))
+    if stands_in or synchronised or has_code:
+        if obstacles.has_stock_binding(module):
+            del module.forward
+        attach(module, synchronised)
+
+
+def _becomes_fused_layer(layer: Any, alone: bool) -> bool:
+    """The two cases in which a class changes."""
+    if _is_synchronised(layer):
+        return False
+    if type(layer) is nn.SyncBatchNorm and dist.is_available() and dist.is_initialized():
+        # DistributedDataParallel refuses PyTorch's layer on the CPU.
+        on_cpu = all(tensor.is_cpu for tensor in layer.state_dict().values())
+        if on_cpu and ("nccl" not in dist.get_backend() or not torch.cuda.is_available()):
+            return True
+    # Without buffers, only its exact class tells Opacus that a layer mixes the samples.
+    return alone and layer.running_mean is not None
+
+
+def _stock_class(module: nn.Module) -> type:
+    """The class that `revert` gives, before any parametrization."""
+    kind = parametrize.type_before_parametrizations(module)
+    kind = STOCK_LAYERS.get(kind, kind)
+    return nn.SyncBatchNorm if kind in FUSED_LAYERS and _is_synchronised(module) else kind
 
 
 def _set_class(module: nn.Module, kind: type) -> None:
-    if kind is not type(module):  # A scripted module refuses any assignment.
-        module.__class__ = kind
+    if kind is parametrize.type_before_parametrizations(module):  # A scripted module refuses any assignment.
+        return
+    if parametrize.is_parametrized(
+        module
+    ):  # Its class holds the properties, and its copies share that class.
+        kind = type(f"Parametrized{kind.__name__}", (kind,), dict(vars(type(module))))
+    module.__class__ = kind
 
 
-def _lazy_target(module: nn.Module) -> Any:
-    return module.cls_to_become if isinstance(module, LazyModuleMixin) else None
+def _warn_of_omissions(model: nn.Module, modules: dict[str, nn.Module]) -> None:
+    if not modules:
+        message = (
+            f"convert() changed nothing: {type(model).__name__} has no BatchNorm among its sub-modules. "
+            "Convert the module that holds the layers, after they are built and before they are folded."
+        )
+        warnings.warn(message, stacklevel=3)
+        return
+    omissions: dict[obstacles.Obstacle, list[str]] = {}
+    for name, module in modules.items():
+        if obstacles.calls_norm(module) and (obstacle := obstacles.omission(module)):
+            omissions.setdefault(obstacle, []).append(name or "the model")
+    lines = [
+        f"  {names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}: {reason}. Cure: {cure}."
+        for (reason, cure), names in omissions.items()
+    ]
+    if lines:
+        warnings.warn("\n".join(["convert() left these modules unfused:", *lines]), stacklevel=3)

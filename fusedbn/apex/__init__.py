@@ -6,6 +6,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fusedbn import _sync
+from fusedbn._convert.attachment import detach
+from fusedbn._convert.marks import has_own_forward
 from fusedbn._convert.stock_callables import FUSED_LAYERS
 from fusedbn._ops.checks import check_like_input
 from fusedbn._torch import BatchNormBase
@@ -14,8 +16,12 @@ from fusedbn.apex import syncbn
 __all__ = ["SyncBatchNorm", "convert_syncbn_model", "create_syncbn_process_group", "syncbn"]
 
 
-class SyncBatchNorm(_sync.SyncBatchNorm):
-    """Apex's layer. With `channel_last` the input's shape is (N, ..., C)."""
+@_sync.SyncBatchNorm.register
+class SyncBatchNorm(_sync.Synchronised):
+    """Apex's layer. With `channel_last` the input's shape is (N, ..., C).
+
+    It is no BatchNorm2d: a tool that replaces those would drop its layout and its ReLU.
+    """
 
     def __init__(
         self,
@@ -31,6 +37,12 @@ class SyncBatchNorm(_sync.SyncBatchNorm):
         super().__init__(num_features, eps, momentum, affine, track_running_stats, process_group)
         self.channel_last = channel_last
         self.fuse_relu = fuse_relu
+
+    def _specify_process_group(self, process_group: Any) -> None:
+        self.process_group = process_group
+
+    def _specify_channel_last(self, channel_last: bool) -> None:
+        self.channel_last = channel_last
 
     def forward(self, input: Tensor, z: Tensor | None = None) -> Tensor:  # type: ignore[override]
         """`norm(input) + z`, through a ReLU if `fuse_relu` is set."""
@@ -56,7 +68,12 @@ def convert_syncbn_model(
                 f"{name or 'the module'} is a {type(layer).__name__}, which may do more than BatchNorm; "
                 "nothing was changed. Use fusedbn.convert(model, sync=True)"
             )
+        if has_own_forward(layer):
+            raise TypeError(
+                f"the forward of {name or 'the module'} was replaced on the instance; nothing was changed"
+            )
     for layer in layers.values():
+        detach(layer)
         layer.__class__ = SyncBatchNorm
         vars(layer).update(process_group=process_group, channel_last=channel_last)
         vars(layer).setdefault("fuse_relu", False)

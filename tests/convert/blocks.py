@@ -1,5 +1,7 @@
 """Small blocks with the patterns of the popular model libraries. All map (N, 4, H, W) to the same shape."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -163,3 +165,46 @@ def network():
         Dense(),
         Stack(),
     )
+
+
+class Frozen(nn.Module):
+    """A frozen BatchNorm that spells out its arithmetic."""
+
+    def __init__(self):
+        super().__init__()
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            self.register_buffer(name, torch.rand(C) + 0.5)
+
+    def forward(self, x):
+        eps = 1e-3
+        scale = self.weight * (self.running_var + eps).rsqrt()
+        shift = self.bias - self.running_mean * scale
+        return x * scale.view(1, -1, 1, 1) + shift.view(1, -1, 1, 1)
+
+
+class OwnActivation(nn.Module):
+    """As Hugging Face writes them."""
+
+    def __init__(self):
+        super().__init__()
+        self.act = functools.partial(F.leaky_relu, negative_slope=0.2)
+
+    def forward(self, input):
+        return self.act(input)
+
+
+def drop_samples(x, p, training):
+    torch._assert(x.shape[1] == C, f"got {x.size(1)} channels")
+    assert p in [0.0, 0.5], p
+    if p == 0.0 or not training:
+        return x
+    return x * torch.empty_like(x[:, :1, :1, :1]).bernoulli_(1 - p)
+
+
+class Skippable(nn.Module):
+    def __init__(self, p):
+        super().__init__()
+        self.p = p
+
+    def forward(self, x):
+        return drop_samples(x, self.p, self.training)

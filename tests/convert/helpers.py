@@ -1,7 +1,6 @@
 import copy
 
 import torch
-from torch import nn
 
 import fusedbn
 from tests.convert.blocks import C
@@ -11,7 +10,7 @@ def randomise(model):
     """Parameters and statistics that hide nothing, as ones and zeros would."""
     with torch.no_grad():
         for layer in model.modules():
-            if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            if getattr(layer, "running_var", None) is not None:
                 layer.weight.uniform_(0.5, 1.5)
                 layer.bias.normal_(0, 0.5)
                 layer.running_mean.normal_(0, 0.5)
@@ -47,8 +46,9 @@ def step(model, x):
     return {name: None if value is None else value.detach().clone() for name, value in results.items()}
 
 
-def assert_same(stock, converted, x=None):
-    x = example() if x is None else x
+def assert_same(stock, converted, x=None, device="cpu"):
+    x = (example() if x is None else x).to(device)
+    stock, converted = stock.to(device), converted.to(device)
     for training in (True, False):
         actual, expected = step(converted.train(training), x), step(stock.train(training), x)
         torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-9)

@@ -1,10 +1,16 @@
-"""A converted model under torch.compile, torch.fx and torch.export."""
+"""A converted model under torch.compile, torch.fx, torch.export and torch.jit.trace."""
+
+import copy
+from collections import Counter
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+import fusedbn
+from fusedbn._ops.activations import parse_activation
+from fusedbn._ops.operands import operands_from
 from tests.convert import blocks
 from tests.convert.helpers import assert_same, example, pair, step
 
@@ -16,16 +22,77 @@ class Assorted(blocks.Residual):
         return super(Assorted, self).forward(sum(features))  # noqa: UP008
 
 
-@pytest.mark.parametrize(
-    ("build", "sync"),
-    [(blocks.network, False), (lambda: nn.Sequential(Assorted(True), blocks.NormAct(nn.ELU())), True)],
-)
-def test_compiles_to_one_graph(build, sync):
+class Capture:
+    """A backend that counts the kernel calls in its graphs, by what is fused into each."""
+
+    def __init__(self):
+        self.sites, self.graphs = Counter(), 0
+
+    def __call__(self, graph, inputs):
+        self.graphs += 1
+        for node in graph.graph.nodes:
+            if node.target is torch.ops.fusedbn.normalize.default:
+                operands = operands_from(*node.args[:3])
+                self.sites[operands.residual is not None, operands.activation[0]] += 1
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+
+def sites(**counts):
+    """As `Capture` counts them. A name is such as relu, add, add_relu or alone."""
+    found = Counter()
+    for name, count in counts.items():
+        activation = None if name in ("add", "alone") else name.removeprefix("add_")
+        found[name.startswith("add"), parse_activation(activation)[0]] = count
+    return found
+
+
+MODELS = {
+    "network": (
+        blocks.network,
+        False,
+        sites(relu=5, add_relu=2, alone=1, add=2, hardswish=1, silu=1, elu=1, mish=1, gelu=1),
+    ),
+    "assorted": (
+        lambda: nn.Sequential(Assorted(True), blocks.NormAct(nn.ELU())),
+        True,
+        sites(leaky_relu=1, relu=2, alone=1, add_relu=1, elu=1),
+    ),
+    "recognised by their code": (
+        lambda: nn.Sequential(blocks.Frozen(), blocks.OwnActivation(), blocks.Gated(blocks.Skippable(0.0))),
+        False,
+        sites(leaky_relu=1, add_silu=1),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_compiles_to_one_graph_with_every_fusion(name, kernels):
     torch.compiler.reset()
+    build, sync, expected = MODELS[name]
     stock, converted = pair(build(), sync=sync)
-    compiled = torch.compile(converted, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(converted.to(kernels), backend=(capture := Capture()), fullgraph=True)
     x = example()
-    torch.testing.assert_close(list(step(compiled, x).values()), list(step(stock, x).values()))
+    actual = list(step(compiled, x.to(kernels)).values())
+    torch.testing.assert_close(actual, list(step(stock, x).values()), check_device=False)
+    assert capture.sites == expected
+
+
+def test_compiles_to_one_graph_on_the_portable_path():
+    torch.compiler.reset()
+    stock, converted = pair(blocks.Residual(project=True))
+    converted.compile(backend="aot_eager", fullgraph=True)
+    assert_same(stock, converted)
+
+
+def test_blocks_of_one_class_share_a_graph_and_other_classes_have_their_own_limit(kernels):
+    torch.compiler.reset()
+    capture, x = Capture(), example().to(kernels)
+    kinds = [blocks.ConvNormAct] * 2 + [type("Other", (blocks.ConvNormAct,), {})]
+    with torch._dynamo.config.patch(recompile_limit=1), torch.no_grad():
+        for kind in kinds:
+            model = pair(kind(nn.ReLU()))[1].to(kernels)
+            torch.compile(model, backend=capture, fullgraph=True)(x)
+    assert (capture.graphs, capture.sites) == (2, sites(relu=2))
 
 
 class BreaksTheGraph(nn.Module):
@@ -34,17 +101,50 @@ class BreaksTheGraph(nn.Module):
         return x * 2
 
 
-def test_compiles_with_a_graph_break():
+def test_compiles_with_a_graph_break(kernels):
     torch.compiler.reset()
     stock, converted = pair(nn.Sequential(blocks.Gated(BreaksTheGraph()), blocks.Residual(project=True)))
-    converted.compile(backend="eager")
-    assert_same(stock, converted)
+    compiled = torch.compile(converted.to(kernels), backend=(capture := Capture()))
+    x = example()
+    actual = list(step(compiled, x.to(kernels)).values())
+    torch.testing.assert_close(actual, list(step(stock, x).values()), check_device=False)
+    assert capture.sites == sites(alone=2, relu=1, add_relu=1)
 
 
-@pytest.mark.parametrize(
-    "capture", [torch.fx.symbolic_trace, lambda model: torch.export.export(model, (example(),)).module()]
-)
-def test_tracing_keeps_the_activations(capture):
+def test_a_compiled_model_notices_a_patch_and_a_reload(monkeypatch):
+    torch.compiler.reset()
+    stock, converted = pair(blocks.Gated(None).eval())
+    compiled, x = torch.compile(converted, backend="eager", fullgraph=True), example()
+    compiled(x)
+    monkeypatch.setattr(blocks.Gated.forward, "__code__", (lambda self, x: self.bn(x).cos()).__code__)
+    torch.testing.assert_close(compiled(x), stock(x))
+    monkeypatch.undo()
+    monkeypatch.setattr(F, "batch_norm", lambda input, *_: input * 3)
+    torch.testing.assert_close(compiled(x), stock(x))
+
+
+CAPTURES = {
+    "fx": torch.fx.symbolic_trace,
+    "export": lambda model: torch.export.export(model, (example(),)).module(),
+    "strict export": lambda model: torch.export.export(model, (example(),), strict=True).module(),
+    "jit.trace": lambda model: torch.jit.trace(model, example()),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.trace", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("name", CAPTURES)
+def test_tracing_keeps_the_activations(name):
     stock, converted = pair(nn.Sequential(blocks.Residual(project=True), blocks.Inverted()).eval())
     x = example()
-    torch.testing.assert_close(capture(converted)(x), stock(x))
+    torch.testing.assert_close(CAPTURES[name](converted)(x), stock(x))
+
+
+class Doubled(fusedbn.BatchNorm2d):
+    def forward(self, x):
+        return 2 * super().forward(x, activation="relu")
+
+
+@pytest.mark.parametrize("build", [Doubled, lambda c: fusedbn.apex.SyncBatchNorm(c, fuse_relu=True)])
+def test_fx_runs_the_code_of_a_subclass_once(build):
+    model, x = nn.Sequential(build(blocks.C)).double(), example()
+    torch.testing.assert_close(torch.fx.symbolic_trace(copy.deepcopy(model))(x), model(x))

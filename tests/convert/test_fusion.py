@@ -28,9 +28,23 @@ BLOCKS = {
     "loops": (blocks.Stack, ["elu", "mish", "gelu"]),
     "shared layer": (lambda: nn.Sequential(bn := norm(), nn.ReLU(), conv(), bn, nn.SiLU()), ["relu", "silu"]),
     "root": (norm, [""]),
+    "own activation": (lambda: nn.Sequential(norm(), blocks.OwnActivation()), ["leaky_relu"]),
+    "wrapped activation": (lambda: nn.Sequential(norm(), nn.Sequential(nn.Mish())), ["mish"]),
+    "inactive drop-path": (lambda: blocks.Gated(blocks.Skippable(0.0)), ["add + silu"]),
+    "active drop-path": (lambda: blocks.Gated(blocks.Skippable(0.5)), [""]),
+    "frozen": (
+        lambda: nn.Sequential(blocks.Frozen(), nn.ReLU(), blocks.Skip(blocks.Frozen())),
+        ["relu", "add"],
+    ),
+    "renorm": (
+        lambda: nn.Sequential(fusedbn.BatchRenorm2d(C), nn.ReLU(), blocks.Skip(fusedbn.AnyBatchRenorm(C))),
+        ["relu", "add"],
+    ),
+    "built by hand": (lambda: nn.Sequential(fusedbn.BatchNorm2d(C), nn.SiLU()), ["silu"]),
 }
 
 
+@pytest.mark.filterwarnings("ignore:convert")
 @pytest.mark.parametrize("name", BLOCKS)
 def test_blocks(name):
     build, expected = BLOCKS[name]
@@ -257,6 +271,20 @@ def optional_attributes(self, x):
     return self.relu(y)
 
 
+@case("relu")
+def questions_about_the_shape(self, x):
+    y = self.bn(x)
+    torch._assert(y.ndim == 4, f"got {y.dim()} dimensions")
+    torch._assert(y.shape[-1] == x.size(3), "not square")
+    return self.relu(y)
+
+
+@case("add + relu")
+def conditional_expression(self, x):
+    y = self.bn(x)
+    return self.relu(x + y if self.training else y)
+
+
 @case("", "relu")
 def context_manager(self, x):
     y = self.bn(x)
@@ -268,7 +296,6 @@ def context_manager(self, x):
 @pytest.mark.parametrize(("forward", "expected"), CASES)
 def test_hand_written_forward(forward, expected):
     stock, converted = pair(type("Block", (Base,), {"forward": forward})())
-    assert type(converted).forward is not forward
     assert_same(stock, converted)
     assert patterns(converted, example())[: len(expected)] == expected
 
@@ -313,3 +340,41 @@ def test_a_sum_keeps_its_dtype_and_layout():
         torch.testing.assert_close(
             converted(x, skip), stock(x, skip), check_stride=True, rtol=1e-5, atol=1e-5
         )
+
+
+class NearlyFrozen(blocks.Frozen):
+    def forward(self, x):
+        scale = self.weight * (self.running_var + 1e-3).rsqrt()
+        shift = self.bias + self.running_mean * scale
+        return x * scale.view(1, -1, 1, 1) + shift.view(1, -1, 1, 1)
+
+
+class ReadsItsScale(blocks.Frozen):
+    def forward(self, x):
+        scale = self.weight * (self.running_var + 1e-3).rsqrt()
+        x = x * scale.view(1, -1, 1, 1) + (self.bias - self.running_mean * scale).view(1, -1, 1, 1)
+        return x * scale.sum()
+
+
+class CountsItsCalls(blocks.Frozen):
+    def forward(self, x):
+        _ = self.running_mean.add_(1)
+        scale = self.weight * (self.running_var + 1e-3).rsqrt()
+        return x * scale.view(1, -1, 1, 1) + (self.bias - self.running_mean * scale).view(1, -1, 1, 1)
+
+
+@pytest.mark.parametrize("kind", [NearlyFrozen, ReadsItsScale, CountsItsCalls])
+def test_other_arithmetic_is_not_taken_for_a_frozen_layer(kind):
+    assert_same(*pair(nn.Sequential(norm(), kind(), nn.ReLU())))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((3, C, 5, 5), torch.bfloat16), ((3, C, 5, 5), torch.float64), ((C, 5, 5), None), ((3, 1, 5, 5), None)],
+)
+def test_a_frozen_layer_still_promotes_and_broadcasts(device, shape, dtype):
+    stock, converted = (
+        model.to(device, torch.float32) for model in pair(nn.Sequential(blocks.Frozen(), nn.ReLU()))
+    )
+    for x in (torch.randn(shape, dtype=dtype, device=device), example().to(device, torch.float32)):
+        torch.testing.assert_close(converted(x), stock(x))

@@ -1,11 +1,14 @@
 """What happens to a model around its conversion: copies, hooks, surgery and reverting."""
 
 import copy
+import functools
+import gc
 import inspect
 import io
 import pickle
 import runpy
 import traceback
+import weakref
 
 import pytest
 import torch
@@ -25,24 +28,36 @@ def classes(model):
 
 def contents(model):
     objects = [*model.modules(), *model.state_dict(keep_vars=True).values()]
-    attributes = [(list(vars(module)), module.training) for module in model.modules()]
-    return list(model.state_dict()), [id(value) for value in objects], attributes
+    modes = [module.training for module in model.modules()]
+    return classes(model), list(model.state_dict()), [id(value) for value in objects], modes
 
 
-def test_only_classes_change_and_revert_restores_them():
+def attributes(model):
+    return [list(vars(module)) for module in model.modules()]
+
+
+def test_modules_stay_what_they_are_and_revert_leaves_no_trace():
     model = blocks.network()
     model[3].eval()
-    stock_classes, before = classes(model), contents(model)
+    before, stock_attributes = contents(model), attributes(model)
     assert fusedbn.convert(model) is model
-    assert type(model[1]) is fusedbn.BatchNorm2d
+    assert isinstance(model[1], fusedbn.BatchNorm2d) and isinstance(model[6], fusedbn.BatchNorm2d)
+    assert not isinstance(model[1], fusedbn.BatchNorm1d | fusedbn.SyncBatchNorm)
     assert contents(model) == before
-    assert all(map(issubclass, classes(model), stock_classes))
     assert inspect.signature(model[9].forward) == inspect.signature(blocks.Dense().forward)
-    once = classes(model)
-    assert classes(fusedbn.convert(model)) == once
+    once = attributes(model)
+    assert attributes(fusedbn.convert(model)) == once
     assert fusedbn.revert(model) is model
-    assert (classes(model), contents(model)) == (stock_classes, before)
+    assert (contents(model), attributes(model)) == (before, stock_attributes)
+    assert not isinstance(model[1], fusedbn.BatchNorm2d)
     assert b"fusedbn" not in pickle.dumps(model)
+
+
+def test_a_converted_layer_takes_a_residual_and_an_activation(device):
+    stock, converted = pair(nn.Sequential(norm()))
+    x, residual = example(), example()
+    y = converted.to(device)[0](x.to(device), residual=residual.to(device), activation="relu")
+    torch.testing.assert_close(y.cpu(), (stock(x) + residual).relu())
 
 
 @pytest.mark.parametrize("name", ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm"])
@@ -64,7 +79,8 @@ def saved_and_loaded(model):
 def test_copies_are_converted_and_independent(duplicate, sync):
     stock, converted = pair(blocks.network(), sync=sync)
     twin = duplicate(converted)
-    assert classes(twin) == classes(converted)
+    assert (classes(twin), patterns(twin)) == (classes(converted), patterns(converted))
+    assert isinstance(twin[1], fusedbn.SyncBatchNorm) == sync
     assert_same(stock, twin)
     assert converted[1].num_batches_tracked == 0
 
@@ -72,7 +88,7 @@ def test_copies_are_converted_and_independent(duplicate, sync):
 def test_the_stored_form_of_a_converted_module():
     stored = b"cfusedbn._convert\nunpickle\n(ctorch.nn.modules.container\nSequential\nI00\ntR."
     model = fusedbn.convert(nn.Sequential(norm()))
-    assert type(pickle.loads(stored)) is type(model)
+    assert vars(pickle.loads(stored)).keys() == vars(model).keys() - vars(nn.Sequential()).keys()
     assert pickle.dumps(model, 0).startswith(b"cfusedbn._convert\nunpickle\n")
 
 
@@ -84,12 +100,66 @@ def test_a_data_parallel_replica_uses_its_own_layers():
     assert (converted.bn1.num_batches_tracked, replica.bn1.num_batches_tracked) == (0, 1)
 
 
+def transplanted(layer):
+    twin = object.__new__(type(layer))
+    vars(twin).update(vars(layer))
+    return twin
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("duplicate", [copy.copy, transplanted, lambda m: m._replicate_for_data_parallel()])
+def test_a_shallow_copy_runs_on_its_own_attributes(duplicate, nested):
+    stock, converted = pair(nn.Sequential(norm(), nn.ReLU()))
+    twin = duplicate(converted[0])
+    twin.eps = stock[0].eps = 0.5
+    twin.weight, twin.bias = converted[0].weight, converted[0].bias  # A replica gets them afterwards.
+    if nested:
+        converted[0] = twin
+    x = example()
+    torch.testing.assert_close((converted if nested else twin)(x), (stock if nested else stock[0])(x))
+    assert isinstance(twin, fusedbn.BatchNorm2d)
+
+
+def test_a_model_is_freed_without_the_garbage_collector():
+    model = fusedbn.convert(blocks.network().double())
+    model(example())
+    fusedbn.explain(model)
+    fusedbn.explain(model, example())
+    parts = [weakref.ref(part) for part in (*model.modules(), *model.parameters())]
+    gc.disable()
+    try:
+        del model
+        assert not any(part() is not None for part in parts)
+    finally:
+        gc.enable()
+
+
+def test_a_method_outlives_its_module():
+    stock, converted = pair(blocks.Residual())
+    forward, x = converted.forward, example()
+    del converted
+    for _ in range(2):
+        torch.testing.assert_close(forward(x), stock(x))
+
+
+@pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy, saved_and_loaded, fusedbn.revert])
+def test_a_forward_that_someone_wraps(duplicate):
+    stock, converted = pair(nn.Sequential(blocks.Residual()))
+    for model in (stock, converted):
+        model[0].forward = functools.partial(doubled, model[0].forward)
+    assert_same(stock, duplicate(converted))
+
+
+def doubled(function, x):
+    return 2 * function(x)
+
+
 def test_sequential_can_be_sliced_and_iterated():
     stock, converted = pair(nn.Sequential(conv(), norm(), nn.ReLU(), conv()))
     for part in (slice(2), slice(1, 3), slice(2, None)):
         assert_same(stock[part], converted[part])
     assert_same(stock, nn.Sequential(*converted))
-    assert patterns(converted[1:3]) == ["relu"]
+    assert patterns(fusedbn.convert(converted[1:3])) == ["relu"]
 
 
 HOOKS = ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"]
@@ -168,7 +238,7 @@ def test_a_class_patched_after_conversion(monkeypatch):
 def test_lazy_layers():
     model = fusedbn.convert(nn.Sequential(nn.LazyConv2d(C, 1), nn.LazyBatchNorm2d(), nn.ReLU())).double()
     model(example())
-    assert type(model[1]) is fusedbn.BatchNorm2d
+    assert isinstance(model[1], fusedbn.BatchNorm2d)
     assert patterns(model) == ["relu"]
     assert_same(fusedbn.revert(copy.deepcopy(model)), model)
     untouched = fusedbn.revert(fusedbn.convert(nn.LazyBatchNorm2d()))
@@ -190,48 +260,11 @@ def test_source_that_is_stale_or_missing_is_not_used(tmp_path):
     path.write_text(SOURCE.replace("* 2", "* 3"))
     exec(SOURCE, typed := {})
     for namespace, reason in ((edited, "differs from its source file"), (typed, "has no source file")):
-        stock, converted = pair(namespace["Block"](norm(), nn.ReLU()))
-        assert type(converted[0]) is fusedbn.BatchNorm2d
+        with pytest.warns(UserWarning, match=reason):
+            stock, converted = pair(namespace["Block"](norm(), nn.ReLU()))
+        assert isinstance(converted[0], fusedbn.BatchNorm2d)
         assert reason in str(fusedbn.explain(converted))
         assert_same(stock, converted)
-
-
-class Decorated(blocks.Residual):
-    @torch.enable_grad()
-    def forward(self, x):
-        return super().forward(x)
-
-
-class OwnClass(blocks.Residual):
-    def forward(self, x):
-        return super(type(self), self).forward(x)
-
-
-class ExactClass(nn.Sequential):
-    def forward(self, x):
-        for layer in self:
-            x = layer(x) * (2 if type(layer) is nn.BatchNorm2d else 1)
-        return x
-
-
-class OwnCall(blocks.Residual):
-    def __call__(self, x):
-        return super().__call__(x) * 2
-
-
-@pytest.mark.parametrize(
-    ("build", "reason"),
-    [
-        (Decorated, "decorator"),
-        (OwnClass, "its own class"),
-        (lambda: ExactClass(norm()), "compares exact classes"),
-        (OwnCall, "defines __call__"),
-    ],
-)
-def test_classes_that_are_left_alone(build, reason):
-    stock, converted = pair(nn.Sequential(build()))
-    assert_same(stock, converted)
-    assert reason in str(fusedbn.explain(converted))
 
 
 def test_a_traceback_points_at_the_models_own_line():
@@ -251,61 +284,9 @@ def test_activation_checkpointing():
     assert_same(*pair(Checkpointed()))
 
 
-def test_sync():
-    group = object()
-    model = fusedbn.convert(fusedbn.convert(blocks.network()), sync=True, process_group=group)
-    layers = [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
-    assert all(isinstance(layer, fusedbn.SyncBatchNorm) and layer.process_group is group for layer in layers)
-    assert patterns(model) == patterns(fusedbn.convert(blocks.network()))
-    assert classes(model) == classes(fusedbn.convert(model))
-    with pytest.warns(UserWarning, match="no longer synchronised"):
-        fusedbn.revert(model)
-    assert (type(model[1]), model[1].process_group) == (nn.SyncBatchNorm, group)
-    assert type(model[6]) is blocks.NormAct
-
-
-@pytest.mark.parametrize(
-    ("layer", "reason"), [(blocks.HandMadeNorm(C), "neither"), (nn.LazyBatchNorm2d(), "lazy")]
-)
-def test_sync_is_all_or_nothing(layer, reason):
-    model = nn.Sequential(norm(), layer)
-    before = classes(model)
-    with pytest.raises(ValueError, match=f"cannot synchronise 1: .*{reason}"):
-        fusedbn.convert(model, sync=True)
-    assert classes(model) == before
-
-
-class Decays(blocks.Residual):
-    def forward(self, x):
-        self.conv1.weight.data.mul_(0.5)
-        return super().forward(x)
-
-
-def test_explain_spares_parameters_that_a_forward_updates():
-    stock, model = pair(Decays())
-    assert patterns(model, example()) == ["relu", "add + relu"]
-    assert torch.equal(model.conv1.weight, stock.conv1.weight)
-
-
 def test_bad_arguments():
     with pytest.raises(ValueError, match="sync=True"):
         fusedbn.convert(norm(), process_group=object())
     for function in (fusedbn.convert, fusedbn.revert, fusedbn.explain):
         with pytest.raises(TypeError, match="not dict"):
             function({})
-
-
-@pytest.mark.parametrize("inputs", [(), (example(),)])
-def test_explain_gives_reasons_and_changes_nothing(inputs):
-    stock, model = pair(nn.Sequential(blocks.Gated(blocks.Excite()), nn.Dropout(), blocks.NormAct(nn.ReLU())))
-    before, random_state = classes(model), torch.get_rng_state()
-    assert str(fusedbn.explain(model, *inputs)).splitlines() == [
-        "0.bn  BatchNorm         followed by a test or a look-up that may run code",
-        "2     BatchNorm + relu",
-        "",
-        "1 x BatchNorm, 1 x BatchNorm + relu",
-    ]
-    assert classes(model) == before
-    assert torch.equal(torch.get_rng_state(), random_state)
-    torch.testing.assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=0)
-    assert "call convert()" in str(fusedbn.explain(stock, *inputs))

@@ -11,7 +11,7 @@ from torch import nn
 
 import fusedbn
 from tests.convert import blocks
-from tests.convert.helpers import example, pair, patterns, step
+from tests.convert.helpers import assert_same, example, pair, patterns, step
 
 NETWORKS = {
     ("torchvision", "resnet50"): {"relu": 33, "add + relu": 16, "": 4},
@@ -44,6 +44,28 @@ def test_network(library, name):
     assert Counter(patterns(converted)) == NETWORKS[library, name]
     assert relative_error(stock, converted, x) < 1e-9
     assert relative_error(stock.eval(), converted.eval(), x) < 1e-9
+
+
+def test_resnet50_with_frozen_layers():
+    torchvision = pytest.importorskip("torchvision")
+    stock, converted = pair(torchvision.models.resnet50(norm_layer=torchvision.ops.FrozenBatchNorm2d))
+    x = example((2, 3, 32, 32))
+    assert patterns(converted) == patterns(converted, x)
+    assert Counter(patterns(converted)) == NETWORKS["torchvision", "resnet50"]
+    assert relative_error(stock, converted, x) < 1e-9
+
+
+@pytest.mark.parametrize("name", ["stochastic depth", "drop-path", "timm's frozen layer"])
+def test_what_does_nothing_in_eval_is_fused_through(name, device):
+    torchvision, timm = pytest.importorskip("torchvision"), pytest.importorskip("timm.layers")
+    model = blocks.Gated(
+        torchvision.ops.StochasticDepth(0.5, "row") if name[0] == "s" else timm.DropPath(0.5)
+    )
+    if "frozen" in name:
+        model.bn = timm.FrozenBatchNormAct2d(blocks.C, apply_act=False)
+    stock, converted = pair(model)
+    assert (patterns(converted.eval()), patterns(converted.train())) == (["add + silu"], [""])
+    assert_same(stock, converted, device=device)
 
 
 @pytest.mark.parametrize("tool", ["freeze_batch_norm_2d", "convert_sync_batchnorm"])

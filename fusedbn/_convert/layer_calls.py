@@ -1,0 +1,103 @@
+"""One BatchNorm call of a converted model: on the kernels if they give the same, else by PyTorch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fusedbn import functional
+from fusedbn._batch_norm import BatchNorm2d, _FusedBatchNorm
+from fusedbn._convert import stock_callables
+from fusedbn._convert.patches import active_mode, replaced_part
+from fusedbn._ops.activations import ActivationLike, add_and_activate, parse_activation
+from fusedbn._sync import SyncBatchNorm
+from fusedbn._torch import outside_compile
+
+
+def arguments(input: Any, residual: Any = None, activation: Any = None) -> tuple[Any, Any, Any]:
+    return input, residual, activation
+
+
+def why_stock(tensor_type: Any, input: Any, *state: Any) -> str | None:
+    """Why `F.batch_norm` itself has to be called on these tensors, if it has."""
+    # replaced_part() is a constant to torch.compile, which guards on what is read here.
+    if F.batch_norm is not stock_callables.BATCH_NORM_FUNCTION:
+        return "F.batch_norm is patched"
+    if (patch := replaced_part("batch_norm")) is not None:
+        return f"{patch} is patched"
+    if (mode := active_mode()) is not None:
+        return f"{mode} is active"
+    if type(input) is not tensor_type or (tensor_type is Tensor and input.layout != torch.strided):
+        return "its input is no plain tensor"
+    for tensor in state:
+        if tensor is not None and type(tensor) is not Tensor and type(tensor) is not nn.Parameter:
+            return "its parameters or buffers are no plain tensors"
+    return None
+
+
+def kernel_forward(syncs: bool) -> Callable[..., Tensor]:
+    """fusedbn's `forward`, which serves a layer of any class and any number of dimensions."""
+    return SyncBatchNorm.forward if syncs else BatchNorm2d.forward
+
+
+def stock_forward(layer: Any, function: Any, input: Any, residual: Any, activation: ActivationLike) -> Any:
+    """PyTorch's `forward`, where `function` is that or fusedbn's."""
+    is_own = function in stock_callables.OWN_FORWARDS
+    output = super(_FusedBatchNorm, layer).forward(input) if is_own else function(layer, input)
+    return add_and_activate(output, residual, parse_activation(activation))
+
+
+def suits_frozen_norm(input: Tensor, *state: Any) -> bool:
+    """Whether the arithmetic of a frozen layer is BatchNorm: it would also broadcast, and take any type."""
+    *vectors, eps = state
+    if input.dim() != 4 or not input.is_floating_point() or type(eps) is not float or eps < 0:
+        return False
+    for vector in vectors:
+        if vector is None or vector.shape != input.shape[1:2] or vector.device != input.device:
+            return False
+        if vector.dtype != vectors[0].dtype or torch.promote_types(input.dtype, vector.dtype) != vector.dtype:
+            return False
+    return not vectors[0].requires_grad and not vectors[1].requires_grad
+
+
+class FunctionalCall:
+    """The arguments of `F.batch_norm` after the input. Each method takes the input, and what is fused."""
+
+    def __init__(
+        self,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> None:
+        self.tensors = running_mean, running_var, weight, bias
+        self.training, self.momentum, self.eps = training, momentum, eps
+
+    def local(self, input: Tensor, residual: Tensor | None, activation: ActivationLike) -> Tensor:
+        settings = self.training, self.momentum, self.eps
+        return functional.batch_norm(
+            input, *self.tensors, *settings, residual=residual, activation=activation
+        )
+
+    def pooled(self, layer: nn.Module, input: Tensor, *fused: Any) -> Tensor:
+        """With the statistics of all the ranks of `layer`."""
+        run = _pool_outside_compile if torch.compiler.is_compiling() else _pool
+        return run(self, layer.process_group, input, *fused)
+
+
+def _pool(call: FunctionalCall, process_group: Any, input: Tensor, *fused: Any) -> Tensor:
+    stand_in = object.__new__(SyncBatchNorm)  # A whole module takes too long to build for every call.
+    state = vars(stand_in)
+    state.update(zip(("running_mean", "running_var", "weight", "bias"), call.tensors, strict=True))
+    state.update(process_group=process_group, momentum=call.momentum, eps=call.eps)
+    # The calling layer counts its own batches.
+    state.update(training=True, track_running_stats=True, num_batches_tracked=None)
+    return stand_in.forward(input, *fused)
+
+
+_pool_outside_compile = outside_compile(_pool)

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+import fusedbn
 from fusedbn._bench.export.modules import ExportError
 from fusedbn._bench.export.single_file import export_task
 from fusedbn._bench.reporting import plot, report, results
@@ -125,8 +126,10 @@ def _validate(args: argparse.Namespace) -> None:
         raise UsageError("--force applies to --export")
     if args.from_json and (args.json or args.candidate or args.export):
         raise UsageError("--from-json runs nothing, so it goes with none of --json, --candidate and --export")
-    sources = [path.resolve() for path in (args.candidate, args.reference) if path]
-    for path in filter(None, (args.json, args.plot, args.export)):
+    taken = {"--candidate": args.candidate, "--reference": args.reference, "--from-json": args.from_json}
+    for flag, path in {"--json": args.json, "--plot": args.plot, "--export": args.export}.items():
+        if path is None:
+            continue
         if (
             path.is_dir()
             or not path.parent.is_dir()
@@ -135,10 +138,18 @@ def _validate(args: argparse.Namespace) -> None:
             raise UsageError(
                 f"cannot write {path}: it must be a file in a folder that exists and is writable"
             )
-        if path.resolve() in sources:
-            raise UsageError(f"{path} is an input of this run, and would be overwritten")
+        for other_flag, other in taken.items():
+            if other and _is_same_file(path, other):
+                raise UsageError(f"{flag} would overwrite {other}, the file of {other_flag}")
+        taken[flag] = path
     if args.plot:
         plot.require_plotting(args.plot)
+
+
+def _is_same_file(first: Path, second: Path) -> bool:
+    if first.exists() and second.exists():
+        return first.samefile(second)
+    return os.path.realpath(first) == os.path.realpath(second)
 
 
 def _export(args: argparse.Namespace, console: Console) -> int:
@@ -146,13 +157,16 @@ def _export(args: argparse.Namespace, console: Console) -> int:
     of_a_run = args.grid, args.network, args.accuracy, args.candidate, args.reference, args.json, args.plot
     if len(names) != 1 or any(of_a_run):
         raise UsageError("--export needs exactly one --task, and runs nothing")
+    for folder in ("models", "reference"):
+        if _is_same_file(args.export, Path(fusedbn.__file__).parent / folder / f"{names[0]}.py"):
+            raise UsageError(f"--export would overwrite {args.export}, which the task is made from")
     if args.export.exists() and not args.force:
         raise UsageError(f"{args.export} exists; add --force to overwrite it")
     try:
         text = export_task(names[0])
     except ExportError as error:
         raise UsageError(str(error)) from error
-    args.export.write_text(text, encoding="utf-8")
+    results.write_whole(text, args.export)
     console.print(Text(f"Wrote {args.export}"))
     return EXIT_CORRECT
 
@@ -175,12 +189,12 @@ def _measure(args: argparse.Namespace) -> Document:
         torch.cuda.set_device(device)
     jobs = selection.select(args, device)
     peers = args.peers or (PEERS if device.type == "cuda" else ["eager"])
-    options = Options(args.seed, tuple(peer for peer in PEERS if peer in peers))
+    options = Options(args.seed, tuple(peer for peer in PEERS if peer in peers), args.timeout)
     document = results.new_document(device, args.seed)
     if args.candidate:
         print(f"{args.candidate} runs with your rights: the subprocess is no sandbox.", file=sys.stderr)
     with _progress() as say:
-        for result in Session(device, options, args.jobs, args.timeout, say).run(jobs):
+        for result in Session(device, options, args.jobs, say).run(jobs):
             results.add(document, result)
             if args.json and _is_first_rank():
                 results.save(document, args.json)

@@ -6,7 +6,7 @@ import torch
 
 from fusedbn._bench.cli import main
 from fusedbn._bench.suites.case import Case
-from fusedbn._bench.suites.tasks import TASKS
+from fusedbn._bench.suites.tasks import TASKS, ProblemFile
 
 ROOT = Path(__file__).parents[2]
 WRONG_MODELS = Path(__file__).parent / "wrong_models"
@@ -18,8 +18,13 @@ def case_of(name, shape=None, dtype=None, device="cpu", **fields):
     return Case(task, name, shape or task.tiny, dtype or task.dtype, torch.device(device), **fields)
 
 
+def problem_case(path, device="cpu", dtype=torch.float32, **fields):
+    return Case(ProblemFile(path), path.name, (), dtype, torch.device(device), **fields)
+
+
 def write(folder, name, text):
     path = folder / name
+    path.parent.mkdir(exist_ok=True)
     path.write_text(textwrap.dedent(text), encoding="utf-8")
     return path
 

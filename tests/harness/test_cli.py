@@ -1,6 +1,7 @@
 """The command line, as a user meets it."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from fusedbn._bench.reporting import results
 from fusedbn._bench.suites.grids import GRIDS
 from fusedbn._bench.suites.tasks import TASKS
 from fusedbn._bench.timing import contenders
-from tests.harness.support import ROOT, bench
+from tests.harness.support import ROOT, bench, write
 
 STORED = ROOT / "tests" / "released" / "results.json"
 
@@ -45,6 +46,11 @@ def test_list_names_everything(capsys):
         ("--task all --candidate missing.py", "exactly one --task"),
         ("--reference problem.py", "needs --candidate"),
         ("--task all --export model.py", "exactly one --task"),
+        (
+            "--task batch_norm --json out.svg --plot ./out.svg",
+            "--plot would overwrite out.svg, the file of --json",
+        ),
+        ("--from-json out.svg --plot out.svg", "the file of --from-json"),
         ("--from-json missing.json", "not a result file"),
     ],
 )
@@ -53,6 +59,22 @@ def test_bad_usage_exits_with_2(arguments, message, capsys, tmp_path, monkeypatc
     assert main(arguments.split()) == 2
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_an_input_is_not_overwritten_through_a_link(link, tmp_path, capsys):
+    candidate = write(tmp_path, "mine.py", "mine")
+    link(candidate, tmp_path / "out.json")
+    assert (
+        main(["--task", "batch_norm", "--candidate", str(candidate), "--json", f"{tmp_path}/out.json"]) == 2
+    )
+    assert "the file of --candidate" in capsys.readouterr().err
+    assert candidate.read_text() == "mine"
+
+
+def test_export_does_not_overwrite_its_own_source(capsys):
+    assert main(["--task", "batch_norm", "--export", str(ROOT / "models" / "batch_norm.py")]) == 2
+    assert "which the task is made from" in capsys.readouterr().err
 
 
 def test_task_reports_checks_and_times(tmp_path, capsys):

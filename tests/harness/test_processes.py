@@ -1,4 +1,4 @@
-"""What runs in other processes: candidates and ranks."""
+"""What runs in other processes: candidates and ranks. See also test_isolation.py."""
 
 import inspect
 import json
@@ -9,12 +9,12 @@ import sys
 import pytest
 import torch
 
-from fusedbn._bench.running.children import ChildFailed, Children
+from fusedbn._bench.checking.check import check
+from fusedbn._bench.reporting.results import Failure
+from fusedbn._bench.running.children import Children
 from fusedbn._bench.running.runner import Options, run_case
-from fusedbn._bench.suites.case import Case
-from fusedbn._bench.suites.tasks import ProblemFile
 from fusedbn._bench.suites.user_files import load_file
-from tests.harness.support import ROOT, WRONG_MODELS, bench, case_of, write
+from tests.harness.support import ROOT, WRONG_MODELS, bench, case_of, problem_case, write
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -52,8 +52,7 @@ def test_candidate_for_a_problem_file_is_checked_and_timed(tmp_path, capsys):
 
 def test_random_reference_is_not_passed(tmp_path):
     path = write(tmp_path, "problem.py", PROBLEM.format(last="Dropout()"))
-    case = Case(ProblemFile(path), "problem", (), torch.float32, torch.device("cpu"), candidate=path)
-    assert "cannot be judged" in run_case(case, Options())["failures"][0]
+    assert "cannot be judged" in check(problem_case(path, candidate=path), 0).failures[0]
 
 
 def test_forward_only_accepts_a_model_without_backward():
@@ -67,7 +66,7 @@ def test_crash_is_a_verdict(tmp_path, capsys):
     status, document = bench(tmp_path, "--task", "batch_norm", "--candidate", path)
     assert (status, document["results"][0]["status"]) == (1, "error")
     printed = capsys.readouterr().out
-    assert "killed by SIGKILL" in printed
+    assert "the process of crash.py is killed by SIGKILL" in printed
     assert "last words" in printed
 
 
@@ -81,7 +80,7 @@ def test_hang_is_a_verdict(tmp_path):
 def test_death_of_one_child_ends_the_wait_for_the_other():
     children = Children(2)
     try:
-        with pytest.raises(ChildFailed, match="exits with code 3"):
+        with pytest.raises(Failure, match="exits with code 3"):
             children.call(exec, [("import time; time.sleep(600)",), ("raise SystemExit(3)",)], 600)
     finally:
         children.close()
@@ -91,6 +90,7 @@ def test_death_of_one_child_ends_the_wait_for_the_other():
     ("text", "cause"),
     [
         ("class ModelNew(:", "SyntaxError"),
+        ("import sys; sys.exit(0)", "broken.py calls sys.exit(0)"),
         ("class Model: ...", "does not define ModelNew"),
         ("raise RuntimeError('Error building\\n[1/2] nvcc\\nk.cu(3): error: no x')", "k.cu(3): error: no x"),
     ],
@@ -118,6 +118,13 @@ def test_sync_task_starts_two_ranks(tmp_path, capsys):
     if torch.cuda.device_count() < 2:
         assert "prove correctness only" in capsys.readouterr().out
         assert document["results"][0]["timing"] == {}
+
+
+def test_candidates_of_two_ranks_form_a_group(tmp_path):
+    path = ROOT / "models" / "sync_batch_norm.py"
+    arguments = "--task", "sync_batch_norm", "--size", "tiny", "--candidate", path
+    status, document = bench(tmp_path, *arguments, device=DEVICE)
+    assert status == 0, document["results"][0]["failures"]
 
 
 def test_ranks_that_do_not_exchange_statistics_are_rejected_under_torchrun(tmp_path):

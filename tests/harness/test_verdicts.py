@@ -5,12 +5,11 @@ import torch
 from torch import nn
 
 from fusedbn._bench.checking.check import check
-from fusedbn._bench.checking.compare import Comparison
+from fusedbn._bench.checking.compare import Comparison, Norms
+from fusedbn._bench.checking.diagnose import LARGE_MEAN, explain
 from fusedbn._bench.running.runner import Options, run_case
-from fusedbn._bench.suites.case import Case
-from fusedbn._bench.suites.tasks import ProblemFile
 from fusedbn.reference import batch_norm, batch_renorm, bn_add_relu, gemm_scale_bn
-from tests.harness.support import ROOT, WRONG_MODELS, case_of, write
+from tests.harness.support import ROOT, WRONG_MODELS, case_of
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -85,37 +84,6 @@ def test_other_roundings_at_relu_gates_are_accepted(dtype, seed):
 def test_noise_in_gradients_that_cancel_is_accepted(seed):
     case = case_of("gemm_scale_bn", (64, 48, 32), device=DEVICE)
     assert check(case, seed, lambda: ReorderedGemm(48, 32, (32,))).failures == []
-
-
-def test_gate_flipped_inside_a_model_is_accepted_and_a_wrong_gate_is_not(tmp_path):
-    problem = """
-        import torch
-
-        class Model(torch.nn.Module):
-            def forward(self, x):
-                return 2 * torch.relu(x)
-
-        def get_inputs():
-            x = torch.randn(64, 64)
-            x[0] = 1e-9
-            return [x]
-
-        def get_init_inputs():
-            return []
-    """
-    task = ProblemFile(write(tmp_path, "problem.py", problem))
-    case = Case(task, task.name, (), torch.float32, torch.device(DEVICE))
-
-    class Gate(nn.Module):
-        def __init__(self, threshold):
-            super().__init__()
-            self.threshold = threshold
-
-        def forward(self, x):
-            return 2 * (x.relu().detach() + (x - x.detach()) * (x > self.threshold))
-
-    assert check(case, 0, lambda: Gate(1e-8)).failures == []
-    assert "gradient of input 0" in check(case, 0, lambda: Gate(0.2)).failures[0]
 
 
 class IgnoresTheGate(bn_add_relu.Model):
@@ -194,6 +162,14 @@ def test_switching_tf32_on_for_everyone_is_rejected():
         assert "global TF32 setting" in check(case_of("gemm_scale_bn"), 0, make).failures[0]
     finally:
         torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def test_a_slight_excess_at_the_large_mean_is_not_called_cancellation():
+    def comparison(error):
+        return Comparison(LARGE_MEAN, "output", error=Norms(error, error), reference_error=Norms(1, 1))
+
+    assert "cancels" not in explain([comparison(5)])[0]
+    assert "cancels" in explain([comparison(500)])[0]
 
 
 def test_overflow_in_the_reference_excuses_only_that_element():

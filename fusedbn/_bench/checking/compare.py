@@ -9,6 +9,8 @@ from torch import Tensor
 
 # How many times the reference's own error a model may have.
 ERROR_FACTOR = 4
+# And how many times the effect of ties. Some of the ties can do a little more than all of them together.
+TIE_FACTOR = 1.5
 _CHUNK_ELEMENTS = 1 << 25
 
 
@@ -46,6 +48,7 @@ class Comparison:
     error: Norms = _ZERO
     reference_error: Norms = _ZERO
     allowance: Norms = _ZERO  # absolute error accepted on top of the bound
+    ties: Norms = _ZERO  # what ties that rounding can decide do to a gradient
     gain: float = 0.0  # the part of the error that is a multiple of the exact value
 
     def add(self, actual: Tensor, reference: Tensor, exact: Tensor) -> None:
@@ -70,8 +73,13 @@ class Comparison:
 
     @property
     def limit(self) -> Norms:
-        columns = zip(self.reference_error, self.size, self.allowance, strict=True)
-        return Norms(*(max(ERROR_FACTOR * own, self.floor * size) + extra for own, size, extra in columns))
+        columns = zip(self.reference_error, self.size, self.ties, self.allowance, strict=True)
+        return Norms(
+            *(
+                max(ERROR_FACTOR * own, self.floor * size, TIE_FACTOR * ties) + extra
+                for own, size, ties, extra in columns
+            )
+        )
 
     @property
     def share_of_limit(self) -> float:

@@ -21,7 +21,7 @@ def explain(comparisons: Sequence[Comparison]) -> list[str]:
             stages.setdefault(comparison.stage, []).append(comparison)
     excess = {stage: wrong[0].share_of_limit for stage, wrong in stages.items()}
     elsewhere = max((value for stage, value in excess.items() if stage != LARGE_MEAN), default=0)
-    cancellation = elsewhere < 100 and excess.get(LARGE_MEAN, 0) > 10 * elsewhere
+    cancellation = elsewhere < 100 and excess.get(LARGE_MEAN, 0) > 10 * max(elsewhere, 1)
     sentences: list[str] = []
     for stage, (first, *others) in stages.items():
         sentence = f"{stage}: {first.quantity} {_amount(first)}"

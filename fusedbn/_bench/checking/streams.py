@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedbn._bench.checking.compare import norms_of
-from fusedbn._bench.suites.case import Case, Data, is_float
+from fusedbn._bench.suites.case import Case, is_float
 from fusedbn._torch import spin_gpu
 
 _CYCLES_PER_SECOND = 2e9
@@ -19,11 +19,10 @@ def stall(seconds: float) -> None:
     spin_gpu(int(seconds * _CYCLES_PER_SECOND))
 
 
-def hidden_work(case: Case, model: nn.Module) -> list[str]:
+def hidden_work(case: Case, model: nn.Module, inputs: Sequence[Any], decoy: Sequence[Any]) -> list[str]:
     """Repeats a step with the inputs arriving late and the results read at once, on the current stream."""
     model.train()
     state = copy.deepcopy(model.state_dict())
-    inputs, decoy = case.inputs(Data.VARIED), case.inputs(Data.VARIED)
     held = [
         value.clone().requires_grad_(case.differentiable) if is_float(value) else value for value in inputs
     ]

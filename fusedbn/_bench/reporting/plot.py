@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fusedbn._bench.reporting import results
-from fusedbn._bench.reporting.report import MODE_NAMES
+from fusedbn._bench.reporting.report import mode_name
 from fusedbn._bench.reporting.results import Document, Result
 from fusedbn._bench.suites.case import UsageError
 
@@ -26,6 +26,13 @@ def require_plotting(path: Path) -> None:
 
 def draw(document: Document, path: Path) -> bool:
     """One panel for each group that has times. Returns whether there was any."""
+    import matplotlib
+
+    with matplotlib.rc_context({"text.parse_math": False}):  # a name may hold dollar signs
+        return _draw(document, path)
+
+
+def _draw(document: Document, path: Path) -> bool:
     from matplotlib.figure import Figure
 
     panels = {name: [m for m in members if m["timing"]] for name, members in results.groups(document).items()}
@@ -50,6 +57,7 @@ def draw(document: Document, path: Path) -> bool:
 
 def _draw_panel(panel: Any, name: str, members: list[Result]) -> None:
     mode = list(members[0]["timing"])[-1]
+    members = [member for member in members if mode in member["timing"]]
     rows = [member["timing"][mode]["contenders"] for member in members]
     unit = "floor" if all("floor" in row for row in rows) else "ours"
     for offset, (contender, (label, colour)) in enumerate(_BARS.items()):
@@ -62,9 +70,9 @@ def _draw_panel(panel: Any, name: str, members: list[Result]) -> None:
             panel.bar_label(bars, times, padding=3, fontsize=7)
     if unit == "floor":
         panel.axvline(1, color="black", linestyle="--", linewidth=1, label="floor")
-    speedup = results.summarise(members)[mode].get("speedup")
+    speedup = results.summarise(members).get(mode, {}).get("speedup")
     headline = f": {speedup['geomean']:.2f}x the best peer (geometric mean)" if speedup else ""
-    panel.set_title(f"{name}, {MODE_NAMES[mode]}{headline}", loc="left", fontsize=11)
+    panel.set_title(f"{name}, {mode_name(mode)}{headline}", loc="left", fontsize=11)
     panel.set_yticks(range(len(members)), [member["name"] for member in members], fontsize=8)
     panel.set_xlabel(
         f"time as a multiple of {'the floor' if unit == 'floor' else 'ours'} (shorter is faster)"

@@ -15,11 +15,6 @@ from fusedbn._bench.suites.grids import GRIDS
 from fusedbn._bench.suites.networks import NETWORKS
 from fusedbn._bench.suites.tasks import TASKS
 
-MODE_NAMES = {
-    "forward": "forward",
-    "forward_backward": "forward + backward",
-    "training_step": "training step",
-}
 _STYLES = {
     results.CORRECT: "green",
     results.WRONG: "bold red",
@@ -29,6 +24,10 @@ _STYLES = {
 _CONTENDERS = ("eager", "compile", "tf32", "ours", "floor")
 
 Cell = str | Text
+
+
+def mode_name(mode: str) -> str:
+    return mode.replace("forward_backward", "forward + backward").replace("_", " ")
 
 
 def print_list(console: Console) -> None:
@@ -55,7 +54,7 @@ def print_document(console: Console, document: Document) -> None:
         else:
             _print_verdicts(console, members)
         for mode in dict.fromkeys(mode for member in members for mode in member["timing"]):
-            _print_times(console, members, mode, document["summary"][name].get(mode, {}))
+            _print_times(console, members, mode, results.summarise(members).get(mode, {}))
         if name in GRIDS and GRIDS[name].paired:
             _print_growth(console, members)
         for note in dict.fromkeys(note for member in members for note in member["notes"]):
@@ -86,7 +85,11 @@ def _table(
     rows = list(rows)
     kept = [index for index in range(len(headers)) if any(row[index] for row in rows)]
     table = Table(
-        title=title or None, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1)
+        title=Text(title, "table.title") if title else None,
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        padding=(0, 0, 0, 1),
     )
     for index in kept:
         table.add_column(headers[index], justify="right" if index and numbers else "left", overflow="fold")
@@ -160,7 +163,7 @@ def _print_times(console: Console, members: Sequence[Result], mode: str, summary
                 [f"geometric mean of {len(timed)} out of {len(members)}", *[""] * len(headers), *means]
             )
         console.print(
-            _table(["case", *headers, *ratios.values()], rows, f"{MODE_NAMES[mode].capitalize()}: {title}")
+            _table(["case", *headers, *ratios.values()], rows, f"{mode_name(mode).capitalize()}: {title}")
         )
 
     def column(key: str, names: Sequence[str]) -> list[list[Any]]:
@@ -194,9 +197,9 @@ def _print_growth(console: Console, members: Sequence[Result]) -> None:
     for small, large in zip(members[::2], members[1::2], strict=False):
         for mode in (mode for mode in small["timing"] if mode in large["timing"]):
             before, after = (member["timing"][mode]["contenders"]["ours"] for member in (small, large))
-            memory = after["peak_bytes"] / before["peak_bytes"] if "peak_bytes" in before else None
+            memory = after.get("peak_bytes", 0) / before["peak_bytes"] if before.get("peak_bytes") else None
             time = results.median(after) / results.median(before)
-            rows.append([small["name"], MODE_NAMES[mode], _ratio(time), _ratio(memory)])
+            rows.append([small["name"], mode_name(mode), _ratio(time), _ratio(memory)])
     if rows:
         console.print(
             _table(["case", "mode", "time", "memory"], rows, "Growth of ours at ten times the batch")

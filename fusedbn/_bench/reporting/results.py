@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 import fusedbn
+from fusedbn._bench.reporting import schema
 from fusedbn._bench.suites.case import UsageError
 from fusedbn._bench.timing.contenders import PEERS
 
@@ -22,6 +23,22 @@ CORRECT, WRONG, ERROR, SKIPPED = "correct", "wrong", "error", "skipped"
 
 Result = dict[str, Any]
 Document = dict[str, Any]
+
+
+class Failure(Exception):
+    """An error in the words of a verdict. Unlike most exceptions, it can pass between processes."""
+
+    def __init__(self, sentence: str, trace: str = "") -> None:
+        super().__init__(sentence, trace)
+
+    def __str__(self) -> str:
+        return self.args[0]
+
+    @staticmethod
+    def of(error: BaseException) -> "Failure":
+        if isinstance(error, Failure):
+            return error
+        return Failure(f"raises {brief(error)}", "".join(traceback.format_exception(error)))
 
 
 def new_document(device: torch.device, seed: int) -> Document:
@@ -55,8 +72,10 @@ def new_result(identity: Result, status: str = CORRECT, failures: Sequence[str] 
 
 def record_error(result: Result, error: BaseException) -> None:
     result["status"], result["timing"] = ERROR, {}
-    result["failures"].append(f"raises {brief(error)}")
-    result["traceback"] = "".join(traceback.format_exception(error))
+    sentence, trace = Failure.of(error).args
+    result["failures"].append(sentence)
+    if trace:
+        result["traceback"] = trace
 
 
 def brief(error: BaseException) -> str:
@@ -114,25 +133,30 @@ def add(document: Document, result: Result) -> None:
 
 
 def save(document: Document, path: Path) -> None:
-    """Replaces the file in one move, so that a run killed at any moment leaves valid JSON."""
-    text = json.dumps(document, indent=1, allow_nan=False) + "\n"
-    if path.is_symlink() or (path.exists() and not path.is_file()):
-        path.write_text(text)
+    write_whole(json.dumps(document, indent=1, allow_nan=False) + "\n", path)
+
+
+def write_whole(text: str, path: Path) -> None:
+    """Replaces the file in one move, so that a run killed at any moment leaves the old text or the new."""
+    is_replaceable = os.access(path.parent, os.W_OK) and (path.is_file() or not path.exists())
+    if path.is_symlink() or not is_replaceable:
+        path.write_text(text, "utf-8")
         return
     partial = path.with_name(f".{path.name}.{os.getpid()}")
-    partial.write_text(text)
+    partial.write_text(text, "utf-8")
     partial.replace(path)
 
 
 def load(path: Path) -> Document:
     try:
         document = json.loads(path.read_bytes())
-        version = int(document["format_version"])
-        groups(document)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not a result file of this benchmark ({brief(error)})") from error
-    if version > FORMAT_VERSION:
+    fault = next(schema.faults(document, schema.VERSION), None)
+    if not fault and (version := document["format_version"]) > FORMAT_VERSION:
         raise UsageError(f"{path} has format version {version}; a newer fusedbn is needed to read it")
+    if fault := fault or next(schema.faults(document, schema.DOCUMENT), None):
+        raise UsageError(f"{path} is not a result file of this benchmark: {fault}")
     return document
 
 

@@ -5,6 +5,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -12,17 +13,22 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from fusedbn._bench.reporting.results import Failure
+from fusedbn._bench.suites.case import UsageError
 
-class ChildFailed(Exception):
-    pass
+# Waits for the end of its input, which comes when the parent ends, however it does. Then it ends its own
+# process group. A thread could not do this while a hung call holds Python's lock.
+_WATCHDOG = 'read -r _; rm -rf -- "$1"; kill -s KILL 0'
 
 
 class Children:
-    """`count` processes that run one function each on request. They start at once and end at `close`."""
+    """`count` processes that run one function each on request. They end at `close`, or with this process."""
 
-    def __init__(self, count: int) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="fusedbn-bench-")
-        self.folder = Path(self._folder.name)
+    def __init__(self, count: int, name: str = "") -> None:
+        """`name` is that of the user's file which they run, for messages."""
+        self._subject = f"the process of {name}" if name else "the process"
+        self._folder = tempfile.TemporaryDirectory(prefix="fusedbn-bench-", ignore_cleanup_errors=True)
+        self.folder = Path(self._folder.name).absolute()
         self._pipes, self._processes = [], []
         context = multiprocessing.get_context("spawn")
         for index in range(count):
@@ -34,19 +40,22 @@ class Children:
             self._processes.append(process)
 
     def call(
-        self, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]], seconds: float
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[tuple[Any, ...]],
+        seconds: float,
+        since: float | None = None,
     ) -> list[Any]:
-        """Calls `function` in every process, each with its own arguments."""
-        deadline = time.monotonic() + seconds
+        """Calls `function` in every process, each with its own arguments. Raises `Failure` if one fails."""
+        deadline = (time.monotonic() if since is None else since) + seconds
         answers: dict[int, Any] = {}
         for pipe, values in zip(self._pipes, arguments, strict=True):
             with contextlib.suppress(OSError):  # a process that has died is reported below
                 pipe.send((function, values))
         while waiting := [index for index in range(len(self._pipes)) if index not in answers]:
             if time.monotonic() > deadline:
-                raise ChildFailed(
-                    f"hangs: no result within {seconds:g} s (see --timeout){self._tail(waiting[0])}"
-                )
+                silence = f"no result within {seconds:g} s from {self._subject}"
+                raise Failure(f"hangs: {silence} (see --timeout){self._tail(waiting[0])}")
             multiprocessing.connection.wait([self._pipes[index] for index in waiting], 0.2)
             for index in waiting:
                 # A process of its own may outlive it and keep the pipe open.
@@ -70,16 +79,20 @@ class Children:
 
     def _receive(self, index: int) -> Any:
         try:
-            return self._pipes[index].recv()
+            answer = self._pipes[index].recv()
         except (EOFError, OSError):
             raise self._death(index) from None
+        if isinstance(answer, Failure | UsageError):
+            raise answer
+        return answer
 
-    def _death(self, index: int) -> ChildFailed:
+    def _death(self, index: int) -> Failure:
         process = self._processes[index]
         process.join(10)
         code = process.exitcode or 0
-        how = f"is killed by {signal.Signals(-code).name}" if code < 0 else f"exits with code {code}"
-        return ChildFailed(f"crashes: the process {how}{self._tail(index)}")
+        names = {number.value: number.name for number in signal.Signals}
+        how = f"is killed by {names.get(-code, f'signal {-code}')}" if code < 0 else f"exits with code {code}"
+        return Failure(f"crashes: {self._subject} {how}{self._tail(index)}")
 
     def _log(self, index: int) -> Path:
         return self.folder / f"{index}.log"
@@ -96,9 +109,19 @@ def _serve(pipe: multiprocessing.connection.Connection, log: Path) -> None:
     for standard in (1, 2):
         os.dup2(descriptor, standard)
     sys.stdout = sys.stderr
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    # In the background, so that it is no child of this process: the user's code may wait for all of those.
+    subprocess.run(
+        ["sh", "-c", f"exec 3<&0; ({_WATCHDOG}) <&3 &", "sh", log.parent], stdin=parent.sentinel, check=True
+    )
     while True:
         try:
             function, arguments = pipe.recv()
         except EOFError:
             return
-        pipe.send(function(*arguments))
+        try:
+            answer = function(*arguments)
+        except Exception as error:
+            answer = error if isinstance(error, UsageError) else Failure.of(error)
+        pipe.send(answer)

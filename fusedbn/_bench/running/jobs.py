@@ -9,25 +9,26 @@ import torch
 import torch.distributed as dist
 
 from fusedbn._bench.reporting import results
-from fusedbn._bench.reporting.results import Result
+from fusedbn._bench.reporting.results import Failure, Result
 from fusedbn._bench.running import ranks
-from fusedbn._bench.running.children import ChildFailed, Children
+from fusedbn._bench.running.children import Children
+from fusedbn._bench.running.memory import release_memory
 from fusedbn._bench.running.prepare import Say, prepare
-from fusedbn._bench.running.runner import Options, release_memory, run_case
-from fusedbn._bench.running.selection import Job, too_large
+from fusedbn._bench.running.runner import Options, run_case
+from fusedbn._bench.running.selection import Job, is_problem_file, too_large
 from fusedbn._bench.suites.accuracy import Accuracy, measure_accuracy
 from fusedbn._bench.suites.case import Case
 from fusedbn._bench.suites.networks import Network, check_network, time_network
 
+# A judge that starts a candidate gets this much longer than the candidate, to report its hang.
+_GRACE_SECONDS = 20
+
 
 class Session:
-    def __init__(
-        self, device: torch.device, options: Options, workers: int, timeout: float, say: Say
-    ) -> None:
+    def __init__(self, device: torch.device, options: Options, workers: int, say: Say) -> None:
         self.device = device
         self.options = options
         self.workers = workers
-        self.timeout = timeout
         self.say = say
         self._children: dict[int, Children] = {}  # by their number
         self._context_lost = False
@@ -61,8 +62,8 @@ class Session:
             self._close(ranks.LOCAL_RANKS)
         if distributed and ranks.under_torchrun():
             assert isinstance(job, Case)
-            return _run_rank(job, self.options, int(os.environ["RANK"]), self.timeout, None)
-        if distributed or self._context_lost or (isinstance(job, Case) and job.candidate):
+            return _run_rank(job, self.options, int(os.environ["RANK"]), None)
+        if distributed or self._context_lost or is_problem_file(job):
             return self._run_in_children(job, checked, ranks.LOCAL_RANKS if distributed else 1)
         result = _run_here(job, self.options, checked)
         try:
@@ -75,22 +76,25 @@ class Session:
 
     def _run_in_children(self, job: Job, checked: Result | None, count: int) -> Result:
         if count not in self._children:
-            self._children[count] = Children(count)
+            self._children[count] = Children(count, job.describe()["group"] if is_problem_file(job) else "")
         children = self._children[count]
+        has_candidate = isinstance(job, Case) and job.candidate is not None
+        limit = self.options.timeout, time.monotonic() + _GRACE_SECONDS * has_candidate
         try:
             if count == 1:
-                (result,) = children.call(_run_here, [(job, self.options, checked)], self.timeout)
+                (result,) = children.call(_run_here, [(job, self.options, checked)], *limit)
             else:
                 assert isinstance(job, Case)
                 store = str(children.folder / "store")
                 cases = [
                     dataclasses.replace(job, device=ranks.device_of(job.device, r)) for r in range(count)
                 ]
-                arguments = [(case, self.options, r, self.timeout, store) for r, case in enumerate(cases)]
-                result = children.call(_run_rank, arguments, self.timeout)[0]
-        except ChildFailed as failure:
-            result = results.new_result(job.describe(), results.ERROR, [str(failure)])
-        if result["status"] == results.ERROR or (isinstance(job, Case) and job.candidate):
+                arguments = [(case, self.options, r, store) for r, case in enumerate(cases)]
+                result = children.call(_run_rank, arguments, *limit)[0]
+        except Failure as failure:
+            result = results.new_result(job.describe())
+            results.record_error(result, failure)
+        if result["status"] == results.ERROR or is_problem_file(job):
             self._close(count)
         return result
 
@@ -118,11 +122,11 @@ def _run_here(job: Job, options: Options, checked: Result | None = None) -> Resu
     return result
 
 
-def _run_rank(case: Case, options: Options, rank: int, timeout: float, store: str | None) -> Result:
+def _run_rank(case: Case, options: Options, rank: int, store: str | None) -> Result:
     if not dist.is_initialized():
-        ranks.join(case.device, rank, timeout, store)
+        ranks.join(case.device, rank, options.timeout, store)
     result = _run_here(case, options)
     if result["status"] == results.ERROR:
         # The other ranks may be waiting in a collective; ending this one gets them stopped.
-        raise SystemExit(f"{result['traceback']}rank {rank} {result['failures'][-1]}")
+        raise SystemExit(f"{result.get('traceback', '')}rank {rank} {result['failures'][-1]}")
     return result

@@ -2,6 +2,8 @@
 
 import contextlib
 import multiprocessing
+import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, as_completed
 from typing import Any
@@ -9,7 +11,8 @@ from typing import Any
 import torch
 
 from fusedbn._bench.reporting.results import Result, brief, new_result, record_error
-from fusedbn._bench.running.runner import Options, compile_peer, peers_of, release_memory
+from fusedbn._bench.running.memory import release_memory
+from fusedbn._bench.running.runner import Options, compile_peer, peers_of
 from fusedbn._bench.running.selection import Job
 from fusedbn._bench.suites.accuracy import Accuracy
 from fusedbn._bench.suites.case import Case
@@ -96,7 +99,15 @@ def _start_compiler(device: torch.device) -> None:
         torch.compile(lambda x: x + 1)(torch.ones(8, device=device))
 
 
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
 def _start_worker(device: torch.device, lock: Any) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     if device.type == "cuda":
         torch.cuda.set_device(device)
 

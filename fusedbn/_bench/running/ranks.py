@@ -3,6 +3,7 @@
 import copy
 import datetime
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,13 +42,29 @@ def join(device: torch.device, rank: int, seconds: float, store: str | None = No
             # NCCL refuses two ranks on one GPU, unless they seem to be on different hosts.
             os.environ["NCCL_HOSTID"] = f"fusedbn-rank-{rank}"
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
-        init_method=f"file://{store}" if store else "env://",
-        rank=rank,
-        world_size=world_size(),
-        timeout=datetime.timedelta(seconds=seconds),
-    )
+    _init_group(device, rank, seconds, init_method=f"file://{store}" if store else "env://")
+
+
+def from_first_rank(text: str) -> str:
+    texts = [text]
+    dist.broadcast_object_list(texts)
+    return texts[0]
+
+
+def join_candidates(device: torch.device, rank: int, seconds: float, place: str) -> None:
+    """Joins the other ranks' candidates in a group of their own. `place` is a path that none has used."""
+    store: dist.Store
+    if under_torchrun():  # the ranks may be on several machines
+        address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        store = dist.PrefixStore(place, dist.TCPStore(address, port, is_master=False))
+    else:
+        store = dist.FileStore(place, world_size())
+    _init_group(device, rank, seconds, store=store)
+
+
+def _init_group(device: torch.device, rank: int, seconds: float, **meeting: Any) -> None:
+    backend, timeout = "nccl" if device.type == "cuda" else "gloo", datetime.timedelta(seconds=seconds)
+    dist.init_process_group(backend, rank=rank, world_size=world_size(), timeout=timeout, **meeting)
 
 
 def why_untimed(device: torch.device) -> str | None:
@@ -72,11 +89,12 @@ def all_failures(failures: list[str]) -> list[str]:
     )
 
 
-def shard(model: nn.Module) -> nn.Module:
+def shard(make: Callable[[], nn.Module]) -> nn.Module:
     """Makes the model look like one that works on the pooled batch, while it sees only this rank's rows.
 
     The shares are uneven on purpose. Outputs and gradients are summed over the ranks.
     """
+    model = make()
     local = copy.copy(model)  # shares its layers
 
     def forward(*inputs: Tensor) -> Tensor:

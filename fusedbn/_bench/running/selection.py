@@ -1,15 +1,13 @@
 """Turns the command line into the list of jobs, and refuses what cannot be run."""
 
 import argparse
-import os
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import torch
 
-from fusedbn._bench.reporting.results import brief
 from fusedbn._bench.running import ranks
+from fusedbn._bench.running.memory import lack_of_memory
 from fusedbn._bench.suites.accuracy import Accuracy, accuracy_cases
 from fusedbn._bench.suites.case import Case, Shape, Task, UsageError, format_shape
 from fusedbn._bench.suites.grids import GRIDS
@@ -36,7 +34,7 @@ def select(args: argparse.Namespace, device: torch.device) -> list[Job]:
             raise UsageError(f"no such file: {path}")
     cases = [_case(task, shape, args, device) for task in tasks for shape in _shapes(task, args.size, device)]
     if args.reference:
-        cases.append(_case(_problem_file(args.reference), (), args, device))
+        cases.append(_case(ProblemFile(args.reference.absolute()), (), args, device))
     if "all" not in (args.size or ()):
         for case in cases:
             if reason := too_large(case, device):
@@ -76,31 +74,14 @@ def parse_device(name: str | None) -> torch.device:
 
 def too_large(job: Job, device: torch.device) -> str | None:
     """Says why the job cannot fit, without allocating anything."""
-    needed = job.bytes_needed()
-    if isinstance(job, Case) and job.task.distributed:
-        needed *= ranks.ranks_per_device(device)
-    free = _memory(device)
-    if needed <= free:
-        return None
-    return f"needs about {needed / 2**30:,.1f} GiB to be checked; {device} has {free / 2**30:.1f} GiB"
+    if is_problem_file(job):
+        return None  # its size is known only in the process that runs it
+    sharing = ranks.ranks_per_device(device) if isinstance(job, Case) and job.task.distributed else 1
+    return lack_of_memory(job.bytes_needed() * sharing, device)
 
 
-def _memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    container = Path("/sys/fs/cgroup/memory.max")
-    limit = container.read_text().strip() if container.exists() else ""
-    return min(installed, int(limit)) if limit.isdigit() else installed
-
-
-def _problem_file(path: Path) -> ProblemFile:
-    task = ProblemFile(path)
-    try:
-        task.load()
-    except Exception as error:
-        raise UsageError(f"{path} is not a KernelBench problem: {brief(error)}") from error
-    return task
+def is_problem_file(job: Job) -> bool:
+    return isinstance(job, Case) and isinstance(job.task, ProblemFile)
 
 
 def _case(task: Task, shape: Shape, args: argparse.Namespace, device: torch.device) -> Case:
@@ -117,7 +98,7 @@ def _case(task: Task, shape: Shape, args: argparse.Namespace, device: torch.devi
         gradients=not args.forward_only,
         compile_peer=not task.distributed,
         origin=args.candidate.name if args.candidate else "",
-        candidate=args.candidate,
+        candidate=args.candidate and args.candidate.absolute(),
     )
 
 

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from fusedbn._bench.suites.user_files import load_file
+from fusedbn._bench.suites.user_files import load_file, seed_everything
 
 Shape = tuple[int, ...]
 Floor = Callable[[Sequence[Tensor], Sequence[Tensor]], object]
@@ -44,6 +44,9 @@ class Task:
     has_matrix_product = False
     distributed = False
     extensions: Sequence[str] = ("batch_norm",)  # that ModelNew uses; they are built ahead of any timing
+
+    def load(self) -> Any:
+        """Runs whatever file the task comes from. That must not happen between a seed and its use."""
 
     def init_inputs(self, case: "Case") -> list[Any]:
         """The constructor's arguments."""
@@ -102,15 +105,19 @@ class Case:
     def reference(self) -> nn.Module:
         return self.task.reference(self)
 
+    def load_candidate(self) -> Any:
+        return self.candidate and load_file(self.candidate, "ModelNew").ModelNew
+
     def ours(self) -> nn.Module:
         if self.candidate is None:
             return self.task.ours(self)
-        return load_file(self.candidate, "ModelNew").ModelNew(*self.task.init_inputs(self))
+        return self.load_candidate()(*self.task.init_inputs(self))
 
     def build(self, make: Callable[[], nn.Module], seed: int) -> nn.Module:
         """A model on the device. Parameters stay float32 for 16-bit input, as under autocast."""
-        torch.manual_seed(seed)
-        with self.device:
+        self.task.load()
+        seed_everything(seed)
+        with self.device, torch.enable_grad():  # which also undoes a constructor's set_grad_enabled
             model = make()
         return model.to(self.device, self.parameter_dtype)
 
@@ -120,7 +127,8 @@ class Case:
         return torch.promote_types(self.dtype, torch.float32) if self.shape else self.dtype
 
     def inputs(self, data: Data) -> list[Any]:
-        return self.task.inputs(self, data)
+        with torch.set_grad_enabled(torch.is_grad_enabled()):  # whatever a problem file sets meanwhile
+            return self.task.inputs(self, data)
 
     def run(self, model: Callable[..., Any], inputs: Sequence[Any]) -> list[Tensor]:
         """Calls the model and returns its outputs as a list."""
@@ -144,7 +152,8 @@ class Case:
 
     def bytes_needed(self) -> int:
         """The check holds a training step three times: in float64, for the reference and for ours."""
-        return self.task.live_elements(self) * (8 + 2 * self.dtype.itemsize)
+        copies = 3 if self.candidate else 2  # what crosses to a candidate's process is on both sides
+        return self.task.live_elements(self) * (8 + copies * self.dtype.itemsize)
 
     def describe(self) -> dict[str, Any]:
         layout = "channels_last" if self.channels_last else "contiguous"

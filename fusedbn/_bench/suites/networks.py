@@ -134,7 +134,7 @@ def time_network(network: Network, options: Options, result: Result) -> None:
     for call in calls.values():
         call(batch)
     entries: dict[str, dict[str, Any]] = {}
-    for name, times in timers.wall_times(calls, [batch], network.device).items():
+    for name, times in timers.wall_times(timers.stopwatches(calls, [batch], network.device)).items():
         entries[name] = {
             "wall_us": times | {key: times[key] / _STEPS_IN_A_ROW for key in ("median", "q1", "q3")}
         }

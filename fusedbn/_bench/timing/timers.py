@@ -4,7 +4,7 @@ import functools
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,23 +23,76 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 25
 _QUEUED_CALLS = 8
 
 
-def wall_times(calls: Calls, samples: Sequence[Any], device: torch.device) -> Times:
-    """What a Python loop sees: bursts of calls, with one synchronisation at the end of each."""
-    rotation = itertools.cycle(samples)
+class Stopwatch:
+    """Measures bursts of one call, in the process that the call runs in. Times are seconds for each call."""
 
-    def burst(name: str, length: int) -> float:
-        synchronize(device)
+    def __init__(
+        self, call: Callable[[Any], Any], rotation: Iterator[Any], device: torch.device, wakes: bool
+    ) -> None:
+        """With `wakes`, a call that is not measured leads each burst: another process has had the device."""
+        self._call = call
+        self._rotation = rotation
+        self._device = device
+        self._wakes = wakes
+
+    def wall(self, length: int) -> float:
+        """What a Python loop sees, with one synchronisation at its end."""
+        self._prepare()
         start = time.perf_counter()
-        for _ in range(length):
-            calls[name](next(rotation))
-        synchronize(device)
+        self._burst(length)
+        synchronize(self._device)
         return (time.perf_counter() - start) / length
 
-    once = {name: burst(name, 1) for name in calls}
-    lengths = {name: _agreed_count(_BURST_SECONDS / once[name], 1, 100) for name in calls}
-    rounds = _rounds(sum(once[name] * lengths[name] for name in calls))
-    found = [{name: burst(name, lengths[name]) for name in calls} for _ in range(rounds)]
-    return {name: _spread([row[name] for row in found]) for name in calls}
+    def queued(self, length: int, delay: float) -> float:
+        """Device time without graphs, which foreign code may not survive: calls queued behind a stall."""
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self._prepare()
+        stall(delay)
+        start.record()
+        self._burst(length)
+        end.record()
+        synchronize(self._device)
+        return start.elapsed_time(end) / 1e3 / length
+
+    def extra_bytes(self) -> int:
+        used = extra_bytes(lambda: self._burst(1))
+        synchronize(self._device)
+        return used
+
+    def _prepare(self) -> None:
+        self._burst(int(self._wakes))
+        synchronize(self._device)
+
+    def _burst(self, length: int) -> None:
+        for _ in range(length):
+            self._call(next(self._rotation))
+
+
+def stopwatches(
+    calls: Calls, samples: Sequence[Any], device: torch.device, wakes: bool = False
+) -> dict[str, Stopwatch]:
+    rotation = itertools.cycle(samples)  # one for all, so that none finds its input in the cache
+    return {name: Stopwatch(call, rotation, device, wakes) for name, call in calls.items()}
+
+
+def wall_times(watches: Mapping[str, Stopwatch]) -> Times:
+    once = {name: watch.wall(1) for name, watch in watches.items()}
+    lengths = {name: _agreed_count(_BURST_SECONDS / once[name], 1, 100) for name in watches}
+    rounds = _rounds(sum(once[name] * lengths[name] for name in watches))
+    return _in_turns(watches, rounds, lambda name: watches[name].wall(lengths[name]))
+
+
+def queued_times(watches: Mapping[str, Stopwatch], wall: Times) -> Times:
+    slowest = max(times["median"] for times in wall.values()) / 1e6
+    length = _agreed_count(_BURST_SECONDS / slowest, 1, _QUEUED_CALLS)
+    delay = min(2 * length * slowest + 2e-4, 0.02)
+    rounds = _rounds(len(watches) * (delay + length * slowest))
+    return _in_turns(watches, rounds, lambda name: watches[name].queued(length, delay))
+
+
+def _in_turns(names: Collection[str], rounds: int, measure: Callable[[str], float]) -> Times:
+    found = [{name: measure(name) for name in names} for _ in range(rounds)]
+    return {name: _spread([row[name] for row in found]) for name in names}
 
 
 def graph_times(calls: Calls, samples: Sequence[Any], verify: str | None = None) -> Times:
@@ -67,25 +120,6 @@ def graph_times(calls: Calls, samples: Sequence[Any], verify: str | None = None)
         return _event_rounds(replays, _rounds(seconds), len(samples))
 
 
-def queued_times(calls: Calls, samples: Sequence[Any], wall: Times) -> Times:
-    """Device time without graphs, which foreign code may not survive: calls queued behind a stall."""
-    rotation = itertools.cycle(samples)
-    slowest = max(times["median"] for times in wall.values()) / 1e6
-    length = _agreed_count(_BURST_SECONDS / slowest, 1, _QUEUED_CALLS)
-    delay = min(2 * length * slowest + 2e-4, 0.02)
-
-    def burst(name: str) -> None:
-        for _ in range(length):
-            calls[name](next(rotation))
-
-    def hold() -> None:
-        torch.cuda.synchronize()
-        stall(delay)
-
-    bursts = {name: functools.partial(burst, name) for name in calls}
-    return _event_rounds(bursts, _rounds(len(calls) * (delay + length * slowest)), length, hold)
-
-
 def extra_bytes(call: Callable[[], Any]) -> int:
     """The most GPU memory that the call holds at once, beyond what was held before it."""
     torch.cuda.reset_peak_memory_stats()
@@ -108,18 +142,12 @@ def _require_rewritten(graph: torch.cuda.CUDAGraph, outputs: Sequence[torch.Tens
         raise RuntimeError("a replay of the CUDA graph does not write the whole output")
 
 
-def _event_rounds(
-    actions: Mapping[str, Callable[[], Any]],
-    rounds: int,
-    calls_each: int,
-    prepare: Callable[[], None] = lambda: None,
-) -> Times:
+def _event_rounds(actions: Mapping[str, Callable[[], Any]], rounds: int, calls_each: int) -> Times:
     spans: dict[str, list[tuple[Any, Any]]] = {name: [] for name in actions}
     stall(0.001)  # lets the host get ahead, so that no span includes a wait for it
     for _ in range(rounds):
         for name, action in actions.items():
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            prepare()
             start.record()
             action()
             end.record()

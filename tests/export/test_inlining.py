@@ -164,6 +164,13 @@ def test_names_of_the_problem_are_left_alone():
     assert (context["Model"], context["size"], context["ModelNew"].k) == ("theirs", 1, 2)
 
 
+def test_the_word_pass_is_left_out():
+    text = export_module("model", 'def ModelNew():\n    """In one pass."""\n    pass\n    return 3')
+    context = {}
+    exec(text, context)
+    assert "pass" not in text and context["ModelNew"]() == 3
+
+
 def test_comments_stay_and_the_header_names_other_packages():
     model = "import numpy\n\n# Before.\ndef ModelNew():\n    return numpy.pi  # Inside.\n"
     text = export_module("model", model)

@@ -17,7 +17,9 @@ from tests.harness.support import ROOT, case_of
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 CPU = torch.device("cpu")
-PRODUCTS = [name for name, task in TASKS.items() if task.autocast]  # their sizes are not those of one tensor
+PRODUCTS = [
+    name for name, task in TASKS.items() if 4 not in task.dimensions
+]  # their sizes are not those of one tensor
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -1,6 +1,7 @@
 """Fast, accurate, fused BatchNorm layers for PyTorch. Importing builds nothing."""
 
 from fusedbn import _released, apex, functional
+from fusedbn._adopt_renorm import adopt_renorm
 from fusedbn._batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from fusedbn._batch_renorm import AnyBatchRenorm, BatchRenorm1d, BatchRenorm2d, BatchRenorm3d, RenormSchedule
 from fusedbn._convert import convert, explain, revert
@@ -19,6 +20,7 @@ __all__ = [
     "BatchRenorm3d",
     "RenormSchedule",
     "SyncBatchNorm",
+    "adopt_renorm",
     "apex",
     "convert",
     "explain",

@@ -1,5 +1,6 @@
 """Batch Renormalization layers (Ioffe, 2017)."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +17,14 @@ from fusedbn._ops.sync_batch_norm import exchange_within, synced_batch_norm
 from fusedbn._torch import BatchNormBase, outside_compile
 
 _Layer = TypeVar("_Layer", bound="AnyBatchRenorm")
+# sb3-contrib's names in a checkpoint, and torchrl's for the same. Both keep a variance, without eps.
+SB3_NAMES = {
+    "scale": "weight",
+    "ra_mean": "running_mean",
+    "ra_var": "running_var",
+    "steps": "num_batches_tracked",
+}
+_DEFAULT_EPS = 1e-5
 _synced_outside_compile = outside_compile(synced_batch_norm)
 
 
@@ -71,7 +80,7 @@ class AnyBatchRenorm(nn.Module):
     def __init__(
         self,
         num_features: int,
-        eps: float = 1e-5,
+        eps: float = _DEFAULT_EPS,
         momentum: float | None = 0.01,
         affine: bool = True,
         rmax: float = 3.0,
@@ -140,6 +149,30 @@ class AnyBatchRenorm(nn.Module):
         counter = layer.num_batches_tracked if bn.num_batches_tracked is None else bn.num_batches_tracked
         layer.num_batches_tracked = counter.to(bn.running_mean.device, copy=True)
         return layer.train(bn.training)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Also reads the checkpoints of torchrl's and sb3-contrib's layers. `state` is PyTorch's own copy."""
+        if f"{prefix}ra_var" in state:
+            self._rename_from_sb3(state, prefix)
+        if isinstance(state.get(f"{prefix}running_var"), Tensor) and f"{prefix}running_std" not in state:
+            variance = state.pop(f"{prefix}running_var").detach()
+            wide = variance.to(torch.promote_types(variance.dtype, self.running_std.dtype))
+            state[f"{prefix}running_std"] = (wide + self.eps).sqrt()
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def _rename_from_sb3(self, state: dict[str, Any], prefix: str) -> None:
+        if self.eps == _DEFAULT_EPS:
+            warnings.warn(
+                f"{prefix}ra_var is from sb3-contrib, whose eps is 1e-3 unless it was set. "
+                f"A checkpoint does not hold eps, and this layer's is {self.eps}: "
+                "give it the one that the model was trained with.",
+                stacklevel=2,
+            )
+        for theirs, ours in SB3_NAMES.items():
+            if prefix + theirs in state:
+                state[prefix + ours] = state.pop(prefix + theirs)
+        for unused in () if self.affine else ("weight", "bias"):
+            state.pop(prefix + unused, None)
 
     def forward(
         self, input: Tensor, residual: Tensor | None = None, activation: ActivationLike = None

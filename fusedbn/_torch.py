@@ -188,6 +188,21 @@ def overrides_operators(kind: type[Tensor]) -> bool:
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ and kind not in _TRACING_TENSORS
 
 
+_dispatch_modes = private("torch._C._len_torch_dispatch_stack")
+_is_batched_gradient = private("torch._C._functorch.is_legacy_batchedtensor")
+
+
+def is_plain_eager(tensor: Tensor) -> bool:
+    """Whether operations on this tensor simply run: no subclass, mode or transform sees them."""
+    return (
+        type(tensor) is Tensor
+        and not _dispatch_modes()
+        and not functorch_is_active()
+        and not forward_ad_is_active()
+        and not _is_batched_gradient(tensor)
+    )
+
+
 def watch_process_group(report: Callable[[bool], object]) -> None:
     """Reports whether the default process group exists: now, and whenever it is made or destroyed."""
     if not torch.distributed.is_available():

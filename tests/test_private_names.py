@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.utils.flop_counter
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
@@ -187,6 +188,15 @@ def test_overrides_operators():
 
     kinds = (DTensor, torch.Tensor, nn.Parameter, torch._subclasses.FakeTensor)
     assert [_torch.overrides_operators(kind) for kind in kinds] == [True, False, False, False]
+
+
+def test_is_plain_eager():
+    x, seen = torch.ones(1, requires_grad=True), []
+    x.register_hook(lambda grad: seen.append(_torch.is_plain_eager(grad)))
+    for batched in (False, True):
+        torch.autograd.grad(x * 2, x, torch.ones([1] * (1 + batched)), is_grads_batched=batched)
+    with torch.utils.flop_counter.FlopCounterMode(display=False):
+        assert [*seen, _torch.is_plain_eager(x)] == [True, False, False]
 
 
 def test_watch_process_group(monkeypatch):

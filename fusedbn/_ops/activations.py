@@ -33,17 +33,18 @@ ACTIVATION_MODULES: dict[type, str] = {
     nn.ELU: "elu",
     nn.Mish: "mish",
 }
-_ATEN_FORMS: tuple[Callable[[Tensor, float], Tensor], ...] = (
-    lambda z, _: z,
-    lambda z, _: F.relu(z),
-    lambda z, _: F.silu(z),
-    lambda z, _: F.relu6(z),
-    lambda z, slope: F.leaky_relu(z, slope),
-    lambda z, _: F.hardswish(z),
-    lambda z, _: F.gelu(z),
-    lambda z, alpha: F.elu(z, alpha),
-    lambda z, _: F.mish(z),
-    lambda z, _: F.gelu(z, approximate="tanh"),
+# Each takes the tensor, the slope or alpha, and whether it may overwrite the tensor.
+_ATEN_FORMS: tuple[Callable[[Tensor, float, bool], Tensor], ...] = (
+    lambda z, _, inplace: z,
+    lambda z, _, inplace: F.relu(z, inplace),
+    lambda z, _, inplace: F.silu(z, inplace),
+    lambda z, _, inplace: F.relu6(z, inplace),
+    lambda z, slope, inplace: F.leaky_relu(z, slope, inplace),
+    lambda z, _, inplace: F.hardswish(z, inplace),
+    lambda z, _, inplace: F.gelu(z),
+    lambda z, alpha, inplace: F.elu(z, alpha, inplace),
+    lambda z, _, inplace: F.mish(z, inplace),
+    lambda z, _, inplace: F.gelu(z, approximate="tanh"),
 )
 
 
@@ -77,4 +78,8 @@ def add_and_activate(z: Tensor, residual: Tensor | None, activation: Activation)
     """`activation(z + residual)` in ATen operations."""
     if residual is not None:
         z = z + residual.to(z.dtype)
-    return _ATEN_FORMS[activation[0]](z, activation[1])
+    return _ATEN_FORMS[activation[0]](z, activation[1], False)
+
+
+def activate_in_place(z: Tensor, activation: Activation) -> Tensor:
+    return _ATEN_FORMS[activation[0]](z, activation[1], True)

@@ -39,16 +39,16 @@ def check_like_input(name: str, tensor: Tensor | None, input: Tensor) -> None:
 
 
 def check_per_channel(input: Tensor, **vectors: Tensor | None) -> None:
-    wide = real_type(input)
+    usual = input.device, input.shape[1:2], input.dtype
     for name, vector in vectors.items():
-        if vector is None:
+        if vector is None or (vector.device, vector.shape, vector.dtype) == usual:
             continue
         check_device(name, vector, input)
         if vector.dim() != 1 or vector.size(0) != input.size(1):
             raise RuntimeError(
                 f"{name} should contain {input.size(1)} elements, one per channel, not shape {vector.shape}"
             )
-        if vector.dtype not in (input.dtype, wide):
+        if vector.dtype not in (input.dtype, real_type(input)):
             raise RuntimeError(f"{name} has dtype {vector.dtype}, which does not suit {input.dtype} input")
 
 

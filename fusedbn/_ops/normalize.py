@@ -18,9 +18,12 @@ from fusedbn._ops.checks import (
 )
 from fusedbn._ops.differentiable_backward import differentiable_backward
 from fusedbn._ops.dispatch import is_foreign, kernels_serve, lazy_extension
+from fusedbn._ops.ensembles import as_one_layer
+from fusedbn._ops.on_cpu import cpu_serves, normalize_on_cpu
 from fusedbn._ops.operands import STATS_ROWS, Operands, Running, operands_from, tensors_of
 from fusedbn._ops.recomputation import compiler_may_recompute, renorm_step, step_then_move
 from fusedbn._ops.wide_math import (
+    along_channels,
     finish_output,
     move_running_stats,
     per_channel,
@@ -29,7 +32,7 @@ from fusedbn._ops.wide_math import (
     standardize_with,
     widen,
 )
-from fusedbn._torch import is_exporting, outside_compile, suggest_memory_format
+from fusedbn._torch import functorch_is_active, is_exporting, outside_compile, suggest_memory_format
 from fusedbn.extensions.loader import OPS
 
 
@@ -40,6 +43,13 @@ def normalize(
     check_eps(eps, training)
     if limits:
         check_renorm(running, limits)
+    if functorch_is_active() and not torch.compiler.is_compiling() and operands.input.numel() != 0:
+        check_operands(operands, running, training, renorm=bool(limits))
+        output = as_one_layer(
+            lambda *folded: normalize(*folded, training, eps, limits), operands, running, training
+        )
+        if output is not None:
+            return output
     if training and limits and operands.input.numel() != 0 and not is_exporting():
         if torch.compiler.is_compiling():  # there the step is given copies, which would hide a bad buffer
             check_operands(operands, running, training, renorm=True)
@@ -69,7 +79,8 @@ def normalize_on_kernels(
     call = _call_operator if _are_numbers(eps, *limits) else _call_operator_outside_graph
     moves = training and running.mean is not None and not limits
     if moves and (compiler_may_recompute() or not _are_numbers(running.momentum)):
-        check_running_stats(operands.input, running.mean, running.spread, "running_var", training)
+        if operands.projection is None:  # a convolution has checked them against its output
+            check_running_stats(operands.input, running.mean, running.spread, "running_var", training)
         return step_then_move(lambda own: call(operands, own, True, eps, ()), running, operands.input)
     if running.mean is None or not training:
         running = running._replace(momentum=0.0)
@@ -95,9 +106,9 @@ def _normalize_with_stock_operator(
     """Runtimes, quantisers and tensor subclasses know PyTorch's operator."""
     x, momentum = operands.input, 0.0 if running.momentum is None else running.momentum
     if operands.pre_bias is not None:
-        x = x + operands.pre_bias.to(x.dtype)
+        x = x + along_channels(operands.pre_bias, x).to(x.dtype)
     if operands.pre_scale is not None:
-        x = x * operands.pre_scale
+        x = x * along_channels(operands.pre_scale, x)
     if running.counter is not None:
         running.counter.add_(1)
         momentum = 1 / float(running.counter) if running.momentum is None else momentum
@@ -113,15 +124,17 @@ def _normalize_portably(
     if input.dim() == 1 and input.numel() == 0:  # PyTorch lets this through, with no channels to check
         return input.clone()
     check_operands(operands, running, training, renorm)
+    if training:
+        check_batch_size(input)
+        if running.counter is not None:
+            running.counter.add_(1)
+    if cpu_serves(operands):
+        return normalize_on_cpu(operands, running, training, eps, limits)
     if not training:
         assert running.mean is not None and running.spread is not None
         spread = widen(running.spread, input)
         invstd = spread.reciprocal() if renorm else (spread + eps).rsqrt()
         return finish_output(standardize_with(operands, running.mean, invstd), operands)
-
-    check_batch_size(input)
-    if running.counter is not None:
-        running.counter.add_(1)
     if input.numel() == 0:
         ones = input.new_ones(input.size(1))
         return finish_output(standardize_with(operands, ones, ones), operands)

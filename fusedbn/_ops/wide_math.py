@@ -17,8 +17,12 @@ def widen(tensor: Tensor, input: Tensor) -> Tensor:
     return tensor.to(torch.float32 if narrow else torch.float64)
 
 
+def along_channels(vector: Tensor, input: Tensor) -> Tensor:
+    return vector.reshape([input.size(1)] + [1] * (input.dim() - 2))
+
+
 def per_channel(vector: Tensor, input: Tensor) -> Tensor:
-    return widen(vector, input).reshape([input.size(1)] + [1] * (input.dim() - 2))
+    return along_channels(widen(vector, input), input)
 
 
 def batch_dims(input: Tensor) -> list[int]:
@@ -91,11 +95,17 @@ def renorm_corrections(
     assert running.mean is not None and running.spread is not None
     rmax, dmax = torch.full_like(std, limits[0]), torch.full_like(std, limits[1])
     if len(limits) > 2 and running.counter is not None:
-        step, (warmup, rmax_step, dmax_step) = (running.counter - 1).to(std.dtype), limits[2:]
+        step, (warmup, rmax_step, dmax_step) = _batches_seen(running.counter, std) - 1, limits[2:]
         rmax = 1 + (rmax - 1) * _progress(step, warmup, rmax_step)
         dmax = dmax * _progress(step, warmup, dmax_step)
     r = (std / running.spread).clamp(rmax.reciprocal(), rmax)
     return r, ((mean - running.mean) / running.spread).clamp(-dmax, dmax)
+
+
+def _batches_seen(counter: Tensor, like: Tensor) -> Tensor:
+    """For each channel. An ensemble that is folded into the channels has a counter for each member."""
+    seen = counter.to(like.dtype)
+    return seen if seen.dim() == 0 else seen.repeat_interleave(like.size(0) // seen.size(0))
 
 
 def _progress(step: Tensor, start: float, end: float) -> Tensor:
@@ -110,7 +120,7 @@ def move_running_stats(running: Running, mean: Tensor, spread: Tensor, only_if: 
     if isinstance(factor, Tensor):
         factor = factor.to(mean.dtype)
     if running.momentum is None and running.counter is not None:
-        factor = running.counter.to(mean.dtype).reciprocal()
+        factor = _batches_seen(running.counter, mean).reciprocal()
     traced = torch.compiler.is_compiling() or functorch_is_active()
     for buffer, target in ((running.mean, mean), (running.spread, spread)):
         moved = buffer.to(target.dtype) * (1 - factor) + target * factor

@@ -1,5 +1,6 @@
 """Forward runs again during backward: under activation checkpointing, or where torch.compile saves memory."""
 
+import copy
 import functools
 
 import pytest
@@ -8,7 +9,7 @@ from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint
 from torch.utils.checkpoint import checkpoint as any_checkpoint
 
 import fusedbn
-from tests.oracle import Unfused, assert_near, assert_same_training, randomized
+from tests.oracle import Unfused, assert_near, assert_same_training, channels_last, randomized
 
 checkpoint = functools.partial(any_checkpoint, use_reentrant=False)
 LAYERS = {
@@ -117,6 +118,25 @@ def test_checkpointing_under_inductor(kernels, kind):
     assert_as_without_recomputation(
         kernels, kind, lambda function: compiled(checkpointed(function), "inductor")
     )
+
+
+@pytest.mark.kernel
+def test_a_compiled_convolution_with_its_batch_norm(kernels, monkeypatch):
+    monkeypatch.setattr("fusedbn._ops.pointwise.is_faster", lambda *_: True)
+    layer = randomized(fusedbn.BatchNorm2d(256)).to(kernels)
+    weight = torch.randn(256, 32, 1, 1, device=kernels, dtype=torch.bfloat16)
+    x, found = channels_last(torch.randn(2, 32, 4, 4, device=kernels, dtype=torch.bfloat16)), []
+    for wrap in (lambda function: function, lambda function: compiled(checkpointed(function))):
+        twin = copy.deepcopy(layer)
+        arguments = fusedbn.functional.layer_arguments(twin)
+        y = wrap(
+            functools.partial(
+                fusedbn.functional.conv_batch_norm, conv_weight=weight, conv_bias=None, **arguments
+            )
+        )(x)
+        found.append([y, *torch.autograd.grad(y.square().sum(), twin.weight), twin.running_var])
+    for actual, expected in zip(*found, strict=True):
+        assert_near(actual, expected)
 
 
 @pytest.mark.parametrize("budget", [0, 0.3])

@@ -56,6 +56,13 @@ def test_a_tensor_subclass_that_wraps_others(device):
     assert_near(torch.stack([y.a, y.b]), torch.stack([Unfused(layer)(x.double()).relu() for x in (a, b)]))
 
 
+def test_a_convolutions_bias_meets_a_tensor_subclass():
+    x, weight, bias = torch.randn(2, 3, 4, 4), torch.randn(4, 3, 1, 1), torch.randn(4)
+    state = torch.randn(4), torch.rand(4) + 1
+    y = fusedbn.functional.conv_batch_norm(TwoTensor(x, x.clone()), weight, bias, *state)
+    assert_near(y.a, torch.nn.functional.batch_norm(torch.conv2d(x, weight, bias), *state))
+
+
 def test_a_plain_tensor_subclass_keeps_its_class(device):
     class Image(torch.Tensor):
         pass

@@ -36,6 +36,7 @@ struct Forward {
   int64_t* counter_to_advance;
   const int64_t* advanced_counter;  // for a schedule or a cumulative average
   bool cumulative;
+  Divider channels_per_counter;  // under vmap, each member of the ensemble has a counter of its own
   void* stats;
   // A rank's moments are a row of means, low parts and squares, then the count.
   double* own_moments;          // finishing writes these and nothing else

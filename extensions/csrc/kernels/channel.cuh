@@ -87,7 +87,8 @@ struct Channel<T, Forward> {
     const double s = pre_scale, squares = s * s * moments.squares;
     const double mean = s * (moments.mean + pre_bias), padded_variance = squares * count.inverse + f.eps;
     const double invstd = inverse_sqrt(padded_variance), std = padded_variance * invstd;
-    const double batches = f.advanced_counter ? double(*f.advanced_counter) : 0;
+    const double batches =
+        f.advanced_counter ? double(f.advanced_counter[divide(channel, f.channels_per_counter)]) : 0;
     const bool renorm = f.spread == Spread::kStd;
     Corrections by;
     if (renorm) by = renorm_corrections(f.limits, batches - 1, mean, std, running_mean, running_spread);

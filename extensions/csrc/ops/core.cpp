@@ -270,15 +270,19 @@ void Call::bind_running_stats(Forward& arguments, const RunningStats& running) c
   }
   const Tensor& counter = *running.counter;
   const bool read = !running.momentum || arguments.limits.scheduled;
-  const bool reachable =
-      counter.device() == x_.device() && counter.scalar_type() == at::kLong && counter.numel() == 1;
+  const int64_t channels = x_.size(1), counters = counter.numel();
+  const bool reachable = counter.device() == x_.device() && counter.scalar_type() == at::kLong &&
+                         counter.is_contiguous() && counters > 0 && channels % counters == 0;
   TORCH_CHECK(reachable || !read, "num_batches_tracked must be one int64 on input's device");
-  if (reachable && !read) {
+  if (reachable && !read && counters == 1) {
     arguments.counter_to_advance = counter.data_ptr<int64_t>();
     return;
   }
   counter.add_(1);  // in a launch of its own, since blocks that never meet all read it
-  if (read) arguments.advanced_counter = counter.const_data_ptr<int64_t>();
+  if (read) {
+    arguments.advanced_counter = counter.const_data_ptr<int64_t>();
+    arguments.channels_per_counter = make_divider(uint32_t(channels / counters));
+  }
   arguments.cumulative = !running.momentum;
 }
 

@@ -3,14 +3,13 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.fx import Proxy
 
 from fusedbn._batch_norm import _FusedBatchNorm, running_state
 from fusedbn._ops.activations import ActivationLike, parse_activation
 from fusedbn._ops.operands import Operands
-from fusedbn._ops.sync_batch_norm import GroupExchange, NoExchange, synced_batch_norm
+from fusedbn._ops.sync_batch_norm import GroupExchange, NoExchange, exchange_within, synced_batch_norm
 from fusedbn._torch import outside_compile
 
 
@@ -29,13 +28,9 @@ def run_synced(
 _run_outside_compile = outside_compile(run_synced)
 
 
-def pooled_ranks(layer: Any) -> int:
-    """How many ranks share the statistics of this call."""
-    distributed = layer.training and dist.is_available() and dist.is_initialized()
-    size = dist.get_world_size(layer.process_group) if distributed else 1
-    if size < 1:
-        raise ValueError("this rank is not a member of the layer's process_group")
-    return size
+def exchange_of(layer: Any) -> GroupExchange | None:
+    """None where this call shares its statistics with no other rank."""
+    return exchange_within(layer.process_group) if layer.training else None
 
 
 class Synchronised(_FusedBatchNorm):
@@ -67,12 +62,12 @@ class Synchronised(_FusedBatchNorm):
         self, input: Tensor, residual: Tensor | None = None, activation: ActivationLike = None
     ) -> Tensor:
         """`activation(norm(input) + residual)`. In training, every rank of the group must call it."""
-        size = 1 if isinstance(input, Proxy) else pooled_ranks(self)
-        if size == 1:  # No super(): a converted layer of PyTorch's class runs this too.
+        exchange = None if isinstance(input, Proxy) else exchange_of(self)
+        if exchange is None:  # No super(): a converted layer of PyTorch's class runs this too.
             return _FusedBatchNorm.forward(self, input, residual, activation)
         self._check_input_dim(input)
         run = _run_outside_compile if torch.compiler.is_compiling() else run_synced
-        return run(self, input, residual, activation, GroupExchange(self.process_group, size))
+        return run(self, input, residual, activation, exchange)
 
 
 class SyncBatchNorm(Synchronised, nn.BatchNorm2d):

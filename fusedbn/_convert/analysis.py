@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import functools
 import inspect
 from collections import Counter
 from types import FunctionType, ModuleType
@@ -59,6 +60,7 @@ class Method:
         shared = {node.id for scope in scopes for node in ast.walk(scope) if isinstance(node, ast.Name)}
         return self.locals - shared - set(self.definition.function.__code__.co_cellvars)
 
+    @functools.cached_property
     def called_methods(self) -> set[str]:
         """The names that are looked up on `self` or on `super()`."""
         return {
@@ -67,6 +69,7 @@ class Method:
             if isinstance(node, ast.Attribute) and (self.is_self(node.value) or self.is_super(node.value))
         }
 
+    @functools.cached_property
     def calls_sub_module(self) -> bool:
         """Whether it reads an attribute of `self` that may be a sub-module, and makes a call."""
         return any(isinstance(node, ast.Call) for node in self.nodes) and any(

@@ -21,6 +21,18 @@ from fusedbn._convert.methods import reached_from_forward, rewritten
 from fusedbn._sync import SyncBatchNorm
 from fusedbn._torch import REPLICATE, BatchNormBase, module_being_called
 
+# What Python and PyTorch look up on an instance, each with the method of `Conversion` that answers.
+_PROTOCOLS = {"__reduce_ex__": "reduce", REPLICATE: "replicate", "__prepare_scriptable__": "refuse_scripting"}
+# What `inspect` reads from a function.
+_FUNCTION_ATTRIBUTES = (
+    "__name__",
+    "__qualname__",
+    "__code__",
+    "__defaults__",
+    "__kwdefaults__",
+    "__annotations__",
+)
+
 
 class Conversion:
     """What a converted module carries. It holds the module weakly, so that `del model` frees it at once."""
@@ -69,6 +81,9 @@ class Conversion:
         self.claim(replica)
         return replica
 
+    def refuse_scripting(self) -> None:
+        raise RuntimeError("TorchScript cannot compile a converted model: call fusedbn.revert(model) first")
+
     def __reduce__(self) -> Any:
         """For the copies that do not go through `reduce`, such as that of a parametrized module."""
         return Conversion, (self.module(), self.synchronised)
@@ -99,13 +114,10 @@ class _Entry(Entry):
     def __wrapped__(self) -> Any:
         return class_attribute(self.__self__, self.name)
 
-    @property
-    def __name__(self) -> str:
-        return self.name
-
-    @property
-    def __code__(self) -> Any:
-        return self.__wrapped__.__code__
+    def __getattr__(self, name: str) -> Any:
+        if name not in _FUNCTION_ATTRIBUTES:
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
 
     @property
     def __func__(self) -> Any:
@@ -150,7 +162,7 @@ def _own_names(state: dict[str, Any], conversion: Conversion) -> list[str]:
         for name, value in state.items()
         if value is conversion
         or (isinstance(value, Entry) and value.conversion is conversion and value.name == name)
-        or (name in ("__reduce_ex__", REPLICATE) and getattr(value, "__self__", None) is conversion)
+        or (name in _PROTOCOLS and getattr(value, "__self__", None) is conversion)
     ]
 
 
@@ -158,7 +170,7 @@ def entry_names(kind: type) -> set[str]:
     """`forward`, and the methods that it reaches which may call a layer: others may call those directly."""
     methods = [(name, rewritten(kind, function)) for name, function in reached_from_forward(kind)]
     helpers = {
-        name for name, found in methods if found.function and found.method and found.method.calls_sub_module()
+        name for name, found in methods if found.function and found.method and found.method.calls_sub_module
     }
     return {"forward", *helpers}
 
@@ -171,7 +183,8 @@ def attach(module: nn.Module, synchronised: bool, run_type: Callable[[], Run] = 
         conversion = Conversion(module, synchronised, run_type)
     conversion.set_synchronised(synchronised)
     attributes = {name: _entry(conversion, name) for name in sorted(entry_names(type(module)))}
-    attributes.update({MARK: conversion, "__reduce_ex__": conversion.reduce, REPLICATE: conversion.replicate})
+    attributes.update({name: getattr(conversion, method) for name, method in _PROTOCOLS.items()})
+    attributes[MARK] = conversion
     for name, value in attributes.items():
         vars(module).setdefault(name, value)
 

@@ -7,6 +7,7 @@ still run in their original order. This is plain Python, which torch.compile tra
 
 import functools
 from collections.abc import Callable
+from inspect import CO_NESTED
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.fx import Proxy
 
 from fusedbn._convert import layer_calls, stock_callables, synchronise
 from fusedbn._convert.marks import Entry, class_attribute, conversion_of, is_unobserved
-from fusedbn._convert.methods import find_function, rewritten
+from fusedbn._convert.methods import find_function, is_method_of, rewritten
 from fusedbn._convert.patches import HARMLESS_MODULES, active_mode, replaced_part
 
 ANOTHER_NORM = "another BatchNorm"
@@ -219,9 +220,10 @@ class Run:
             )
         if isinstance(callee, Entry):
             return self.method(callee.conversion.module(), callee.name)
-        if kind is Inherited or (kind is MethodType and isinstance(callee.__self__, nn.Module)):
+        # What is rewritten is kept, so a function that is made anew for a call or an instance must not be.
+        if kind is Inherited or (kind is MethodType and is_method_of(type(callee.__self__), callee.__func__)):
             return self.bind(callee.__self__, callee.__func__)
-        if kind is FunctionType and type(input) is Deferred:
+        if kind is FunctionType and type(input) is Deferred and not callee.__code__.co_flags & CO_NESTED:
             function = rewritten(None, callee).function
             return None if function is None else functools.partial(function, _fusedbn_run=self)
         return None
@@ -243,12 +245,11 @@ class Run:
         return target
 
     def bind(self, module: nn.Module, function: Any) -> Callable[..., Any]:
-        if isinstance(function, FunctionType):
-            if function in stock_callables.LAYER_FORWARDS:
-                return functools.partial(self.call_layer, module, function)
-            followed = rewritten(type(module), function).function
-            if followed is not None:
-                return functools.partial(followed, module, _fusedbn_run=self)
+        if function in stock_callables.LAYER_FORWARDS:
+            return functools.partial(self.call_layer, module, function)
+        followed = rewritten(type(module), function).function
+        if followed is not None:
+            return functools.partial(followed, module, _fusedbn_run=self)
         return functools.partial(self.call_opaque, module, functools.partial(function, module))
 
     # The calls themselves.

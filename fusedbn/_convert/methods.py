@@ -82,6 +82,14 @@ def find_function(kind: type, name: str, after: type | None = None) -> int:
     return -1
 
 
+@constant_under_compile
+def is_method_of(kind: type, function: Any) -> bool:
+    """Whether a class of modules defines or inherits this function."""
+    return issubclass(kind, nn.Module) and function in implementations(
+        kind, getattr(function, "__name__", "")
+    )
+
+
 def implementations(kind: type, name: str) -> Iterator[FunctionType]:
     """The definitions of a method, the overridden ones included."""
     return (vars(base)[name] for base in kind.__mro__ if type(vars(base).get(name)) is FunctionType)
@@ -94,7 +102,7 @@ def reached_from_forward(kind: type) -> Iterator[tuple[str, FunctionType]]:
         for function in filter(is_followed, implementations(kind, name)):
             yield name, function
             if method := rewritten(kind, function).method:
-                names += sorted(n for n in method.called_methods() - set(names) if not n.startswith("__"))
+                names += sorted(n for n in method.called_methods - set(names) if not n.startswith("__"))
 
 
 def _check_attribute_access(owner: type | None) -> None:

@@ -98,6 +98,16 @@ def _at(function: object) -> str:
         return ""
 
 
+def rebuilds_its_network(model: nn.Module) -> Obstacle | None:
+    """For the wrapper of ultralytics, whose methods would drop the conversion without a word."""
+    if all(base.__module__ != "ultralytics.engine.model" for base in type(model).__mro__):
+        return None
+    return Obstacle(
+        f"train() builds a new network, and predict() folds the BatchNorms away{_at(type(model).train)}",
+        'model.add_callback("on_pretrain_routine_end", lambda trainer: fusedbn.convert(trainer.model))',
+    )
+
+
 def own_arithmetic(module: nn.Module) -> Obstacle | None:
     """For a subclass of BatchNorm that makes no call which the kernels could serve."""
     kind = type(module)

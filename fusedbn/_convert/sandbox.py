@@ -10,6 +10,7 @@ import functools
 import inspect
 import random
 import sys
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
@@ -27,7 +28,7 @@ def sandbox(model: nn.Module, inputs: Any) -> Iterator[Any]:
     """Gives a copy of `inputs`. Hooks stay registered, but do nothing."""
     modules = [module for module in _reachable(model) if not isinstance(module, torch.jit.ScriptModule)]
     copier = _Copier(modules)
-    states = [{name: copier.attribute(name, value) for name, value in vars(m).items()} for m in modules]
+    states = [copier.attributes(module) for module in modules]
     devices = {tensor.device.index for tensor in model.parameters() if tensor.is_cuda}
     with contextlib.ExitStack() as stack:
         for module, state in zip(modules, states, strict=True):
@@ -54,8 +55,18 @@ class _Copier:
     def __init__(self, modules: list[nn.Module]) -> None:
         self.memo: dict[int, Any] = {id(module): module for module in modules}
 
-    def attribute(self, name: str, value: Any) -> Any:
-        return type(value).fromkeys(value, _ignore) if name in HOOK_TABLES else self.copy(value)
+    def attributes(self, module: nn.Module) -> dict[str, Any]:
+        """What the module leaves out of its own copies, such as Lightning's trainer, is shared."""
+        kept = vars(module)
+        with contextlib.suppress(Exception):  # Some refuse, such as a parametrized one.
+            kept = state if isinstance(state := module.__getstate__(), dict) else kept
+        copies = {
+            name: self.copy(value)
+            for name, value in vars(module).items()
+            if name not in HOOK_TABLES and kept.get(name) is not None
+        }
+        hooks = {name: OrderedDict.fromkeys(vars(module)[name], _ignore) for name in HOOK_TABLES}
+        return {**vars(module), **copies, **hooks}
 
     def copy(self, value: Any) -> Any:
         if id(value) not in self.memo:
@@ -70,7 +81,7 @@ class _Copier:
         if isinstance(value, MethodType) and isinstance(value.__func__, FunctionType):
             return MethodType(value.__func__, self.copy(value.__self__))
         # Item by item, so that one which cannot be copied does not leave the others shared.
-        if type(value) in (list, dict):
+        if type(value) in (list, dict, OrderedDict):
             twin = self.memo[id(value)] = type(value)()
             if isinstance(twin, list):
                 twin.extend(map(self.copy, value))
@@ -79,9 +90,12 @@ class _Copier:
             return twin
         if type(value) is tuple:
             return tuple(map(self.copy, value))
+        finished = len(self.memo)
         try:
             return copy.deepcopy(value, self.memo)
         except Exception:  # Such as a lock, a file or a process group.
+            while len(self.memo) > finished:  # These copies may be half made.
+                self.memo.popitem()
             return self.copy_around(value)
 
     def copy_around(self, value: Any) -> Any:

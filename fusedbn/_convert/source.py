@@ -84,7 +84,8 @@ def build_function(definition: Definition, arguments: ast.arguments, body: list[
     method.args, method.body, method.decorator_list, method.returns = arguments, body, [], None
     scaffold.body[0].body = [ast.fix_missing_locations(method)]
     compiled = _compile([scaffold], original.__code__.co_filename, _future_flags(original.__code__))
-    code = list(_nested(compiled))[2]  # After those of the scaffold's function and class.
+    inside_scaffold = list(_nested(compiled))[2:]
+    code = next(code for code in inside_scaffold if code.co_name == method.name)
 
     closure = tuple(cells[name] for name in code.co_freevars)
     function = FunctionType(code, original.__globals__, original.__name__, original.__defaults__, closure)

@@ -33,7 +33,7 @@ def convert(model: Model, *, sync: bool = False, process_group: Any = None) -> M
 
     Args:
         model: any module, a single layer included.
-        sync: gives every BatchNorm the statistics of all ranks. If one cannot have them, raises `ValueError`
+        sync: gives every layer the statistics of all ranks. If one cannot have them, raises `ValueError`
             and changes nothing.
         process_group: the ranks that share statistics, with `sync`. By default, all of them.
     """
@@ -50,9 +50,8 @@ def convert(model: Model, *, sync: bool = False, process_group: Any = None) -> M
     for module in modules.values():
         if obstacles.refusal(module) is None:
             _convert_module(module, sync, alone=module is model)
-        keeps_group = process_group is None and hasattr(module, "process_group")
-        if sync and isinstance(module, BatchNormBase) and not keeps_group:
-            module.process_group = process_group
+        if sync and isinstance(module, stock_callables.NORM_CLASSES):
+            _join_group(module, process_group)
     _warn_of_omissions(model, modules)
     return model
 
@@ -94,13 +93,11 @@ def _lacks_sync(module: nn.Module) -> bool:
 
 
 def _check_sync(module: nn.Module) -> None:
-    if isinstance(module, AnyBatchRenorm):
-        raise Unsupported("Batch Renormalization has no synchronised form")
     if isinstance(module, torch.jit.ScriptModule) and obstacles.is_norm(module):
         if getattr(module, "original_name", "").startswith("Frozen"):
             return
         raise Unsupported("it is TorchScript")
-    if not _lacks_sync(module):
+    if not _lacks_sync(module) and not (isinstance(module, AnyBatchRenorm) and not module.sync):
         return
     if isinstance(module, LazyModuleMixin):
         raise Unsupported("it is lazy; run the model once before converting it")
@@ -129,17 +126,23 @@ def _convert_module(module: nn.Module, sync: bool, alone: bool) -> None:
         attach(module, synchronised)
 
 
+def _join_group(layer: Any, process_group: Any) -> None:
+    if isinstance(layer, AnyBatchRenorm):
+        layer.sync = True
+    if process_group is not None or not hasattr(layer, "process_group"):
+        layer.process_group = process_group
+
+
 def _becomes_fused_layer(layer: Any, alone: bool) -> bool:
     """The two cases in which a class changes."""
-    if _is_synchronised(layer):
-        return False
-    if type(layer) is nn.SyncBatchNorm and dist.is_available() and dist.is_initialized():
-        # DistributedDataParallel refuses PyTorch's layer on the CPU.
-        on_cpu = all(tensor.is_cpu for tensor in layer.state_dict().values())
-        if on_cpu and ("nccl" not in dist.get_backend() or not torch.cuda.is_available()):
-            return True
     # Without buffers, only its exact class tells Opacus that a layer mixes the samples.
-    return alone and layer.running_mean is not None
+    if _is_synchronised(layer) or layer.running_mean is None:
+        return False
+    # DistributedDataParallel refuses PyTorch's synchronised layer on the CPU.
+    has_group = dist.is_available() and dist.is_initialized()
+    if type(layer) is nn.SyncBatchNorm and has_group and layer.running_mean.is_cpu:
+        return alone or "nccl" not in dist.get_backend() or not torch.cuda.is_available()
+    return alone
 
 
 def _stock_class(module: nn.Module) -> type:
@@ -168,6 +171,8 @@ def _warn_of_omissions(model: nn.Module, modules: dict[str, nn.Module]) -> None:
         warnings.warn(message, stacklevel=3)
         return
     omissions: dict[obstacles.Obstacle, list[str]] = {}
+    if obstacle := obstacles.rebuilds_its_network(model):
+        omissions[obstacle] = ["the model"]
     for name, module in modules.items():
         if obstacles.calls_norm(module) and (obstacle := obstacles.omission(module)):
             omissions.setdefault(obstacle, []).append(name or "the model")

@@ -9,10 +9,11 @@ from fusedbn._convert import analysis, stock_callables
 from fusedbn._convert.analysis import Method
 from fusedbn._convert.methods import find_function, rewritten
 from fusedbn._convert.source import Unsupported, place_of
+from fusedbn._torch import BatchNormBase
 
 _REDUCTIONS = frozenset(
     {"mean", "nanmean", "sum", "var", "std", "var_mean", "std_mean", "median", "amax", "amin", "cov"}
-    | {"batch_norm", "native_batch_norm", "batch_norm_stats"}
+    | {"batch_norm", "batch_renorm", "native_batch_norm", "batch_norm_stats"}
 )
 
 
@@ -36,8 +37,12 @@ class _Paths:
         self.outcomes: dict[FunctionType, bool] = {}
         self.local_statistics: list[str] = []
 
+    def is_pooled_function(self, function: Any) -> bool:
+        """A subclass of Batch Renormalization is synchronised only through the `forward` that it inherits."""
+        return stock_callables.is_batch_norm_function(function) and issubclass(self.kind, BatchNormBase)
+
     def normalises(self, function: Any, owner: type | None) -> bool:
-        if stock_callables.is_batch_norm_function(function):
+        if self.is_pooled_function(function):
             return True
         if not stock_callables.is_followed(function):
             return any(function is forward for forward in stock_callables.LAYER_FORWARDS)
@@ -55,10 +60,7 @@ class _Paths:
         for call in (node for node in method.nodes if isinstance(node, ast.Call)):
             function, owner = self.callee(method, call.func)
             name = getattr(call.func, "attr", getattr(function, "__name__", None))
-            is_known = stock_callables.is_followed(function) or stock_callables.is_batch_norm_function(
-                function
-            )
-            if is_known:
+            if stock_callables.is_followed(function) or self.is_pooled_function(function):
                 self.normalises(function, owner)
             elif name in _REDUCTIONS and function is not sum and _may_span_the_batch(method, call):
                 place = place_of(method.definition.function, call.lineno)

@@ -13,12 +13,12 @@ from fusedbn._convert import stock_callables
 from fusedbn._convert.layer_calls import FunctionalCall
 from fusedbn._convert.marks import conversion_of
 from fusedbn._convert.patches import OwnMode
-from fusedbn._sync import pooled_ranks
+from fusedbn._sync import exchange_of
 from fusedbn._torch import outside_compile
 
 
 def pools(layer: nn.Module) -> bool:
-    return pooled_ranks(layer) > 1
+    return exchange_of(layer) is not None
 
 
 def takes_over(layer: nn.Module, call: FunctionalCall) -> bool:

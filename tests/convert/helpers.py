@@ -56,6 +56,13 @@ def assert_same(stock, converted, x=None, device="cpu"):
     converted.train()
 
 
+def relative_error(stock, converted, x):
+    """The largest error in the output, a gradient or a buffer, relative to that tensor's size."""
+    actual, expected = step(converted, x), step(stock, x)
+    assert actual.keys() == expected.keys()
+    return max(((actual[k] - v).abs().max() / v.abs().max().clamp(min=1)).item() for k, v in expected.items())
+
+
 def patterns(model, *inputs):
     """What each BatchNorm call is fused with, such as "add + relu", or "" for nothing."""
     report = fusedbn.explain(model, *inputs)

@@ -19,6 +19,11 @@ class Assorted(blocks.Residual):
     def forward(self, x):
         features = [F.leaky_relu(self.bn1(x), 0.2), self.project[1](x).relu()]
         features.append(self.conv1.weight.mean(0).sum() + x)
+
+        def halved(y):
+            return y / 2
+
+        features.append(halved(self.bn2(x)))
         return super(Assorted, self).forward(sum(features))  # noqa: UP008
 
 
@@ -55,7 +60,7 @@ MODELS = {
     "assorted": (
         lambda: nn.Sequential(Assorted(True), blocks.NormAct(nn.ELU())),
         True,
-        sites(leaky_relu=1, relu=2, alone=1, add_relu=1, elu=1),
+        sites(leaky_relu=1, relu=2, alone=2, add_relu=1, elu=1),
     ),
     "recognised by their code": (
         lambda: nn.Sequential(blocks.Frozen(), blocks.OwnActivation(), blocks.Gated(blocks.Skippable(0.0))),
@@ -93,6 +98,14 @@ def test_blocks_of_one_class_share_a_graph_and_other_classes_have_their_own_limi
             model = pair(kind(nn.ReLU()))[1].to(kernels)
             torch.compile(model, backend=capture, fullgraph=True)(x)
     assert (capture.graphs, capture.sites) == (2, sites(relu=2))
+
+
+def test_a_compiled_forward_keeps_its_fusions(kernels):
+    torch.compiler.reset()
+    _, model = pair(blocks.Residual())
+    model.forward = torch.compile(model.forward, backend=(capture := Capture()), fullgraph=True)
+    model.to(kernels)(example().to(kernels))
+    assert capture.sites == sites(relu=1, add_relu=1)
 
 
 class BreaksTheGraph(nn.Module):
@@ -148,3 +161,9 @@ class Doubled(fusedbn.BatchNorm2d):
 def test_fx_runs_the_code_of_a_subclass_once(build):
     model, x = nn.Sequential(build(blocks.C)).double(), example()
     torch.testing.assert_close(torch.fx.symbolic_trace(copy.deepcopy(model))(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_scripting_names_the_cure():
+    with pytest.raises(RuntimeError, match=r"fusedbn\.revert"):
+        torch.jit.script(nn.Sequential(pair(blocks.Residual())[1]))

@@ -24,6 +24,11 @@ def inputs(count, device):
     return [example().to(device) for _ in range(count)]
 
 
+class Holder:
+    def __init__(self, inner):
+        self.calls, self.inner = 0, inner
+
+
 class Restless(blocks.Residual):
     """Changes all that it can reach."""
 
@@ -33,6 +38,8 @@ class Restless(blocks.Residual):
         outsider = nn.BatchNorm2d(blocks.C, affine=False, dtype=torch.float64)
         self.outsiders = [outsider]
         self.calls, self.history, self.guarded = 0, [], {"lock": self.lock, "seen": []}
+        self.holder = Holder(Holder(self.lock))
+        self.scripted, self.traced = torch.jit.script(norm()), torch.jit.trace(norm(), example().float())
         self.indirect = [lambda x: self.extra(x)]
         self.outside = functools.partial(lambda layer, x: layer(x.cpu()).to(x), outsider)
 
@@ -42,10 +49,12 @@ class Restless(blocks.Residual):
             self.history.append(random.random())
             self.guarded["seen"].append(torch.rand(1))
             self.new = self.conv1.weight.data.mul_(0.5)
-        x = super().forward(self.indirect[0](x.mul_(2)))
+            self.holder.inner.calls += 1
+        x = super().forward(self.indirect[0](self.traced(self.scripted(x.mul_(2)))))
         return self.outside(x)
 
 
+@pytest.mark.filterwarnings("ignore:convert", "ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
 @with_and_without_input
 def test_nothing_changes(device, count):
     model = fusedbn.convert(Restless().to(device, torch.float64))
@@ -55,6 +64,7 @@ def test_nothing_changes(device, count):
         tensors = [model.state_dict(), model.outsiders[0].state_dict(), given, torch.get_rng_state()]
         plain = (
             model.calls,
+            model.holder.inner.calls,
             len(model.history),
             len(model.guarded["seen"]),
             list(vars(model)),

@@ -45,6 +45,7 @@ def test_modules_stay_what_they_are_and_revert_leaves_no_trace():
     assert not isinstance(model[1], fusedbn.BatchNorm1d | fusedbn.SyncBatchNorm)
     assert contents(model) == before
     assert inspect.signature(model[9].forward) == inspect.signature(blocks.Dense().forward)
+    assert inspect.getfullargspec(model[9].forward) == inspect.getfullargspec(blocks.Dense().forward)
     once = attributes(model)
     assert attributes(fusedbn.convert(model)) == once
     assert fusedbn.revert(model) is model
@@ -132,6 +133,22 @@ def test_a_model_is_freed_without_the_garbage_collector():
         assert not any(part() is not None for part in parts)
     finally:
         gc.enable()
+
+
+class MakesAFunction(blocks.Residual):
+    def forward(self, x):
+        def scaled(y):
+            return y * x
+
+        return scaled(self.bn1(x))
+
+
+def test_a_function_that_is_made_in_each_call_is_not_kept():
+    model, x = pair(MakesAFunction())[1], example()
+    with torch.no_grad():
+        model(x)
+    x = weakref.ref(x)
+    assert x() is None
 
 
 def test_a_method_outlives_its_module():

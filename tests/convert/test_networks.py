@@ -11,7 +11,7 @@ from torch import nn
 
 import fusedbn
 from tests.convert import blocks
-from tests.convert.helpers import assert_same, example, pair, patterns, step
+from tests.convert.helpers import assert_same, example, pair, patterns, relative_error
 
 NETWORKS = {
     ("torchvision", "resnet50"): {"relu": 33, "add + relu": 16, "": 4},
@@ -27,13 +27,6 @@ def build(library, name):
     torch.manual_seed(0)
     module = pytest.importorskip(library)
     return (module.create_model if library == "timm" else module.models.get_model)(name, num_classes=10)
-
-
-def relative_error(stock, converted, x):
-    """The largest error in the output, a gradient or a buffer, relative to that tensor's size."""
-    actual, expected = step(converted, x), step(stock, x)
-    assert actual.keys() == expected.keys()
-    return max(((actual[k] - v).abs().max() / v.abs().max().clamp(min=1)).item() for k, v in expected.items())
 
 
 @pytest.mark.parametrize(("library", "name"), NETWORKS)

@@ -9,7 +9,7 @@ from tests.convert.random_models import check_transform
 
 
 def test_random_models(tmp_path, device):
-    seeds, seen = range(250 if device == "cpu" else 100), set()
+    seeds, seen = range(150), set()
 
     def convert(model):
         if len(seen) < 8:

@@ -62,6 +62,11 @@ class ExtendsOurs(fusedbn.BatchNorm2d):
     pass
 
 
+class OwnRenorm(fusedbn.BatchRenorm2d):
+    def forward(self, x):
+        return F.batch_norm(x, None, None, training=True)
+
+
 def with_own_forward():
     layer = norm()
     layer.forward = torch.tanh
@@ -79,7 +84,7 @@ def with_own_forward():
         (lambda: ExtendsOurs(C), "extends a fusedbn layer"),
         (nn.LazyBatchNorm2d, "lazy"),
         (with_own_forward, "replaced on the instance"),
-        (lambda: fusedbn.BatchRenorm2d(C), "Renormalization"),
+        (lambda: OwnRenorm(C), "neither"),
     ],
 )
 def test_sync_is_all_or_nothing(build, reason):
@@ -108,7 +113,14 @@ class OwnEval(nn.BatchNorm2d):
 
 
 def subclasses():
-    kinds = blocks.NormThenRelu, blocks.SyncThenRelu, NamesItsParent, InAComprehension, OwnEval
+    kinds = (
+        fusedbn.BatchRenorm2d,
+        blocks.NormThenRelu,
+        blocks.SyncThenRelu,
+        NamesItsParent,
+        InAComprehension,
+        OwnEval,
+    )
     return nn.Sequential(
         blocks.Residual(project=True), blocks.NormAct(nn.SiLU()), *(kind(C) for kind in kinds)
     )

@@ -41,7 +41,8 @@ CALLEES += ["F.relu", "torch.relu_", "torch.tanh", "self.helper"]
 TESTS = [
     "self.training",
     "not self.training",
-    "a.sum() > 0",
+    "a.sum() > 0.37",  # A normalised tensor sums to 0, give or take a rounding.
+    "self.bn.num_batches_tracked > 1",
     "b is c",
     "self.tracked() % 2",
     "c.shape[1] == 4",

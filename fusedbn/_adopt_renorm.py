@@ -40,11 +40,11 @@ def adopt_renorm(model: nn.Module) -> nn.Module:
 
 
 # A model can only hold a layer of a library that has been imported.
-def _torchrl_class() -> type | None:
+def _torchrl_class() -> type[nn.Module] | None:
     return getattr(sys.modules.get("torchrl.modules.models.batchrenorm"), "BatchRenorm1d", None)
 
 
-def _sb3_class() -> type | None:
+def _sb3_class() -> type[nn.Module] | None:
     return getattr(sys.modules.get("sb3_contrib.common.torch_layers"), "BatchRenorm1d", None)
 
 

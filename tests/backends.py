@@ -24,7 +24,6 @@ class Limits(NamedTuple):
     max_cluster: int
     cooperative: int
     l2_bytes: int
-    reserved_sms: int = 0
 
 
 KB, MB = 2**10, 2**20

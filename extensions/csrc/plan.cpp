@@ -101,7 +101,9 @@ void prepare_divisions(Plan& plan, const Problem& problem) {
   plan.by_channels = make_divider(plan.channels);
 }
 
-Plan plan_within(const Problem& problem, const DeviceLimits& limits, const Choice& forced) {
+}  // namespace
+
+Plan make_plan(const Problem& problem, const DeviceLimits& limits, const Choice& forced) {
   const Matrix matrix = matrix_of(problem);
   const int64_t across = problem.planar ? matrix.columns : matrix.columns / lanes_of(problem);
   // The kernels count chunks in 32 bits.
@@ -135,15 +137,6 @@ Plan plan_within(const Problem& problem, const DeviceLimits& limits, const Choic
   const bool exchanges = problem.reduces && plan.schedule != Schedule::kBlock;
   plan.partial_bytes = exchanges ? matrix.columns * plan.team * sums_bytes(problem) : 0;
   return plan;
-}
-
-}  // namespace
-
-Plan make_plan(const Problem& problem, const DeviceLimits& limits, const Choice& forced) {
-  const Plan plan = plan_within(problem, limits, forced);
-  if (plan.schedule != Schedule::kGrid || limits.reserved_sms == 0) return plan;
-  // A cooperative launch starts only when all its blocks can.
-  return plan_within(problem, limits_beside_another_kernel(problem, limits), forced);
 }
 
 }  // namespace fusedbn

@@ -58,7 +58,6 @@ struct DeviceLimits {
   int max_cluster;  // 1 without clusters
   bool cooperative;
   int64_t l2_bytes;
-  int reserved_sms = 0;  // that a long kernel on another stream may hold: no launch may need them to start
 };
 
 // How the blocks that share a stripe of channels, a team, wait for each other's sums.

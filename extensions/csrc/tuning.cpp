@@ -186,16 +186,4 @@ Choice choose(const Problem& problem, const DeviceLimits& limits) {
   return choice;
 }
 
-DeviceLimits limits_beside_another_kernel(const Problem& problem, DeviceLimits limits) {
-  // Three quarters of the SMs nearly fill the memory's bandwidth. That is worth it where much of the tensor
-  // then stays on the chip, which the split schedule reads twice.
-  const bool stays = tensor_bytes(problem) * problem.tensors <= 3 * on_chip_bytes(limits);
-  if (stays && 4 * limits.reserved_sms <= limits.sms) {
-    limits.sms -= limits.reserved_sms;
-  } else {
-    limits.cooperative = false;
-  }
-  return limits;
-}
-
 }  // namespace fusedbn

@@ -42,7 +42,7 @@ def lazy_extension(name: str, fakes: Functions, in_python: Functions | None = No
             return
         load_extension(name)
         if not _registered:
-            # The planner leaves room for collectives, also in backward and in compiled graphs.
+            # The planner must know of collectives, also in backward and in compiled graphs.
             kernels = ctypes.CDLL(str(library_path(name, Backend.target or present_gpus())))
             watch_process_group(kernels.note_process_group)
         library = torch.library.Library(NAMESPACE, "FRAGMENT")  # the registrations last as long as it does

@@ -1,5 +1,6 @@
 """The operator behind every layer: BatchNorm or Batch Renormalization, with what is fused around it."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,9 +46,8 @@ def normalize(
         check_renorm(running, limits)
     if functorch_is_active() and not torch.compiler.is_compiling() and operands.input.numel() != 0:
         check_operands(operands, running, training, renorm=bool(limits))
-        output = as_one_layer(
-            lambda *folded: normalize(*folded, training, eps, limits), operands, running, training
-        )
+        run = functools.partial(normalize, training=training, eps=eps, limits=limits)
+        output = as_one_layer(run, operands, running, training)
         if output is not None:
             return output
     if training and limits and operands.input.numel() != 0 and not is_exporting():
@@ -128,7 +128,7 @@ def _normalize_portably(
         check_batch_size(input)
         if running.counter is not None:
             running.counter.add_(1)
-    if cpu_serves(operands):
+    if cpu_serves(operands, training):
         return normalize_on_cpu(operands, running, training, eps, limits)
     if not training:
         assert running.mean is not None and running.spread is not None

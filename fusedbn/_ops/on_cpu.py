@@ -14,24 +14,24 @@ from torch.nn import functional as F
 from fusedbn._ops.activations import NO_ACTIVATION, RELU, activate_in_place, add_and_activate
 from fusedbn._ops.differentiable_backward import differentiable_backward
 from fusedbn._ops.operands import STATS_ROWS, Operands, Running, tensors_of
-from fusedbn._ops.wide_math import along_channels, like_input, move_running_stats, renorm_corrections
+from fusedbn._ops.wide_math import along_channels, move_running_stats, renorm_corrections
 from fusedbn._torch import is_exporting, is_plain_eager, suggest_memory_format
 
 _TILE_ELEMENTS_PER_THREAD = 2**17
-# With few values in a channel, most of dx can cancel. Up to this size, float64 costs next to nothing.
+# With few values in a channel, most of a gradient can cancel. Up to here, all in float64 is as fast.
 _SMALL_ELEMENTS = 2**12
 # PyTorch's kernel computes x * scale + shift, which cancels where a channel's mean is large. A mean is taken
 # off beforehand if its square, times this, exceeds the variance: from four deviations on.
 _LARGE_MEAN = 1 / 16
 
 
-def cpu_serves(operands: Operands) -> bool:
+def cpu_serves(operands: Operands, training: bool) -> bool:
     input = operands.input
     return (
         input.is_cpu
         and not torch.compiler.is_compiling()
         and input.dtype != torch.float64
-        and input.numel() != 0
+        and input.numel() > (_SMALL_ELEMENTS if training or torch.is_grad_enabled() else 0)
         and operands.pre_scale is None
         and operands.pre_bias is None
         and is_plain_eager(input)
@@ -77,15 +77,16 @@ def _evaluate(x: Tensor, running: Running, weight: Tensor | None, bias: Tensor |
     assert mean is not None and variance is not None
     if torch.addcmul(variance, mean, mean, value=-_LARGE_MEAN).min().item() >= -eps:
         return torch.native_batch_norm(x, weight, bias, mean, variance, False, 0.0, eps)[0]
-    return _off_center(x, mean, weight, bias, torch.zeros_like(mean), variance, eps)
+    return _off_center(x, mean, (weight, bias, torch.zeros_like(mean), variance), eps)
 
 
-def _off_center(x: Tensor, center: Tensor, *vectors_and_eps: Any) -> Tensor:
-    """Eval-mode BatchNorm of x - center, from its weight, bias, mean, variance and eps."""
+def _off_center(x: Tensor, center: Tensor, vectors: Sequence[Any], eps: float) -> Tensor:
+    """Eval-mode BatchNorm of x - center. The vectors are its weight, bias, mean and variance."""
     z = torch.empty_like(x, memory_format=suggest_memory_format(x))
     torch.sub(x, along_channels(center, x), out=z)
-    *vectors, eps = vectors_and_eps
-    return torch.native_batch_norm(z, *vectors, False, 0.0, eps, out=(z, z.new_empty(0), z.new_empty(0)))[0]  # type: ignore[call-overload]
+    weight, bias, mean, variance = vectors
+    in_place = z, z.new_empty(0), z.new_empty(0)
+    return torch.native_batch_norm(z, weight, bias, mean, variance, False, 0.0, eps, out=in_place)[0]
 
 
 class _Statistics(NamedTuple):
@@ -106,7 +107,7 @@ class _Statistics(NamedTuple):
         )
         if self.center is None:
             return torch.native_batch_norm(x, *vectors, False, 0.0, 0.0)[0]
-        return _off_center(x, self.center, *vectors, 0.0)
+        return _off_center(x, self.center, vectors, 0.0)
 
 
 def _statistics(
@@ -133,7 +134,7 @@ def _statistics(
 
 def _moments(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The mean and the biased variance, from sums about each channel's first value."""
-    pivot = x[(0, slice(None), *[0] * (x.dim() - 2))].double()
+    pivot = x.as_strided([x.size(1)], [x.stride(1)]).double()
     dot, total = _sums(x, x, pivot)
     mean = total / count
     # Σ x (x - pivot) - mean Σ (x - pivot). Where that cancels, the values are so close that Σ x is exact.
@@ -170,11 +171,7 @@ class _Normalize(torch.autograd.Function):
         if wanted[0] and ctx.training:
             share = -x.size(1) / x.numel()
             along_x, shift = (dot * stats.invstd).mul_(share), total * share
-            if x.numel() <= _SMALL_ELEMENTS:
-                centered = x - along_channels(stats.mean, x)
-                dx = like_input(centered * along_channels(along_x, x) + along_channels(shift, x) + grad, x)
-            else:
-                dx = stats.affine(x, along_x, shift).add_(grad)
+            dx = stats.affine(x, along_x, shift).add_(grad)
             dx.mul_(along_channels(ctx.scale, x))
         elif wanted[0]:
             dx = torch.empty_like(x, memory_format=suggest_memory_format(x))

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusedbn._ops.checks import real_type
+from fusedbn._ops.dispatch import is_foreign
 from fusedbn._ops.operands import Running
 from fusedbn._ops.wide_math import move_running_stats, widen
 from fusedbn._torch import (
@@ -58,7 +59,8 @@ def renorm_step(step: Step, running: Running, input: Tensor) -> Tensor:
         return step(running if recalled is None else _running_from(recalled, running.momentum))
 
     # With no memory to spare, the compiler keeps nothing but a graph's inputs.
-    take = _snapshot_outside_graph if activation_memory_budget() == 0 else OPS._saved_snapshot.default
+    outside = activation_memory_budget() == 0 or is_foreign(input)
+    take = _snapshot_outside_graph if outside else OPS._saved_snapshot.default
     *before, is_first_run = take(buffers)
     copies = [tensor.to(real_type(input), copy=True) for tensor in before[:2]]
     output = step(_running_from(copies + [counter.clone() for counter in before[2:]], 1.0))

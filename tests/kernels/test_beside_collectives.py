@@ -1,6 +1,4 @@
-"""With a process group, no launch needs the SMs that a collective on another stream may hold."""
-
-import math
+"""With a process group, no launch waits for the SMs that a collective on another stream holds."""
 
 import pytest
 import torch
@@ -11,7 +9,6 @@ from tests.oracle import Step, Unfused, assert_same_training, channels_last, ran
 
 pytestmark = pytest.mark.kernel
 
-COLLECTIVE_SMS = 32
 # Batch, channels, plane, planar and element bytes of layers that take a cooperative launch on their own.
 LARGE_LAYERS = [
     (32 * 56 * 56, 64, 1, False, 2),
@@ -26,15 +23,10 @@ LARGE_LAYERS = [
 @pytest.mark.launches_nothing
 @pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("layer", LARGE_LAYERS, ids=str)
-def test_plans_leave_room(kernels, layer, gpu):
-    limits = GPUS[gpu]
+def test_no_plan_needs_many_sms_at_once(kernels, layer, gpu):
     for tensors in (1, 2):
-        problem = (*layer, tensors, 0, True, True)
-        plan = plan_for(problem, limits._replace(reserved_sms=COLLECTIVE_SMS))
-        if plan.schedule == "grid":
-            per_sm = min(limits.shared_per_sm // (plan.shared_bytes + 1024), 768 // plan.threads)
-            assert math.ceil(plan.team * plan.teams / per_sm) <= limits.sms - COLLECTIVE_SMS
-        assert plan.schedule != "cluster" or plan.team <= 8
+        plan = plan_for((*layer, tensors, 0, True, True), GPUS[gpu]._replace(cooperative=False))
+        assert plan.schedule != "grid" and (plan.schedule != "cluster" or plan.team <= 8)
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])

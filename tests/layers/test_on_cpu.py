@@ -1,4 +1,4 @@
-"""What only the CPU's route has: tiles, and its own forms of eval and of higher derivatives."""
+"""The route of large CPU tensors: its tiles, its eval, its higher derivatives, and the layers' contract."""
 
 import pytest
 import torch
@@ -6,14 +6,29 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusedbn
 from fusedbn._ops import on_cpu
+from tests.layers import test_accuracy, test_contract, test_ensembles, test_renorm, test_shapes
 from tests.oracle import ACTIVATIONS, DTYPES, Step, Unfused, assert_near, in_layout, randomized
+
+
+@pytest.fixture(autouse=True)
+def _no_tensor_is_small(monkeypatch):
+    monkeypatch.setattr(on_cpu, "_SMALL_ELEMENTS", 0)
+
+
+@pytest.fixture
+def device():
+    return "cpu"
+
+
+# These files' tensors are mostly small, so their tests run again here.
+for module in (test_accuracy, test_contract, test_ensembles, test_renorm, test_shapes):
+    globals().update({name: test for name, test in vars(module).items() if name.startswith("test_")})
 
 
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
 @pytest.mark.parametrize("shape", [(7, 3, 2, 2), (3, 11, 3, 3), (2, 2, 9, 9), (5, 50), (1, 1, 90)], ids=str)
 def test_tiles_cut_every_dimension(shape, layout, monkeypatch):
     monkeypatch.setattr(on_cpu, "_TILE_ELEMENTS_PER_THREAD", max(40 // torch.get_num_threads(), 1))
-    monkeypatch.setattr(on_cpu, "_SMALL_ELEMENTS", 0)
     for renorm in (False, True):
         Step.random("cpu", shape, layout=layout, renorm=renorm).check()
 

@@ -1,10 +1,14 @@
 """torch.compile, opcheck, torch.export, ONNX and torch.fx."""
 
 import copy
+from operator import getitem
 
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch.utils._pytree import tree_leaves
 
 import fusedbn
 from fusedbn._ops.batch_norm_backward import backward_kernels
@@ -12,6 +16,7 @@ from fusedbn._ops.normalize import layer_kernels
 from fusedbn._ops.operands import Operands, tensors_of
 from fusedbn.extensions import loader
 from fusedbn.models.gemm_scale_bn import ModelNew
+from tests.backends import launches
 from tests.oracle import Step, assert_near, in_layout
 
 
@@ -29,13 +34,20 @@ class Block(nn.Module):
         return self.third(self.second(self.first(x, x, "relu"), x, self.activation), x)
 
 
+def launches_so_far():
+    return launches() if hasattr(loader.OPS, "_launches") else 0
+
+
 def assert_same_steps(traced, model, twin, inputs):
     for x in inputs:
-        dy, found = None, []
+        dy, found, launched = None, [], []
         for run, owner in ((traced, model), (twin, twin)):
+            before = launches_so_far()
             y = run(x.requires_grad_())
             dy = torch.randn_like(y) if dy is None else dy
             found.append([y, *torch.autograd.grad(y, [x, *owner.parameters()], dy), *owner.buffers()])
+            launched.append(launches_so_far() - before)
+        assert launched[0] == launched[1], "tracing lost the kernels"
         for got, wanted in zip(*found, strict=True):
             assert_near(got.float(), wanted, roundings=64, scale=1)
 
@@ -66,6 +78,40 @@ def test_inductor_calls_the_kernels(kernels, training):
     assert loader.OPS._launches() - before == 6
 
 
+@pytest.mark.kernel
+@pytest.mark.parametrize("activation", ["relu", "silu"])
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("kind", [fusedbn.BatchNorm2d, fusedbn.BatchRenorm2d])
+def test_compiled_graphs_leave_every_full_size_step_to_the_kernels(kernels, kind, training, activation):
+    inputs, steps = [torch.randn(4, 8, 5, 5, device=kernels, requires_grad=True) for _ in range(2)], []
+
+    def note_steps(graph, _):
+        for node in graph.graph.nodes:
+            sizes = [getattr(value, "shape", None) for value in tree_leaves(node.meta.get("val"))]
+            if node.op == "call_function" and node.target is not getitem and inputs[0].shape in sizes:
+                wrapped = "auto_functionalized" in str(node.target)
+                steps.append(str(node.args[0] if wrapped else node.target))
+        return make_boxed_func(graph)
+
+    layer = kind(8).to(kernels).train(training)
+    compiled = torch.compile(layer, fullgraph=True, backend=aot_autograd(fw_compiler=note_steps))
+    compiled(*inputs, activation).backward(torch.ones_like(inputs[0]))
+    copies = ["aten.clone"] * (activation == "silu")  # of the residual, for backward
+    expected = [*copies, "fusedbn._train" if training else "fusedbn._evaluate", "fusedbn._backward"]
+    assert steps == [f"{name}.default" for name in expected]
+
+
+def test_compiled_autograd(device):
+    model, x = Block().to(device), torch.randn(3, 8, 5, 5, device=device)
+    twin = copy.deepcopy(model)
+    twin(x).square().sum().backward()
+    loss = model(x).square().sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        assert_near(ours.grad, theirs.grad, roundings=64, scale=1)
+
+
 def test_compile_gemm_scale_bn(device):
     model = ModelNew(6, 8, (8,)).to(device)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
@@ -85,7 +131,7 @@ def test_opcheck(kernels, name, training):
     )
     state = (step.mean, step.spread, torch.zeros((), dtype=torch.long, device=kernels), 0.1, training, 1e-5)
     scaled = Operands(x, weight, bias, pre_scale=step.bias.clone().requires_grad_(), pre_bias=step.weight)
-    operator = getattr(loader.OPS, "normalize" if name.endswith("norm") else name).default
+    function = getattr(loader.OPS, "normalize" if name.endswith("norm") else name).default
     arguments = {
         "batch_norm": (tensors_of(Operands(x, weight, bias, residual=residual)), 1, 0.0, *state, []),
         "batch_renorm": (tensors_of(Operands(x, weight, bias)), 2, 0.0, *state, [3.0, 5.0]),
@@ -102,7 +148,7 @@ def test_opcheck(kernels, name, training):
         ),
         "channel_sums": (step.x, step.dy, step.mean),
     }
-    assert set(torch.library.opcheck(operator, arguments[name]).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(function, arguments[name]).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("training", [True, False])

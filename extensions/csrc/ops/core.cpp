@@ -13,9 +13,6 @@
 namespace fusedbn {
 namespace {
 
-// NCCL runs a collective on up to this many SMs, beside backward.
-constexpr int kCollectiveSms = 32;
-
 Inspection* inspection = nullptr;
 std::atomic<bool> process_group_exists = false;
 
@@ -88,7 +85,8 @@ Inspection* current_inspection() { return inspection; }
 
 DeviceLimits planning_limits(at::Device device) {
   DeviceLimits limits = inspection && inspection->limits ? *inspection->limits : limits_of(device.index());
-  if (process_group_exists) limits.reserved_sms = kCollectiveSms;
+  // A cooperative launch starts only when all its blocks can, so it would wait for an overlapped collective.
+  if (process_group_exists) limits.cooperative = false;
   return limits;
 }
 

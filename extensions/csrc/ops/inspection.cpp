@@ -15,8 +15,8 @@ Choice to_choice(at::IntArrayRef values) {
 }
 
 DeviceLimits to_limits(at::IntArrayRef v) {
-  TORCH_CHECK(v.size() == 8, "one value for each limit");
-  return {int(v[0]), int(v[1]), int(v[2]), int(v[3]), int(v[4]), bool(v[5]), v[6], int(v[7])};
+  TORCH_CHECK(v.size() == 7, "one value for each limit");
+  return {int(v[0]), int(v[1]), int(v[2]), int(v[3]), int(v[4]), bool(v[5]), v[6]};
 }
 
 std::vector<int64_t> describe(const Plan& plan) {

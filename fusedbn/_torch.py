@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.metadata
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
@@ -282,3 +283,55 @@ def wrap_inductor_autotuning(wrap: Callable[[Callable[..., Any]], Callable[..., 
     """Replaces the function with which Inductor times a kernel's configurations by `wrap(function)`."""
     autotuner = _holder_of("torch._inductor.runtime.triton_heuristics.CachingAutotuner.benchmark_all_configs")
     autotuner.benchmark_all_configs = wrap(autotuner.benchmark_all_configs)
+
+
+BACKEND_REGISTRY = "torch._dynamo.backends.registry"
+# The modules that define the functions which Dynamo records whole, and Python's operators.
+FUNCTION_HOMES = ("torch", "torch._C._nn", "torch.nn.functional", "torch._jit_internal", "_operator")
+_OpOverload = private("torch._ops.OpOverload")
+_HigherOrderOperator = private("torch._ops.HigherOrderOperator")
+private("torch.compiler._is_compiling_flag")
+
+
+def offer_backend(registry: Any, name: str, target: str) -> None:
+    """Adds an entry point. register_backend() would raise if Dynamo were loading the installed one."""
+    registry._BACKENDS.setdefault(name, importlib.metadata.EntryPoint(name, target, "torch_dynamo_backends"))
+
+
+def inductor_backend(mode: str | None, options: dict[str, Any]) -> Any:
+    """What torch.compile calls by default. It checks the mode and the options."""
+    return private("torch._TorchCompileInductorWrapper")(mode, options, None)
+
+
+def inductor_setting(backend: Any, name: str) -> Any:
+    return backend.config[name] if name in backend.config else private(f"torch._inductor.config.{name}")
+
+
+def mark_cacheable(backend: Any, function: Callable[..., Any], key: str) -> dict[str, Any]:
+    """Settings that let AOTAutograd cache a graph which calls `function`. Each cache's key holds `key`."""
+    setting = "unsafe_marked_cacheable_functions"
+    return {setting: inductor_setting(backend, setting) | {f"{function.__module__}.{function.__name__}": key}}
+
+
+@contextlib.contextmanager
+def as_compiling() -> Iterator[None]:
+    """Makes torch.compiler.is_compiling() true. In torch 2.11 it is not while a backend runs."""
+    before, _compiler._is_compiling_flag = _compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        _compiler._is_compiling_flag = before
+
+
+def is_fake(value: Any) -> bool:
+    return type(value) is _TRACING_TENSORS[0]
+
+
+def operator_name(target: Any) -> str | None:
+    """Such as "aten::mm", if `target` is an overload of a registered operator."""
+    return target._schema.name if isinstance(target, _OpOverload) else None
+
+
+def is_checkpoint(target: Any) -> bool:
+    """Whether a node of Dynamo's graph with this target runs a checkpointed region."""
+    return isinstance(target, _HigherOrderOperator) and target.name() == "tag_activation_checkpoint"

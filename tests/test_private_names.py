@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import inspect
+import operator
 import re
 from pathlib import Path
 
@@ -285,6 +286,48 @@ def test_wrap_inductor_autotuning(monkeypatch):
     _torch.wrap_inductor_autotuning(lambda function: [function])
     assert CachingAutotuner.benchmark_all_configs == [original]
     assert "benchmark_all_configs" in CachingAutotuner.autotune_to_one_config.__code__.co_names
+
+
+def test_offer_backend(monkeypatch):
+    registry = importlib.import_module(_torch.BACKEND_REGISTRY)
+    for table in ("_BACKENDS", "_COMPILER_FNS"):
+        monkeypatch.setattr(registry, table, dict(getattr(registry, table)))
+    _torch.offer_backend(registry, "offered", "inspect:unwrap")
+    assert registry.lookup_backend("offered") is inspect.unwrap
+
+
+def test_function_homes():
+    homes = {function.__module__ for function in (torch.conv2d, nn.functional.linear, operator.add)}
+    homes |= {function.__globals__["__name__"] for function in (nn.functional.relu, nn.functional.max_pool2d)}
+    assert homes == set(_torch.FUNCTION_HOMES)
+
+
+def test_inductor_backend_and_its_settings():
+    backend = _torch.inductor_backend("reduce-overhead", {})
+    assert _torch.inductor_setting(backend, "triton.cudagraphs")
+    assert _torch.inductor_setting(backend, "layout_optimization")
+    with _torch.inductor_settings(**_torch.mark_cacheable(backend, inspect.unwrap, "key")):
+        assert {"inspect.unwrap": "key"} in torch._inductor.config.save_config_portable().values()
+
+
+def test_as_compiling():
+    with _torch.as_compiling():
+        assert torch.compiler.is_compiling()
+    assert not torch.compiler.is_compiling()
+
+
+def test_what_the_nodes_of_a_graph_hold():
+    nodes = []
+
+    def function(x):
+        return checkpoint(torch.sin, torch.ops.aten.cos.default(x), use_reentrant=False)
+
+    torch.compile(function, backend=lambda module, _: nodes.extend(module.graph.nodes) or module)(
+        torch.ones(1)
+    )
+    assert _torch.is_fake(nodes[0].meta["example_value"]) and not _torch.is_fake(torch.ones(1))
+    assert list(filter(None, (_torch.operator_name(node.target) for node in nodes))) == ["aten::cos"]
+    assert sum(_torch.is_checkpoint(node.target) for node in nodes) == 1
 
 
 def is_private(name):

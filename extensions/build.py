@@ -1,53 +1,44 @@
-"""Builds an extension on first use, in a cache folder named after everything that went into it."""
+"""Finds an extension in the cache, or builds it there."""
 
-import contextlib
-import fcntl
-import hashlib
 import os
+import platform
+import re
 import shlex
+import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
+from fusedbn.extensions.cache import Build, builds_of, cache_root, digest_of, is_writable, locked, unwritable
 from fusedbn.extensions.catalogue import CORE, EXTENSIONS, NEEDS_NVCC, VARIANTS
+from fusedbn.extensions.errors import BuildError
 from fusedbn.extensions.sources import NAMESPACE, read_sources
-from fusedbn.extensions.toolchain import BuildError, find_cuda, find_cxx, find_ninja
+from fusedbn.extensions.targets import Target, present_gpus
+from fusedbn.extensions.toolchain import (
+    Toolchain,
+    error_lines,
+    find_ninja,
+    find_toolchains,
+    no_toolchain,
+    trial_objection,
+    version_objection,
+)
 
+__all__ = ["Target", "build_extensions", "choose_build", "compiled_sources", "extensions_for", "present_gpus"]
 
-class Target(NamedTuple):
-    """What to build for. With no architectures, the C++ compiler builds the kernels with `flags`."""
+# Is told how many steps are done, and how many there are.
+Progress = Callable[[int, int], None]
 
-    architectures: tuple[int, ...]
-    flags: tuple[str, ...] = ()  # for every compiler
-    nvcc_flags: tuple[str, ...] = ()
-
-
-def present_gpus() -> Target:
-    capabilities = {torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())}
-    return Target(tuple(sorted(10 * major + minor for major, minor in capabilities)))
-
-
-def _cache_root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fusedbn")
-    return Path(os.environ.get("FUSEDBN_CACHE") or default).absolute()
-
-
-def library_path(name: str, target: Target) -> Path:
-    recipe = (
-        read_sources(),
-        NAMESPACE,
-        target,
-        torch.__version__,
-        torch.__file__,
-        CORE,
-        EXTENSIONS,
-        VARIANTS,
-    )
-    return _cache_root() / hashlib.sha256(repr(recipe).encode()).hexdigest()[:16] / f"{name}.so"
+_FLAGS = {
+    "all": ["-std=c++20", "-Icsrc", f"-Dfusedbn={NAMESPACE}"],
+    "host": ["-O2", "-fPIC"],
+    "nvcc": ["-O3", "-Xcompiler=-fPIC", "--expt-relaxed-constexpr"],  # kernels call the planners' constexpr
+    "emulated": ["-x", "c++", "-O1", "-fPIC", "-ffp-contract=off"],
+    "link": ["-ldl", "-lc10", "-ltorch_cpu", "-Wl,-rpath,$ORIGIN", "-Wl,--no-undefined"],
+}
 
 
 def extensions_for(target: Target) -> list[str]:
@@ -59,48 +50,99 @@ def compiled_sources(names: Sequence[str]) -> list[str]:
     return [*CORE, *(path for name in names for path in EXTENSIONS[name])]
 
 
+def recipe_of(target: Target) -> str:
+    """It holds no path, so that a cache can be moved to another machine."""
+    sources = read_sources(), CORE, EXTENSIONS, VARIANTS
+    flags = _FLAGS, target.flags, target.nvcc_flags, bool(target.architectures)
+    pytorch = torch.__version__, torch.version.git_version, torch.compiled_with_cxx11_abi()
+    return digest_of((sources, flags, pytorch, torch.version.cuda, platform.machine()))
+
+
+def choose_build(
+    names: Sequence[str], target: Target, gpus: Sequence[int] = ()
+) -> tuple[Build, Toolchain | None]:
+    """The build that holds these extensions, or else the one to make and the compilers to make it with.
+
+    The first compilers that work decide. Where nothing can be built, another compiler's build serves, and
+    failing that any build that runs on `gpus`.
+    """
+    recipe = recipe_of(target)
+    finished = [build for build in builds_of(recipe) if build.has(names)]
+    suitable = [build for build in finished if build.target.includes(target)]
+    objections = {}
+    for toolchain in find_toolchains(with_cuda=bool(target.architectures)):
+        toolkit, wanted = toolchain.toolkit, Build(recipe, target, digest_of(toolchain.identity))
+        if toolkit and (objection := version_objection(toolkit)):
+            objections[toolkit] = objection
+        elif same := [build for build in suitable if build.compilers == wanted.compilers]:
+            return same[0], None
+        elif not is_writable(wanted.folder):
+            continue
+        elif toolkit and (objection := trial_objection(toolchain, max(target.architectures))):
+            objections[toolkit] = objection
+        else:
+            return wanted, toolchain
+    runnable = [build for build in finished if gpus and all(map(build.target.code_for, gpus))]
+    if suitable or runnable:
+        return max(suitable or runnable, key=lambda it: [it.target.code_for(gpu) or 0 for gpu in gpus]), None
+    raise no_toolchain(objections) if is_writable(cache_root()) else unwritable(cache_root())
+
+
+def build_extensions(
+    names: Sequence[str], target: Target, gpus: Sequence[int] = (), progress: Progress | None = None
+) -> list[Path]:
+    """The libraries of these extensions, built if they are not yet."""
+    build, toolchain = choose_build(names, target, gpus)
+    if toolchain is not None:
+        if progress is None and sys.stderr is not None and sys.stderr.isatty():
+            print(f"fusedbn: building {', '.join(names)} (once; up to a few minutes)", file=sys.stderr)
+        with locked(build.folder):
+            if not build.has(names):  # another process may have held the lock
+                _write_inputs(build.folder, target, toolchain)
+                _run_ninja(build.folder, build.libraries(names), progress)
+    return build.libraries(names)
+
+
+def architecture_flags(target: Target) -> list[str]:
+    # Hopper's tensor-core instructions need the "a" target, whose code runs on no later GPU.
+    codes = ["90a" if number == 90 else str(number) for number in target.architectures]
+    machine_code = [f"-gencode=arch=compute_{code},code=sm_{code}" for code in codes]
+    return machine_code + [f"-gencode=arch=compute_{number},code=compute_{number}" for number in target.ptx]
+
+
 def _words(words: Sequence[object]) -> str:
     return shlex.join(map(str, words)).replace("$", "$$")
 
 
-def _ninja_rules(target: Target) -> list[str]:
+def _rule(name: str, command: str) -> str:
+    # A file that exists is whole, even if the compilers of a killed build are still writing their own.
+    return f"rule {name}\n  command = {command} -o $out.$$$$ && mv $out.$$$$ $out\n  description = $out"
+
+
+def _ninja_rules(target: Target, toolchain: Toolchain) -> list[str]:
     from torch.utils import cpp_extension  # slow to import, and only a build needs it
 
-    cxx = find_cxx()
-    shared = ["-std=c++20", "-Icsrc", f"-Dfusedbn={NAMESPACE}", *target.flags]
+    cxx, toolkit = toolchain.cxx, toolchain.toolkit
+    shared = [*_FLAGS["all"], *target.flags]
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
     headers = [f"-isystem{path}" for path in cpp_extension.include_paths()]
-    torch_libraries = cpp_extension.library_paths()[0]
-    link = [
-        f"-L{torch_libraries}",
-        "-ldl",
-        "-lc10",
-        "-ltorch_cpu",
-        "-Wl,-rpath,$ORIGIN",
-        "-Wl,--no-undefined",
-    ]
-    kernel_compiler = [cxx, "-x", "c++", "-O1", "-fPIC", "-ffp-contract=off"]
-    if target.architectures:
-        nvcc, runtime = find_cuda()
-        # Hopper's tensor-core instructions need the "a" target.
-        codes = ["90a" if number == 90 else str(number) for number in target.architectures]
-        kernel_compiler = [str(nvcc), "-ccbin", cxx, "-O3", "-Xcompiler=-fPIC", *target.nvcc_flags]
-        kernel_compiler += ["--expt-relaxed-constexpr"]  # kernels and planners share constexpr functions
-        kernel_compiler += [f"-gencode=arch=compute_{code},code=sm_{code}" for code in codes]
-        link += [str(runtime), f"-Wl,-rpath,{runtime.parent}"]
+    link = [f"-L{cpp_extension.library_paths()[0]}", *_FLAGS["link"]]
+    kernel_compiler = [cxx, *_FLAGS["emulated"]]
+    if toolkit:
+        kernel_compiler = [str(toolkit.nvcc), "-ccbin", cxx, *_FLAGS["nvcc"], *target.nvcc_flags]
+        kernel_compiler += architecture_flags(target)
+        link.append(toolkit.runtime.name)
     return [
-        f"rule cpp\n  command = {_words([cxx, '-O2', '-fPIC', abi, *shared, *headers])} -c $in -o $out",
-        f"rule cu\n  command = {_words([*kernel_compiler, *shared])} $unit -c $in -o $out",
-        # The rename means that a library which exists is whole, even after a killed build.
-        f"rule link\n  command = {_words([cxx])} -shared $in {_words(link)} -Wl,-soname,$out -o $out.part"
-        " && mv $out.part $out",
+        _rule("cpp", f"{_words([cxx, *_FLAGS['host'], abi, *shared, *headers])} -c $in"),
+        _rule("cu", f"{_words([*kernel_compiler, *shared])} $unit -c $in"),
+        _rule("link", f"{_words([cxx])} -shared $in {_words(link)} -Wl,-soname,$out"),
     ]
 
 
-def _ninja_file(target: Target) -> str:
+def _ninja_file(target: Target, toolchain: Toolchain) -> str:
     core = f"{NAMESPACE}_core"
     libraries = {core: CORE} | {name: EXTENSIONS[name] for name in extensions_for(target)}
-    lines = _ninja_rules(target)
+    lines = _ninja_rules(target, toolchain)
     for name, paths in libraries.items():
         inputs = [] if name == core else [f"{core}.so"]
         for path in paths:
@@ -111,42 +153,42 @@ def _ninja_file(target: Target) -> str:
     return "\n".join(lines) + "\n"
 
 
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[int]:
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise BuildError(f"cannot write to {folder}; set FUSEDBN_CACHE to a writable folder")
-    with open(folder / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # released by the system however its holders end
-        yield lock.fileno()
+def _write_inputs(folder: Path, target: Target, toolchain: Toolchain) -> None:
+    for path, text in read_sources().items():
+        copy = folder / "csrc" / path
+        if not copy.is_file() or copy.read_text("utf-8") != text:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_text(text, "utf-8")
+    # With the CUDA runtime beside them, the libraries need no toolkit to load.
+    if toolchain.toolkit and not (runtime := folder / toolchain.toolkit.runtime.name).is_file():
+        os.replace(shutil.copyfile(toolchain.toolkit.runtime, folder / "runtime.part"), runtime)
+    (folder / "build.ninja").write_text(_ninja_file(target, toolchain), "utf-8")
 
 
-def build_extensions(names: Sequence[str], target: Target) -> list[Path]:
-    """The libraries of these extensions, built if they are not yet."""
-    libraries = [library_path(name, target) for name in names]
-    if all(library.is_file() for library in libraries):
-        return libraries
-    folder = libraries[0].parent
-    with _locked(folder) as lock:
-        for path, text in read_sources().items():
-            copy = folder / "csrc" / path
-            if not copy.is_file() or copy.read_text("utf-8") != text:
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                copy.write_text(text, "utf-8")
-        (folder / "build.ninja").write_text(_ninja_file(target), "utf-8")
-        jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
-        command = [find_ninja(), "-j", jobs, *(library.name for library in libraries)]
-        if sys.stderr is not None and sys.stderr.isatty():
-            print(f"fusedbn: building {', '.join(names)} (once; up to a few minutes)", file=sys.stderr)
-        # ninja inherits the lock, so that one which outlives this process still keeps others out.
-        result = subprocess.run(command, cwd=folder, capture_output=True, text=True, pass_fds=[lock])
-        log = folder / "build.log"
-        log.write_text(result.stdout + result.stderr, "utf-8")
-    if result.returncode != 0:
-        errors = [line for line in result.stdout.splitlines() if "error" in line.lower()]
-        raise BuildError(
-            f"the build failed; it needs g++ 10 or later and a CUDA toolkit that matches PyTorch's "
-            f"(set CXX and CUDA_HOME). The whole output is in {log}\n" + "\n".join(errors[:8])
-        )
-    return libraries
+def _run_ninja(folder: Path, libraries: Sequence[Path], progress: Progress | None) -> None:
+    program = find_ninja()
+    if program is None:
+        raise BuildError("ninja was not found; run `pip install ninja`")
+    jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+    if not jobs.isdecimal():
+        raise BuildError(f"MAX_JOBS must be a whole number, got {jobs!r}")
+    log = folder / "build.log"
+    with (
+        open(log, "wb", buffering=0) as output,
+        subprocess.Popen(
+            [program, "-j", jobs, *(library.name for library in libraries)],
+            cwd=folder,
+            env={**os.environ, "NINJA_STATUS": "[%f/%t] "},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        ) as ninja,
+    ):
+        for line in ninja.stdout or ():
+            output.write(line)
+            if progress and (steps := re.match(rb"\[(\d+)/(\d+)\] ", line)):
+                progress(int(steps[1]), int(steps[2]))
+    if ninja.returncode != 0:
+        text = log.read_text("utf-8", "replace")
+        cause = "; a compiler was killed, perhaps for want of memory: lower MAX_JOBS" * ("Killed" in text)
+        summary = f"the build failed{cause}. The whole output is in {log}"
+        raise BuildError("\n".join([summary, *error_lines(text)[:8]]))

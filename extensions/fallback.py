@@ -4,22 +4,22 @@ import threading
 import warnings
 from collections.abc import Callable
 
-from fusedbn.extensions.toolchain import BuildError
+from fusedbn.extensions.errors import BuildError
 
 _lock = threading.Lock()
-_warned = threading.Event()
+_warned: set[str] = set()
 
 
-def attempt_load(load: Callable[[str], None], name: str, strict: bool) -> bool:
+def attempt_load(load: Callable[[], object], strict: bool) -> bool:
     with _lock:
         try:
-            load(name)
+            load()
         except (BuildError, OSError) as error:
             message = f"fusedbn cannot use its CUDA kernels: {error}"
             if strict:
                 raise BuildError(message) from error
-            if not _warned.is_set():
-                _warned.set()
+            if message not in _warned:
+                _warned.add(message)
                 warnings.warn(
                     f"{message}\nTaking the portable path, which is right but slow. "
                     "Set FUSEDBN_STRICT=1 to make this an error.",

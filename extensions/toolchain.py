@@ -1,70 +1,200 @@
-"""Finds the compilers, and says how to get one that is missing."""
+"""Finds the compilers, tries them, and says how to get one that works."""
 
+import contextlib
+import ctypes
+import functools
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 
-class BuildError(RuntimeError):
-    """The kernels cannot be built or loaded. The message gives the cause and the cure."""
+from fusedbn.extensions.errors import BuildError
+
+_NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+_TRIAL = """
+#if __cplusplus < 202002L
+#error the C++ compiler lacks C++20
+#endif
+#include <cooperative_groups.h>
+#include <cuda_bf16.h>
+#include <cmath>
+#include <string>
+__global__ void trial(float* x) { *x = sqrtf(*x); }
+"""
+# By what the compilers say of the trial.
+_CURES = {
+    "exception specification is incompatible": (
+        "This CUDA is too old for this glibc: 2.42 and later need CUDA 13.2. To leave PyTorch's own CUDA as "
+        "it is, run `pip install --target DIR 'cuda-toolkit[nvcc,cccl]>=13.2'` and set "
+        "CUDA_HOME=DIR/nvidia/cu13"
+    ),
+    r"unsupported (GNU|clang) version": "Set CXX to an older compiler, or use a later toolkit",
+    r"lacks C\+\+20": "Set CXX to g++ 10 or later",
+    "Unsupported gpu architecture": "Use a toolkit that knows this architecture",
+    r"Unsupported \.version|headers are incompatible|No such file|not found": (
+        "Parts of this toolkit are missing, or are of different versions"
+    ),
+}
 
 
 class CudaToolkit(NamedTuple):
     nvcc: Path
     runtime: Path  # libcudart.so.N
+    version: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{self.nvcc} (CUDA {'.'.join(map(str, self.version))})"
 
 
-def find_cxx() -> str:
-    compiler = shutil.which(os.environ.get("CXX", "g++"))
-    if compiler is None:
-        raise BuildError("no C++ compiler was found; install g++ 10 or later, or set CXX")
-    return compiler
+class Toolchain(NamedTuple):
+    cxx: str
+    toolkit: CudaToolkit | None
+    identity: str  # changes with whatever changes the compilers' output, but not with where they lie
 
 
-def find_ninja() -> str:
+def _output_of(*command: str | Path) -> str:
+    with contextlib.suppress(OSError):
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        return result.stdout + result.stderr
+    return ""
+
+
+def _cxx_name() -> str:
+    return os.environ.get("CXX") or "g++"
+
+
+def find_cxx() -> str | None:
+    found = shutil.which(_cxx_name())
+    return found and os.path.abspath(found)
+
+
+def find_ninja() -> str | None:
     # Beside the interpreter too, for a virtual environment that is not activated.
     places = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    ninja = shutil.which("ninja", path=places)
-    if ninja is None:
-        raise BuildError("ninja was not found; run `pip install ninja`")
-    return ninja
+    return shutil.which("ninja", path=places)
+
+
+def version_of(program: str) -> str:
+    return _output_of(program, "--version").partition("\n")[0]
+
+
+def _torch_cuda() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", torch.version.cuda or "")))[:2]
+
+
+def driver_cuda() -> tuple[int, int] | None:
+    """The latest CUDA that the driver supports, if there is a GPU."""
+    number = ctypes.c_int()
+    if torch.cuda.is_available():
+        with contextlib.suppress(OSError):
+            ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number))
+    return (number.value // 1000, number.value % 1000 // 10) if number.value else None
 
 
 def _toolkit_at(home: Path) -> CudaToolkit | None:
-    folders = ("lib64", "lib", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu")
-    runtimes = [path for folder in folders for path in sorted((home / folder).glob("libcudart.so.[0-9]*"))]
     nvcc = home / "bin" / "nvcc"
-    return CudaToolkit(nvcc, runtimes[0]) if nvcc.is_file() and runtimes else None
+    found = os.path.isfile(nvcc) and re.search(r"V(\d+)\.(\d+)\.(\d+)", _output_of(nvcc, "--version"))
+    if not found:
+        return None
+    folders = ("lib64", "lib", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu")
+    runtimes = [home / folder / f"libcudart.so.{found[1]}" for folder in folders]
+    runtime = next(filter(os.path.isfile, runtimes), None)
+    return runtime and CudaToolkit(nvcc, runtime, tuple(map(int, found.groups())))
 
 
-def _homes_on_path() -> list[Path]:
-    nvcc = shutil.which("nvcc")
-    if nvcc is None:
-        return []
-    # It may be a wrapper script, so ask it where it lives.
-    steps = subprocess.run([nvcc, "--dryrun", "-E", "x.cu"], capture_output=True, text=True).stderr
-    return [
-        *map(Path, re.findall(r"^#\$ TOP=(.+)$", steps, re.MULTILINE)),
-        Path(nvcc).resolve().parent.parent,
-    ]
+def _usual_homes() -> list[Path]:
+    homes = [home for entry in sys.path for home in sorted(Path(entry, "nvidia").glob("cu[0-9]*"))]
+    if nvcc := shutil.which("nvcc"):
+        # It may be a wrapper script, so ask it where it lives.
+        steps = _output_of(nvcc, "--dryrun", "-E", "x.cu")
+        homes += map(Path, re.findall(r"^#\$ TOP=(.+)$", steps, re.MULTILINE))
+        homes.append(Path(nvcc).resolve().parent.parent)
+    return [*homes, Path(sys.prefix), *sorted(Path("/usr/local").glob("cuda*")), Path("/opt/cuda")]
 
 
-def find_cuda() -> CudaToolkit:
-    """CUDA_HOME if it is set, else the compiler from PyPI, the one on PATH, or /usr/local/cuda."""
-    chosen = os.environ.get("CUDA_HOME")
-    homes = [Path(chosen)] if chosen else []
-    if not chosen:
-        homes += [Path(entry, "nvidia", "cu13").absolute() for entry in sys.path]
-        homes += [*_homes_on_path(), Path("/usr/local/cuda")]
-    for home in homes:
-        if toolkit := _toolkit_at(home):
-            return toolkit
-    cause = f"CUDA_HOME={chosen} holds no bin/nvcc and libcudart" if chosen else "nvcc was not found"
-    raise BuildError(
-        f"{cause}; run `pip install 'cuda-toolkit[nvcc,cccl,cudart]==13.0.*'` with CUDA_HOME unset, "
-        "or point CUDA_HOME at a CUDA toolkit"
+def _chosen_home() -> Path | None:
+    chosen = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    return Path(chosen).resolve() if chosen else None
+
+
+def find_toolkits() -> list[CudaToolkit]:
+    """In the order in which they are tried: CUDA_HOME's, then those nearest to PyTorch's version."""
+    chosen, wanted = _chosen_home(), _torch_cuda()
+    homes = dict.fromkeys(home.resolve() for home in [chosen, *_usual_homes()] if home)
+    toolkits: dict[Path, CudaToolkit] = {}
+    for toolkit in filter(None, map(_toolkit_at, homes)):
+        toolkits.setdefault(toolkit.nvcc.resolve(), toolkit)
+    return sorted(
+        toolkits.values(),
+        key=lambda it: (it.nvcc.parents[1] != chosen, it.version[:1] != wanted[:1], it.version[:2] != wanted),
     )
+
+
+def version_objection(toolkit: CudaToolkit) -> str | None:
+    """The kernels bring their own CUDA runtime, so it is the driver that limits the version."""
+    major, driver, wanted = toolkit.version[0], driver_cuda(), _torch_cuda()
+    if major < 12:
+        return "the kernels need CUDA 12 or later"
+    if driver and major > driver[0]:
+        return f"the driver supports only CUDA {driver[0]}"
+    if not driver and wanted and major > wanted[0] and toolkit.nvcc.parents[1] != _chosen_home():
+        return (
+            f"PyTorch is built for CUDA {wanted[0]}, so the driver may be too old for it. "
+            "Name it in CUDA_HOME to use it all the same"
+        )
+    return None
+
+
+def find_toolchains(with_cuda: bool) -> list[Toolchain]:
+    cxx = find_cxx()
+    if cxx is None:
+        return []
+    host = f"{_cxx_name()}: {version_of(cxx)}"
+    if not with_cuda:
+        return [Toolchain(cxx, None, host)]
+    flags = [os.environ.get(name, "") for name in _NVCC_VARIABLES]
+    return [Toolchain(cxx, toolkit, f"{host}; nvcc {toolkit.version} {flags}") for toolkit in find_toolkits()]
+
+
+@functools.cache
+def trial_objection(toolchain: Toolchain, architecture: int) -> str | None:
+    """Why a small kernel does not compile, if it does not. It takes a second or two."""
+    assert toolchain.toolkit is not None
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "trial.cu").write_text(_TRIAL)
+        flags = ["-ccbin", toolchain.cxx, "-std=c++20", f"-arch=sm_{architecture}", "-cubin"]
+        made = Path(folder, "trial.cubin")
+        output = _output_of(toolchain.toolkit.nvcc, *flags, Path(folder, "trial.cu"), "-o", made)
+        if made.is_file():
+            return None
+    cause = [*error_lines(output), *output.splitlines(), "it cannot compile a small kernel"][0]
+    cures = [cure for sign, cure in _CURES.items() if re.search(sign, output)]
+    return ". ".join([cause.rstrip(". "), *cures[:1]])
+
+
+def error_lines(output: str) -> list[str]:
+    return [line.strip() for line in output.splitlines() if re.search(r"\b(error|fatal) *:", line, re.I)]
+
+
+def no_toolchain(objections: dict[CudaToolkit, str]) -> BuildError:
+    """Says what is wrong with each toolkit that was found, and how to get another."""
+    if find_cxx() is None:
+        return BuildError("no C++ compiler was found; install g++ 10 or later, or set CXX")
+    lines = ["no CUDA compiler that was found works" if objections else "nvcc was not found"]
+    chosen = _chosen_home()
+    if chosen and not _toolkit_at(chosen):
+        lines.append(f"- CUDA_HOME={chosen} holds no bin/nvcc and libcudart")
+    lines += [f"- {toolkit}: {objection}" for toolkit, objection in objections.items()]
+    major, minor = _torch_cuda() or (13, 0)
+    if major >= 13:
+        cure = f"run `pip install 'cuda-toolkit[nvcc,crt,nvvm,cccl,cudart]=={major}.{minor}.*'`"
+    else:  # PyPI's packages of CUDA 12 hold no nvcc
+        cure = f"run `conda install -c conda-forge cuda-nvcc={major}.{minor}`"
+    lines.append(f"To get one that suits this PyTorch, {cure}, or point CUDA_HOME at NVIDIA's toolkit.")
+    return BuildError("\n".join(lines))

@@ -2,16 +2,21 @@
 
 import contextlib
 import hashlib
+import os
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import torch
 
 from fusedbn.extensions import loader
 from fusedbn.extensions.build import Target, build_extensions, extensions_for, present_gpus
+from fusedbn.extensions.targets import capability_of
 
 HAS_GPU = torch.cuda.is_available()
 KERNEL_DEVICE = "cuda" if HAS_GPU else "cpu"
+# Of the code that runs, which TORCH_CUDA_ARCH_LIST can make older than the GPU.
+ARCHITECTURE = present_gpus().code_for(capability_of(0)) if HAS_GPU else None
 SCHEDULES = ("block", "cluster", "grid", "split")
 CHOICE_FIELDS = ("schedule", "threads", "width", "team", "teams", "slots", "depth", "hints", "sharing")
 
@@ -36,6 +41,8 @@ GPUS = {
     "sm_100": Limits(148, 227 * KB, 228 * KB, 2048, 16, 1, 126 * MB),
     "sm_120": Limits(170, 99 * KB, 100 * KB, 1536, 16, 1, 96 * MB),
 }
+# The planner takes the GPU for this one, wherever a test does not say otherwise.
+DEFAULT_LIMITS = GPUS[name] if (name := os.environ.get("FUSEDBN_TEST_LIMITS")) else ()
 
 
 class Plan(NamedTuple):
@@ -68,7 +75,7 @@ def load_kernels():
     target = loader.Backend.target or present_gpus()
     build_extensions(extensions_for(target), target)
     loader.load_extension("inspection")
-    loader.OPS._force_plan(_choice({}), [])
+    loader.OPS._force_plan(_choice({}), list(DEFAULT_LIMITS))
 
 
 @contextlib.contextmanager
@@ -91,12 +98,14 @@ def _plan(values):
 
 
 @contextlib.contextmanager
-def forced_plan(limits=(), **fields):
+def forced_plan(limits=DEFAULT_LIMITS, **fields):
+    if fields.get("schedule") == "cluster" and HAS_GPU and ARCHITECTURE < 90:
+        pytest.skip("needs clusters")
     loader.OPS._force_plan(_choice(fields), list(limits))
     try:
         yield
     finally:
-        loader.OPS._force_plan(_choice({}), [])
+        loader.OPS._force_plan(_choice({}), list(DEFAULT_LIMITS))
 
 
 def plan_for(problem, limits, **fields):

@@ -9,7 +9,7 @@ from tests.sources import SOURCES, imports_of
 
 # A part may import itself and the parts in later rows. `layers` is every other module of the package.
 ORDER = [
-    ["_bench"],
+    ["_bench", "_build_command"],
     ["models", "reference"],
     ["__init__"],
     ["_released", "apex"],

@@ -18,16 +18,22 @@ from fusedbn._torch import (
     overrides_operators,
     watch_process_group,
 )
-from fusedbn.extensions.build import library_path, present_gpus
 from fusedbn.extensions.fallback import attempt_load
 from fusedbn.extensions.loader import OPS, Backend, load_extension
 from fusedbn.extensions.sources import NAMESPACE
+from fusedbn.extensions.targets import check_gpu
 
 Functions = Mapping[str, Callable[..., Any]]
 
-_outcomes: dict[str, bool] = {}
+_outcomes: dict[str | int, bool] = {}  # for each extension, and each GPU
 # Kept with the operators and not in this module, since an exported file may be run twice in one process.
 _registered: dict[str, torch.library.Library] = vars(OPS).setdefault("_fusedbn_registered", {})
+
+
+def _attempt(subject: str | int, step: Callable[[], None]) -> bool:
+    strict = os.environ.get("FUSEDBN_STRICT", "0") not in ("", "0")
+    _outcomes[subject] = attempt_load(step, strict)
+    return _outcomes[subject]
 
 
 def lazy_extension(name: str, fakes: Functions, in_python: Functions | None = None) -> Callable[[], bool]:
@@ -37,13 +43,13 @@ def lazy_extension(name: str, fakes: Functions, in_python: Functions | None = No
     but leaves to Python.
     """
 
-    def load(name: str) -> None:
+    def load() -> None:
         if name in _registered:
             return
-        load_extension(name)
+        path = load_extension(name)
         if not _registered:
             # The planner must know of collectives, also in backward and in compiled graphs.
-            kernels = ctypes.CDLL(str(library_path(name, Backend.target or present_gpus())))
+            kernels = ctypes.CDLL(str(path))
             watch_process_group(kernels.note_process_group)
         library = torch.library.Library(NAMESPACE, "FRAGMENT")  # the registrations last as long as it does
         for operator, fake in fakes.items():
@@ -55,13 +61,14 @@ def lazy_extension(name: str, fakes: Functions, in_python: Functions | None = No
 
     @constant_under_compile  # torch.compile calls it, and does not trace the build
     def is_available() -> bool:
-        outcome = _outcomes.get(name)
-        if outcome is None:
-            strict = os.environ.get("FUSEDBN_STRICT", "0") not in ("", "0")
-            outcome = _outcomes[name] = attempt_load(load, name, strict)
-        return outcome
+        return _outcomes[name] if name in _outcomes else _attempt(name, load)
 
     return is_available
+
+
+@constant_under_compile
+def _gpu_suits(device: int) -> bool:
+    return _outcomes[device] if device in _outcomes else _attempt(device, lambda: check_gpu(device))
 
 
 def is_foreign(input: Tensor) -> bool:
@@ -78,6 +85,7 @@ def kernels_serve(input: Tensor, is_available: Callable[[], bool]) -> bool:
         and not functorch_is_active()
         and not forward_ad_is_active()
         and not is_exporting()
+        and (Backend.on_cpu or _gpu_suits(input.device.index))
         and is_available()
     )
 

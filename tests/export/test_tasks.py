@@ -32,7 +32,7 @@ def test_every_task_and_released_model_runs_without_the_package(tmp_path):
 def run_on_kernels(folder, names):
     if HAS_GPU:
         return run_as_user(folder, list(map(task_job, names)), "cuda")
-    architectures, flags, _ = emulator_target()
+    architectures, flags, *_ = emulator_target()
     return run_as_user(folder, list(map(task_job, names)), "cpu", (architectures, (*flags, "-O0")))
 
 

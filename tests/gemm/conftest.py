@@ -1,8 +1,8 @@
 import pytest
-import torch
 
 from fusedbn._ops.linear import linear_kernels
 from fusedbn.extensions.loader import OPS
+from tests.backends import ARCHITECTURE
 
 
 @pytest.fixture
@@ -13,6 +13,6 @@ def split_linear():
 
 @pytest.fixture(params=["hopper", "cublas"])
 def route(request):
-    if request.param == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+    if request.param == "hopper" and ARCHITECTURE != 90:
         pytest.skip("needs a Hopper GPU")
     return request.param

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from fusedbn.models.gemm_scale_bn import ModelNew
 from fusedbn.reference.gemm_scale_bn import Model
+from tests.backends import ARCHITECTURE
 from tests.gemm.operands import KINDS, operands
 
 pytestmark = pytest.mark.gpu
@@ -108,7 +109,7 @@ def task_results(kind, batch, in_features, out_features):
 @pytest.mark.parametrize("sizes", [(1024, 8192, 8192), (16384, 4096, 4096), (2049, 3001, 2051)], ids=str)
 @pytest.mark.parametrize("kind", KINDS)
 def test_task_is_within_twice_eager(kind, sizes):
-    if torch.cuda.get_device_capability() != (9, 0):
+    if ARCHITECTURE != 90:
         pytest.skip("the bar holds for the Hopper kernel")
     actual, eager, exact = task_results(kind, *sizes)
     for name in exact:

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 from fusedbn._ops import linear as linear_module
 from fusedbn.functional import linear
+from tests.backends import ARCHITECTURE
 from tests.gemm.operands import operands
 
 
@@ -197,7 +198,7 @@ class TestOnGpu:
         assert all(torch.equal(result, expected) for result in results)
 
     def test_hopper_stores_only_the_smaller_operand(self, split_linear):
-        if torch.cuda.get_device_capability() != (9, 0):
+        if ARCHITECTURE != 90:
             pytest.skip("needs a Hopper GPU")
         x, weight = operands("default", 1024, 8192, 8192)
         torch.cuda.reset_peak_memory_stats()

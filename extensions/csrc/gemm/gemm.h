@@ -50,10 +50,14 @@ inline bool has_aligned_lines(const Operand& a) {
 
 struct Gpu {
   int major, minor, multiprocessors;
+  bool hopper_kernel;  // whether multiply_on_hopper can run
 };
 
 // These act on the current device, and throw std::runtime_error if CUDA reports a failure.
 Gpu describe_gpu(int device);
+
+// On a Hopper GPU: false if it runs an older architecture's PTX, or the toolkit was too old for the kernel.
+bool hopper_kernel_was_built();
 
 // Fills `halves` and a.units.
 void split(const Operand& a, const Halves& halves, void* stream);

@@ -4,8 +4,23 @@
 
 #include <algorithm>
 
-#include "gemm/hopper_ptx.cuh"
 #include "gemm/split.cuh"
+
+#if CUDART_VERSION < 12050  // which lacks cudaGetDriverEntryPointByVersion
+
+namespace fusedbn::gemm {
+
+bool hopper_kernel_was_built() { return false; }
+
+void multiply_on_hopper(const Operand&, const Operand&, const Halves&, const Output&, int, void*) {
+  check_cuda(cudaErrorNotSupported);
+}
+
+}  // namespace fusedbn::gemm
+
+#else
+
+#include "gemm/hopper_ptx.cuh"
 
 namespace fusedbn::gemm {
 namespace {
@@ -252,6 +267,12 @@ CUtensorMap box_map(const void* data, int lines, int length, int64_t pitch, int 
 
 }  // namespace
 
+bool hopper_kernel_was_built() {
+  cudaFuncAttributes attributes;
+  check_cuda(cudaFuncGetAttributes(&attributes, hopper_product<false>));
+  return attributes.ptxVersion == 90;
+}
+
 void multiply_on_hopper(const Operand& a, const Operand& b, const Halves& b_halves, const Output& out,
                         int multiprocessors, void* stream) {
   const bool transposed = a.depth_stride != 1;
@@ -278,3 +299,5 @@ void multiply_on_hopper(const Operand& a, const Operand& b, const Halves& b_halv
 }
 
 }  // namespace fusedbn::gemm
+
+#endif  // CUDART_VERSION

@@ -53,6 +53,7 @@ Gpu describe_gpu(int device) {
   check_cuda(cudaDeviceGetAttribute(&gpu.major, cudaDevAttrComputeCapabilityMajor, device));
   check_cuda(cudaDeviceGetAttribute(&gpu.minor, cudaDevAttrComputeCapabilityMinor, device));
   check_cuda(cudaDeviceGetAttribute(&gpu.multiprocessors, cudaDevAttrMultiProcessorCount, device));
+  gpu.hopper_kernel = gpu.major == 9 && hopper_kernel_was_built();
   return gpu;
 }
 

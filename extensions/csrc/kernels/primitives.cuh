@@ -136,37 +136,55 @@ inline int device_attribute(cudaDeviceAttr attribute, int device) {
   return value;
 }
 
-inline DeviceLimits read_device_limits(int device) {
+// Whether the kernel's code for the current device has clusters and early launches. The device's own
+// capability does not tell: it may be running an older architecture's PTX.
+template <auto Kernel>
+bool has_hopper_launches() {
+  cudaFuncAttributes attributes;
+  check_cuda(cudaFuncGetAttributes(&attributes, Kernel));
+  return attributes.ptxVersion >= 90;
+}
+
+template <class>
+__global__ void empty_kernel() {}
+
+// Of the current device. A template, so that only the file that calls it holds the empty kernel.
+template <class Unused = void>
+DeviceLimits read_device_limits(int device) {
+  const bool clusters =
+      device_attribute(cudaDevAttrClusterLaunch, device) && has_hopper_launches<empty_kernel<Unused> >();
   return {device_attribute(cudaDevAttrMultiProcessorCount, device),
           device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
           device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device),
           device_attribute(cudaDevAttrMaxThreadsPerMultiProcessor, device),
-          device_attribute(cudaDevAttrClusterLaunch, device) ? 16 : 1,
+          clusters ? 16 : 1,
           device_attribute(cudaDevAttrCooperativeLaunch, device) != 0,
           device_attribute(cudaDevAttrL2CacheSize, device)};
 }
 
-// Lifts the kernel's limits once on each device. Returns whether that device can launch early.
+// Lifts the kernel's limits once on each device. Returns has_hopper_launches().
 template <auto Kernel>
 bool prepare_kernel() {
-  static std::atomic<int> majors[256];
+  enum State { kUnprepared, kOlder, kFromHopper };
+  static std::atomic<State> states[256];
   int device = 0;
   check_cuda(cudaGetDevice(&device));
-  if (majors[device] == 0) {
-    const int major = device_attribute(cudaDevAttrComputeCapabilityMajor, device);
+  if (states[device] == kUnprepared) {
+    const bool from_hopper = has_hopper_launches<Kernel>();
     check_cuda(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                     device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)));
-    if (major >= 9)
+    if (from_hopper)
       check_cuda(cudaFuncSetAttribute(Kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
-    majors[device] = major;
+    states[device] = from_hopper ? kFromHopper : kOlder;
   }
-  return majors[device] >= 9;
+  return states[device] == kFromHopper;
 }
 
 // False if the device cannot hold the cluster or the cooperative grid.
 template <auto Kernel, class... Arguments>
 bool launch(const LaunchShape& shape, void* stream, const Arguments&... arguments) {
-  const bool early = prepare_kernel<Kernel>() && !shape.cooperative;
+  const bool from_hopper = prepare_kernel<Kernel>(), early = from_hopper && !shape.cooperative;
+  if (shape.cluster > 1 && !from_hopper) return false;
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
   if (shape.cooperative) {

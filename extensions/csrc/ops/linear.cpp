@@ -27,7 +27,7 @@ constexpr int kCublasChunk = 128;
 
 GemmRoute fastest_route(int64_t m, int64_t n, int64_t depth, const gemm::Gpu& gpu) {
   const double work = double(m) * n * depth;
-  if (gpu.major == 9 && depth >= 256) {
+  if (gpu.hopper_kernel && depth >= 256) {
     // Microseconds, from an H100: fixed cost, whole waves of tiles, and the pass over the smaller operand.
     const double waves = tiles_of(tiles_of(m) * tiles_of(n), gpu.multiprocessors);
     const double split = 20 + waves * (6 + depth / 50.) + std::min(m, n) * depth / 2e5;
@@ -36,7 +36,8 @@ GemmRoute fastest_route(int64_t m, int64_t n, int64_t depth, const gemm::Gpu& gp
   }
   // Only data-centre chips multiply float16 enough faster than float32 to pay for three products. At less
   // depth, float32 is more accurate than the chunks; with a smaller output, the chunks cannot fill the chip.
-  const bool data_centre = (gpu.major == 8 && gpu.minor == 0) || gpu.major == 10;
+  const bool data_centre =
+      (gpu.major == 8 && gpu.minor == 0) || (gpu.major == 9 && !gpu.hopper_kernel) || gpu.major == 10;
   const bool large = depth >= 4096 && std::min(m, n) >= 1024 && m * n >= 1 << 23;
   return data_centre && large ? GemmRoute::kCublas : GemmRoute::kPlain;
 }
@@ -122,7 +123,8 @@ void cublas_product(const GemmInput& x, const GemmInput& weight, Tensor& out, vo
 GemmRoute named_route(std::string_view name, const gemm::Gpu& gpu) {
   TORCH_CHECK_VALUE(name == "cublas" || name == "hopper", "route must be 'cublas', 'hopper' or None, got '",
                     name, "'");
-  TORCH_CHECK_VALUE(name == "cublas" || gpu.major == 9, "route 'hopper' needs compute capability 9.0");
+  TORCH_CHECK_VALUE(name == "cublas" || gpu.hopper_kernel,
+                    "route 'hopper' needs compute capability 9.0, and a build for it by CUDA 12.5 or later");
   return name == "cublas" ? GemmRoute::kCublas : GemmRoute::kHopper;
 }
 

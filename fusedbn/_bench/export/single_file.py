@@ -26,8 +26,8 @@ _PROBLEM_NAMES = {"Model", "get_inputs", "get_init_inputs"}
 _FALLBACK = """
 from collections.abc import Callable
 
-def attempt_load(load: Callable[[str], None], name: str, _strict: bool) -> bool:
-    load(name)
+def attempt_load(load: Callable[[], object], _strict: bool) -> bool:
+    load()
     return True
 """
 _SOURCES = """
@@ -109,7 +109,8 @@ def _with_header(body: str, module: str, selection: Selection, builds: bool) -> 
     tree = ast.parse(body)
     imports = [node for node in ast.walk(tree) if isinstance(node, Import)]
     packages = {source_of(node).partition(".")[0] for node in imports if is_installed(source_of(node))}
-    needs = ", ".join(["torch 2.9 or later", *sorted(packages - {"torch", *sys.stdlib_module_names})])
+    with_torch = {"torch", "filelock", *sys.stdlib_module_names}
+    needs = ", ".join(["torch 2.9 or later", *sorted(packages - with_torch)])
     if builds:
         needs += ", ninja, g++ and nvcc, and builds its kernels at the first call on a GPU"
     entry = selection.modules.find(module)

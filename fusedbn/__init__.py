@@ -1,5 +1,10 @@
 """Fast, accurate, fused BatchNorm layers for PyTorch. Importing builds nothing."""
 
+from torch import __version__ as _torch_version
+
+if tuple(map(int, _torch_version.split(".")[:2])) < (2, 11):
+    raise ImportError(f"fusedbn needs torch 2.11 or later, and this is {_torch_version}; upgrade torch")
+
 from fusedbn import _released, apex, functional
 from fusedbn._adopt_renorm import adopt_renorm
 from fusedbn._batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d

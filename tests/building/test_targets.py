@@ -1,5 +1,6 @@
 """What is built for which GPUs, and what happens on machines that the kernels do not support."""
 
+import runpy
 import sys
 import warnings
 from types import SimpleNamespace
@@ -7,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import fusedbn
 from fusedbn._ops import dispatch
 from fusedbn.extensions import build, fallback
 from fusedbn.extensions.errors import BuildError
@@ -108,3 +110,9 @@ def test_without_a_compiler_strict_raises_and_otherwise_one_warning(tmp_path):
     output = start(FALL_BACK, FUSEDBN_CACHE=tmp_path, CXX="no-such-compiler").communicate()[0]
     assert "strict: fusedbn cannot use its CUDA kernels: no C++ compiler" in output
     assert "warnings: 1" in output
+
+
+def test_an_old_torch_is_refused_at_import(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.10.0+cu128")
+    with pytest.raises(ImportError, match=r"needs torch 2\.11 or later, and this is 2\.10\.0"):
+        runpy.run_path(fusedbn.__file__)

@@ -134,9 +134,9 @@ def conv_batch_norm(
     activation: ActivationLike = None,
     num_batches_tracked: Tensor | None = None,
 ) -> Tensor:
-    """`activation(batch_norm(conv(input, conv_weight, conv_bias, ...), ...) + residual)`, in 1 to 3 dimensions.
+    """`activation(batch_norm(conv(input, conv_weight, conv_bias, ...), ...) + residual)`.
 
-    A 1x1 convolution of 16-bit, channels-last input is never stored, where that is faster.
+    For 1 to 3 dimensions. The result of a 1x1 convolution of 16-bit, channels-last input is not stored.
     """
     tensors = (input, conv_weight, conv_bias, running_mean, running_var, weight, bias)
     if has_torch_function_variadic(*tensors, residual):

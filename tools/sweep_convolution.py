@@ -28,13 +28,13 @@ from fusedbn._ops.operands import Operands, tensors_of
 from fusedbn.extensions.loader import OPS, load_extension
 
 _L2_BYTES = 50 * 2**20
-# In the order of `Kernel` in tiling.h. A tiling is (slices, row_warps, rows, stages, sharing), with -1 left to
-# the rules. The planner brings one that does not fit to the nearest that does.
+# In the order of `Kernel` in tiling.h. A tiling is (slices, row_warps, rows, stages, sharing), and -1 leaves
+# one to the rules. The planner brings a tiling that does not fit to the nearest that does.
 _TILINGS = {
-    "moments": ((2, 4, 8, 16), (1, 2, 4), (64, 128, 256), (4,), (4,)),
+    "moments": ((2, 4, 6, 8, 12), (-1,), (64, 128, 256), (2, 3, 4), (6,)),
     "output": ((2, 4, 8, 16), (1, 2, 4), (32, 64, 128), (3, 6), (4,)),
-    "gradient_sums": ((2, 4, 8), (-1,), (32, 64, 128, 256), (2, 3, 4), (1, 4)),
-    "input_gradient": ((1, 2, 3, 4), (2, 4, 6, 8, 12, 16), (-1,), (2, 3, 5), (8,)),
+    "gradient_sums": ((1, 2, 3, 4, 5, 6, 8), (-1,), (32, 64, 128, 256), (2, 3, 4), (6,)),
+    "input_gradient": ((1, -1), (4, 8, 12, 16, 20), (-1,), (4, 5, 6, 8), (1, 5)),
 }
 
 
@@ -72,7 +72,7 @@ def draw_samples(problem: Problem) -> list[Sample]:
     """Enough of them that none is still in L2 when its turn comes again."""
 
     def image(channels: int) -> Tensor:
-        rows = torch.randn(problem.rows // 4, 2, 2, channels, device="cuda", dtype=torch.bfloat16)
+        rows = torch.randn(problem.rows // 784, 28, 28, channels, device="cuda", dtype=torch.bfloat16)
         return rows.movedim(-1, 1)
 
     count = min(max(2 * _L2_BYTES // (problem.rows * problem.outputs * 2), 1), 6)
@@ -122,9 +122,9 @@ def sweep_tilings(problem: Problem) -> Iterator[dict[str, Any]]:
 
 
 def route_problems() -> Iterator[Problem]:
-    kinds = [("relu", True), ("relu", False), ("silu", False), (None, False)]
+    kinds = [("relu", True), ("silu", False)]
     for rows, inputs, growth in itertools.product(
-        (4096, 25_088, 200_704), (32, 64, 128, 256), (0.5, 1, 2, 4)
+        (3136, 12_544, 50_176, 200_704), (64, 128, 256), (0.5, 1, 4)
     ):
         yield from (Problem(rows, inputs, int(inputs * growth), *kind) for kind in kinds)
 
@@ -173,6 +173,7 @@ def main() -> None:
         OPS._force_plan([-1] * 9, [])
         found = [row for problem in _TILING_PROBLEMS for row in sweep_tilings(problem)]
     else:
+        torch.backends.cudnn.benchmark = True
         found = [row for problem in route_problems() for row in sweep_routes(problem)]
     if arguments.json:
         arguments.json.write_text(json.dumps(found))

@@ -31,7 +31,7 @@ def normalize_convolution(
     input, bias = operands.input, operands.pre_bias
     if weight.dim() not in (3, 4, 5):
         raise RuntimeError(f"conv_weight should have 3, 4 or 5 dimensions, but has shape {weight.shape}")
-    convolve = (F.conv1d, F.conv2d, F.conv3d)[weight.dim() - 3]
+    convolve: Any = (F.conv1d, F.conv2d, F.conv3d)[weight.dim() - 3]
     dtype = product_dtype(input, weight, bias)
     # An exporter should see the stock operators. Comparing sizes would also constrain its batch.
     shape = None if dtype is None or is_exporting() else _output_shape(input, weight, geometry)

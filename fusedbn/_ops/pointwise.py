@@ -46,7 +46,16 @@ def _replays(operands: Operands) -> bool:
 
 
 def is_faster(rows: int, inputs: int, outputs: int, training: bool, replays: bool) -> bool:
-    return outputs >= inputs
+    """From `python tools/sweep_convolution.py routes` on an H100.
+
+    The kernels compute the product up to five times and move far fewer bytes. That always pays for a narrow
+    input. A wider one needs enough rows to pay for the steps whose work grows with its square.
+    """
+    if inputs <= 64:
+        return True
+    if inputs <= 128:
+        return not training or (rows >= 10_000 and outputs >= inputs)
+    return rows >= (150_000 if replays and training else 40_000) and outputs >= inputs
 
 
 _majors: dict[int, int] = {}

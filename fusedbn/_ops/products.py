@@ -10,7 +10,7 @@ from fusedbn._ops.operands import Operands, Running
 
 
 def product_dtype(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
-    """The type of the product. None if PyTorch may refuse these tensors, or the bias cannot wait for BatchNorm."""
+    """The product's type. None if PyTorch may refuse these tensors, or the bias cannot be folded."""
     device = input.device
     types = [input.dtype, weight.dtype, weight.dtype if bias is None else bias.dtype]
     if device.type != "meta" and torch.is_autocast_enabled(device.type):

@@ -1,4 +1,4 @@
-"""One step of a convolution and its BatchNorm: by fusedbn, by the stock operators, and by those in float64."""
+"""One step of a convolution and its BatchNorm: by fusedbn, by the stock operators, and in float64."""
 
 import contextlib
 import dataclasses

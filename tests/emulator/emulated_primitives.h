@@ -107,8 +107,7 @@ inline DeviceLimits read_device_limits(int) { return kPretendDevice; }
 template <auto Kernel, class... Arguments>
 bool launch(const LaunchShape& shape, void*, const Arguments&... arguments) {
   const DeviceLimits& device = kPretendDevice;
-  if (shape.shared_bytes > device.shared_per_block || shape.threads > kMaxThreads ||
-      shape.blocks % shape.cluster) {
+  if (shape.shared_bytes > device.shared_per_block || shape.threads > 1024 || shape.blocks % shape.cluster) {
     throw std::runtime_error("emulator: an invalid launch");
   }
   const int per_sm =

@@ -1,16 +1,30 @@
 // pointwise/tensor_cores.cuh for the pretend GPU. emulated_primitives.h includes it at its end.
+// Inlined into the unrolled kernels, these would take minutes to compile.
 #pragma once
 
 namespace fusedbn {
 
 inline int warp_index() { return thread_index() / 32; }
 
+inline float rounded_product(float a, float b) { return a * b; }
+inline void warp_barrier() { exchange({}); }
+[[gnu::noinline]] inline uint32_t shuffle_word(uint32_t word, int lanes) {
+  return uint32_t(shuffle_xor(word, lanes));
+}
+
+[[gnu::noinline]] inline uint32_t transpose_matrix(uint32_t word) {
+  const emulator::Offer* lanes = exchange({.elements = {uint16_t(word), uint16_t(word >> 16)}});
+  const int line = thread_index() % 32 / 4, pair = thread_index() % 4 * 2;
+  const auto at = [&](int row) { return uint32_t(lanes[4 * row + line / 2].elements[line % 2]); };
+  return at(pair) | at(pair + 1) << 16;
+}
+
 inline float to_float(Half, uint32_t bits) { return half_to_float(bits); }
 inline float to_float(BFloat16, uint32_t bits) { return std::bit_cast<float>(bits << 16); }
 
 // Like the hardware, it multiplies exactly and rounds each sum toward zero.
 template <class T>
-void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+[[gnu::noinline]] void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   emulator::Offer own;
   const uint32_t words[] = {a[0], a[1], a[2], a[3], b0, b1};
   for (int i = 0; i < 12; ++i) own.values[i] = to_float(T{}, uint16_t(words[i / 2] >> i % 2 * 16));
@@ -27,7 +41,7 @@ void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_
 }
 
 template <bool Transposed>
-void load_matrices(uint32_t (&words)[4], const void* row) {
+[[gnu::noinline]] void load_matrices(uint32_t (&words)[4], const void* row) {
   check_alignment(row, 16);
   emulator::Offer own;
   std::memcpy(own.elements, row, 16);
@@ -41,7 +55,7 @@ void load_matrices(uint32_t (&words)[4], const void* row) {
   }
 }
 
-inline void start_copy_or_zeros(void* to, const void* from, bool inside) {
+[[gnu::noinline]] inline void start_copy_or_zeros(void* to, const void* from, bool inside) {
   alignas(16) static constexpr char kZeros[16] = {};
   start_copy<16>(to, inside ? from : kZeros, 0);
 }

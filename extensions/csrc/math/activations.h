@@ -26,25 +26,52 @@ struct Activation {
   double parameter = 0;  // the slope or alpha
 };
 
+// For 16-bit data these two are wrong by some float32 ulp, a thousandth of what rounding to 16 bits costs,
+// and take subnormal numbers for zero. Each is then one instruction.
+template <class T>
+FUSEDBN_INLINE Real<T> exponential(Real<T> z) {
+#ifdef __CUDACC__
+  if constexpr (sizeof(T) == 2) {
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(z) : "f"(z * 1.4426950408889634f));
+    return z;
+  }
+#endif
+  return exp(z);
+}
+
+template <class T>
+FUSEDBN_INLINE Real<T> quotient(Real<T> dividend, Real<T> divisor) {
+#ifdef __CUDACC__
+  if constexpr (sizeof(T) == 2) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(divisor));
+    return dividend * divisor;
+  }
+#endif
+  return dividend / divisor;
+}
+
 template <class T>
 FUSEDBN_INLINE Real<T> sigmoid(Real<T> z) {
-#ifdef __CUDACC__
-  // Wrong by some float32 ulp, a thousandth of what rounding to 16 bits costs.
-  if constexpr (sizeof(T) == 2) return __fdividef(1.0f, 1.0f + __expf(-z));
-#endif
-  return 1 / (1 + exp(-z));
+  return quotient<T>(1, 1 + exponential<T>(-z));
 }
 
 // tanh(log(1 + e^z)), from one exponential.
-template <class R>
+template <class T, class R = Real<T>>
 FUSEDBN_INLINE R tanh_softplus(R z) {
-  const R power = exp(z > 30 ? R(30) : z), grown = power * (power + 2);
-  return grown / (grown + 2);
+  const R power = exponential<T>(z > 30 ? R(30) : z), grown = power * (power + 2);
+  return quotient<T>(grown, grown + 2);
 }
 
-template <class R>
+template <class T, class R = Real<T>>
 FUSEDBN_INLINE R normal_cdf(R z) {
-  return R(0.5) * (1 + erf(z * R(0.70710678118654752440)));
+  if constexpr (sizeof(T) > 2) return R(0.5) * (1 + erf(z * R(0.70710678118654752440)));
+  // Abramowitz and Stegun's formula 26.2.17, which is within 1e-7 and needs far fewer registers.
+  const R t = quotient<T>(1, fma(R(0.2316419), R(fabs(z)), R(1)));
+  const R series =
+      t * (R(0.319381530) +
+           t * (R(-0.356563782) + t * (R(1.781477937) + t * (R(-1.821255978) + t * R(1.330274429)))));
+  const R tail = series * exponential<T>(R(-0.5) * z * z) * R(0.39894228040143267794);
+  return z < 0 ? tail : 1 - tail;
 }
 
 constexpr double kGeluLinear = 1.5957691216057307118, kGeluCubic = 0.044715 * kGeluLinear;
@@ -77,11 +104,11 @@ FUSEDBN_INLINE R activate(R z, const Activation& activation) {
   } else if constexpr (Kind == kHardswish) {
     return z * clamp(z + 3, R(0), R(6)) * R(1.0 / 6);
   } else if constexpr (Kind == kGelu) {
-    return z * normal_cdf(z);
+    return z * normal_cdf<T>(z);
   } else if constexpr (Kind == kElu) {
     return z > 0 ? z : R(activation.parameter) * expm1(z);
   } else if constexpr (Kind == kMish) {
-    return z * tanh_softplus(z);
+    return z * tanh_softplus<T>(z);
   } else {
     static_assert(Kind == kGeluTanh, "this activation has no formula");
     return z * sigmoid<T>(z * fma(R(kGeluCubic) * z, z, R(kGeluLinear)));
@@ -108,11 +135,11 @@ FUSEDBN_INLINE R gate(R g, R z, const Activation& activation) {
   } else if constexpr (Kind == kHardswish) {
     return z <= -3 ? R(0) : z < 3 ? g * fma(z, R(1.0 / 3), R(0.5)) : g;
   } else if constexpr (Kind == kGelu) {
-    return g * (normal_cdf(z) + z * exp(R(-0.5) * z * z) * R(0.39894228040143267794));
+    return g * (normal_cdf<T>(z) + z * exponential<T>(R(-0.5) * z * z) * R(0.39894228040143267794));
   } else if constexpr (Kind == kElu) {
-    return z <= 0 ? g * R(activation.parameter) * exp(z) : g;
+    return z <= 0 ? g * R(activation.parameter) * exponential<T>(z) : g;
   } else if constexpr (Kind == kMish) {
-    const R t = tanh_softplus(z);
+    const R t = tanh_softplus<T>(z);
     return g * (t + z * sigmoid<T>(z) * (1 - t * t));
   } else {
     static_assert(Kind == kGeluTanh, "this activation has no derivative");

@@ -135,8 +135,7 @@ ForwardResults forward(const OperandList& list, int64_t activation, double param
   Tensor partials;
   if (Training) {
     work.moments = factors.tiling(kMoments);
-    partials = call.new_tensor({factors.shape.outputs, work.moments.stripes, work.moments.row_warps, 2},
-                               at::kDouble);
+    partials = call.new_tensor({factors.shape.outputs, work.moments.stripes, 2}, at::kDouble);
     work.partials = static_cast<Sums<double>*>(partials.data_ptr());
   }
   call.bind_running_stats(work.layer, {running_mean, running_var, counter, momentum});
@@ -180,9 +179,10 @@ std::vector<Tensor> backward(const OperandList& list, int64_t activation, double
     work.packed = static_cast<char*>(packed.data_ptr());
   }
   call.add_channel_gradients(work.layer, operands, wanted, results);
-  // With a mask or a residual, the second pass reads the gated gradient that the first wrote.
   if (has_side && (wanted[kInput] || wanted[kResidual]))
     work.layer.dresidual = (gated = call.new_like_input()).data_ptr();
+  work.gradient = has_side ? work.layer.dresidual : work.layer.dy;
+  work.gates_again = shape.replays && !has_side;
   if (wanted[kResidual]) results.push_back(gated);
   if (wanted[kProjection]) work.dweight = results.emplace_back(factors.new_weight_gradient()).data_ptr();
   if (training || has_side || results.size() > size_t(wanted.get(kInput))) {

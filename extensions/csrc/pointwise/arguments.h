@@ -29,7 +29,7 @@ struct ForwardWork {
   Product product;
   Forward layer;
   Tiling moments, output;
-  Sums<double>* partials;  // for each channel, those of every stripe's row warps
+  Sums<double>* partials;  // for each channel, those of every stripe
 };
 
 struct BackwardWork {
@@ -39,6 +39,9 @@ struct BackwardWork {
   float *partials, *totals;  // the sums of each stripe and of all; null if no gradient needs them
   char* packed;              // null without dx
   void* dweight;
+  // What the second pass reads: dy, or with a mask or a residual the gated gradient that the first wrote.
+  const void* gradient;
+  bool gates_again;
 
   // The rows of the sums: the outputs, then for the covariance the inputs.
   constexpr int sums_rows() const {

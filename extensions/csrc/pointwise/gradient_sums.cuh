@@ -1,147 +1,142 @@
 // Backward's first pass. With g the gradient before the activation and a the input, each stripe sums g^T a
-// and the columns of g. For the covariance, the same is done with a in place of g.
+// and the columns of g. For the covariance, the same is done with a in place of g. A warp takes one band of
+// either.
 #pragma once
 
-#include "pointwise/product.cuh"
+#include <utility>
+
+#include "pointwise/pivots.cuh"
 
 namespace fusedbn::pointwise {
 
-// An input channel whose values lie close together has one of them subtracted, its pivot. That is exact, and
-// keeps a large mean out of the sums. Nothing that backward computes from them depends on the pivots.
-template <class T>
-FUSEDBN_INLINE T choose_pivot(const Product& product, int channel) {
-  constexpr int kSamples = 16;
-  if (channel >= product.shape.inputs) return {};
-  const InputRows<false> input(product);
-  T samples[kSamples];
-  FUSEDBN_UNROLL
-  for (int i = 0; i < kSamples; ++i) {
-    // Steps of the golden ratio, which no period of the data keeps in step with.
-    samples[i] =
-        reinterpret_cast<const T*>(input.at(multiply_high(0x9e3779b9u * (i + 1), input.rows)))[channel];
-  }
-  const float first = to_real(samples[0]);
-  bool close = true;
-  FUSEDBN_UNROLL
-  for (int i = 0; i < kSamples; ++i) close = close && fabsf(to_real(samples[i]) - first) < fabsf(first) / 2;
-  return close ? samples[0] : T{};
+// Where this lane points, in a slice, for transposed_band().
+FUSEDBN_INLINE int band_offset(const Lane& lane, int band) {
+  return offset_of((lane.index >> 4) * 8 + (lane.index & 7), 2 * (band & 1) + (lane.index >> 3 & 1));
 }
 
-// From the chunks that this thread copied. Rows past the end stay zero.
+// A band of 32 rows of a tile, transposed: the first factor of a product that sums over the rows.
+FUSEDBN_INLINE Factor transposed_band(const char* own) {
+  Factor factor;
+  load_matrices<true>(factor.steps[0], own);
+  load_matrices<true>(factor.steps[1], own + kGroupBytes);
+  return factor;
+}
+
+FUSEDBN_INLINE Chunk step_of(const Factor& factor, int step) {
+  const uint32_t (&words)[4] = factor.steps[step];
+  return {{words[0], words[1], words[2], words[3]}};
+}
+
+// Computes the activation's argument again, for this thread's two channels of a band.
 template <class T, int Depth>
-FUSEDBN_INLINE void subtract_pivots(char* tile, const Tiling& tiling, int warp, int rows_left,
-                                    const Chunk* pivots) {
-  const Lane lane = fresh_lane();
-  for_own_rows(tile, lane, share_among_all(tiling, warp), [&](char* address, int row) {
-    FUSEDBN_NO_UNROLL
-    for (int slice = 0; row < rows_left && slice < Depth / kSliceChannels; ++slice) {
-      Chunk& chunk = *reinterpret_cast<Chunk*>(address + slice * slice_bytes(tiling.rows));
-      Values<T> values(chunk), pivot(pivots[slice * kSliceChunks + lane.chunk]);
-      FUSEDBN_UNROLL
-      for (int i = 0; i < kChunkChannels; ++i) values[i] -= pivot[i];
-      chunk = values.rounded();
+struct Replay {
+  Factor weights[Depth / kSliceChannels];
+  float center[2], scale[2], shift[2];
+
+  FUSEDBN_INLINE void load(const BackwardWork& work, const Lane& lane, int first_output) {
+    FUSEDBN_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int channel = first_output + lane.row + 8 * half;
+      const auto saved = [&](StatsRow row) {
+        return *reinterpret_cast<const float*>(
+            address_of(work.layer.stats[row], channel < work.product.shape.outputs ? channel : 0));
+      };
+      center[half] = saved(kMean), scale[half] = saved(kScale), shift[half] = saved(kShift);
     }
-  });
-}
-
-// A slice of the weight in shared memory, as each thread's chunks.
-template <class T, int Depth>
-struct SharedWeights {
-  Chunk* own;
-
-  FUSEDBN_INLINE void load(const Product& product, const Lane& lane, int slice, int part) {
-    constexpr int kCount = ceil_div(Depth / kSliceChannels, parts_of(Depth));
-    load_weights<T, kCount>(product, lane, slice, part, parts_of(Depth),
-                            [&](int input_slice, int fragment, Chunk chunk) {
-                              if (input_slice < Depth / kSliceChannels)
-                                (*this)(input_slice, fragment) = chunk;
-                            });
+    load_band<T>(weights, work.product, lane, first_output);
   }
-  FUSEDBN_INLINE Chunk& operator()(int input_slice, int fragment) const {
-    return own[(input_slice * kFragments + fragment) * 32];
+
+  FUSEDBN_INLINE void allow_for(const Chunk* pivots, const Lane& lane) {
+    float lacking[4] = {};
+    project_pivots<T>(lacking, weights, pivots, lane);
+    center[0] -= lacking[0], center[1] -= lacking[2];
+  }
+
+  // Element i of the sums is element i % 8 of the factor's step i / 8.
+  FUSEDBN_INLINE void normalize(Sums16x32& z) const {
+    FUSEDBN_UNROLL
+    for (int i = 0; i < 16; ++i) {
+      float& value = z.fragments[i / 4][i % 4];
+      value = fma(scale[i / 2 % 2], value - center[i / 2 % 2], shift[i / 2 % 2]);
+    }
   }
 };
 
-FUSEDBN_INLINE void gate_by_mask(Chunk (&g)[2], uint32_t open) {
-  const uint32_t pairs = (open & 0xff) | (open & 0xff00) << 8;
+template <class T>
+FUSEDBN_INLINE void add_transposed(Sums16x32& y, const Factor& residual) {
+  Values<T> added[2] = {Values<T>(step_of(residual, 0)), Values<T>(step_of(residual, 1))};
   FUSEDBN_UNROLL
-  for (int word = 0; word < 8; ++word) g[word / 4].words[word % 4] &= (pairs >> word & 0x10001) * 0xffff;
+  for (int i = 0; i < 16; ++i) y.fragments[i / 4][i % 4] += added[i / 8][i % 8];
 }
 
 template <class T>
-FUSEDBN_INLINE void gate_by_argument(Chunk (&g)[2], Values<T> (&y)[2], const Activation& activation) {
+FUSEDBN_INLINE void gate_transposed(Factor& g, const Sums16x32& y, const Activation& activation) {
   with_kind<kRelu>(activation.kind, [&](auto kind) {
     FUSEDBN_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      Values<T> values(g[half]);
+    for (int step = 0; step < 2; ++step) {
+      Values<T> values(step_of(g, step));
       FUSEDBN_UNROLL
-      for (int i = 0; i < kChunkChannels; ++i)
-        values[i] = gate<T, kind.value>(values[i], y[half][i], activation);
-      g[half] = values.rounded();
+      for (int i = 0; i < 8; ++i)
+        values[i] = gate<T, kind.value>(values[i], y.fragments[2 * step + i / 4][i % 4], activation);
+      const Chunk gated = values.rounded();
+      FUSEDBN_UNROLL
+      for (int i = 0; i < 4; ++i) g.steps[step][i] = gated.words[i];
     }
   });
 }
 
-// A warp's sums: one slice, of g or of the input, times one part of the input's channels.
+FUSEDBN_INLINE void store_transposed(const DenseRows& to, const Lane& lane, int first_row, int first_output,
+                                     const Factor& g) {
+  FUSEDBN_UNROLL
+  for (int step = 0; step < 2; ++step) {
+    Chunk words;
+    FUSEDBN_UNROLL
+    for (int i = 0; i < 4; ++i) words.words[i] = transpose_matrix(g.steps[step][i]);
+    words = exchanged(words, lane);
+    const int row = first_row + step * kGroupRows + (lane.chunk >> 1) * 8 + lane.row;
+    const int chunk = (first_output >> 3) + (lane.chunk & 1);
+    if (row < to.rows && chunk < to.chunks)
+      store_words(const_cast<char*>(to.at(row)) + chunk * kChunkBytes, words.words);
+  }
+}
+
+// One band's products with all of the input's channels, and its plain sums.
 template <class T, int Depth>
-struct WarpSums {
-  static constexpr int kColumns = Depth / parts_of(Depth), kTiles = kColumns / 8;
+struct BandSums {
+  Sums16x32 products[Depth / kSliceChannels] = {};
+  // The tensor cores truncate, and dbias has no other error to hide that. So they sum only one tile.
+  float of_tile[4] = {};
+  double plain = 0;  // of the upper channel in even lanes, and of the lower in odd ones
 
-  float products[2][kTiles][4] = {};
-  double plain = 0;  // of channel 8 * lane.chunk + lane.row, in the warp of part 0
-
-  FUSEDBN_INLINE void add_tile(const Lane& lane, char* slice, char* input, int rows, int part) {
-    const uint32_t ones = round_pair(T{}, 1, 1);
-    float tile_sums[2][4] = {};  // kept short: dbias has no other error to hide the tensor cores' truncation
-    FUSEDBN_NO_UNROLL
-    for (int group = 0; group < rows * kSliceRowBytes; group += kGroupBytes) {
-      uint32_t left[2][4];
-      FUSEDBN_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        const int row = lane.index / 16 * 8 + lane.index % 8;
-        load_matrices<true>(left[i], slice + group + offset_of(row, 2 * i + lane.index / 8 % 2));
-      }
-      FUSEDBN_UNROLL
-      for (int tile = 0; tile < kTiles; tile += 2) {
-        const int chunk = part * kTiles + tile;
-        uint32_t right[4];
-        load_matrices<true>(right, input + chunk / kSliceChunks * slice_bytes(rows) + group +
-                                       offset_of(lane.index % 16, chunk % kSliceChunks + lane.index / 16));
-        FUSEDBN_UNROLL
-        for (int i = 0; i < 2; ++i) {
-          multiply_add<T>(products[i][tile], left[i], right[0], right[1]);
-          multiply_add<T>(products[i][tile + 1], left[i], right[2], right[3]);
-        }
-      }
-      if (part == 0) {
-        multiply_add<T>(tile_sums[0], left[0], ones, ones);
-        multiply_add<T>(tile_sums[1], left[1], ones, ones);
-      }
-    }
-    const bool lower = lane.chunk % 2 == 1;
-    plain += lane.chunk < 2 ? (lower ? tile_sums[0][2] : tile_sums[0][0])
-                            : (lower ? tile_sums[1][2] : tile_sums[1][0]);
+  FUSEDBN_INLINE void start_adding(const Factor& band, const char* input_rows, int bytes_of_slice,
+                                   const char* ones) {
+    begin_batch();
+    start_adding_rows<T>(products, band, input_rows, bytes_of_slice);
+    start_row_sums<T>(of_tile, band.steps[0], ones);
+    start_row_sums<T>(of_tile, band.steps[1], ones);
+    end_batch();
   }
 
-  // `to` is the row of the slice's first channel, and `channels` how many of them exist.
-  FUSEDBN_INLINE void store(const Lane& lane, float* to, int channels, int inputs, int part) const {
-    struct alignas(8) Pair {
-      float first, second;
-    };
+  FUSEDBN_INLINE void end_tile(const Lane& lane) {
+    wait_for_products(products, of_tile);
+    plain += lane.chunk & 1 ? of_tile[2] : of_tile[0];
+    of_tile[0] = of_tile[1] = of_tile[2] = of_tile[3] = 0;
+  }
+
+  // `to` is the row of the band's first channel, and `channels` how many exist from there on.
+  FUSEDBN_INLINE void store(const Lane& lane, float* to, int channels, int inputs) const {
     FUSEDBN_UNROLL
-    for (int chunk = 0; chunk < kSliceChunks; ++chunk) {
-      const int channel = chunk * kChunkChannels + lane.row;
-      if (channel >= channels) continue;
-      float* const row = to + channel * sums_pitch(inputs);
+    for (int half = 0; half < 2; ++half) {
+      if (lane.row + 8 * half >= channels) continue;
+      float* const row = to + (lane.row + 8 * half) * sums_pitch(inputs);
       FUSEDBN_UNROLL
-      for (int tile = 0; tile < kTiles; ++tile) {
-        const int column = part * kColumns + tile * 8 + 2 * lane.chunk;
-        const float (&sums)[4] = products[chunk / 2][tile];
-        if (column < inputs)
-          *reinterpret_cast<Pair*>(row + column) = {sums[chunk % 2 * 2], sums[chunk % 2 * 2 + 1]};
+      for (int i = 0; i < Depth / 8; ++i) {
+        const float (&sums)[4] = products[i / 4].fragments[i % 4];
+        if (8 * i < inputs)
+          reinterpret_cast<FloatPair*>(row + 8 * i)[lane.chunk] = {sums[2 * half], sums[2 * half + 1]};
       }
-      if (part == 0 && chunk == lane.chunk) {
-        const float high = float(plain), low = isfinite(high) ? float(plain - high) : 0;
+      const float high = float(plain), low = isfinite(high) ? float(plain - high) : 0;
+      if (lane.chunk == half) {
         store_words(row + inputs, {same_bits<uint32_t>(high), same_bits<uint32_t>(low), 0, 0});
         store_words(row + inputs + 4, {0, 0, 0, 0});
       }
@@ -149,146 +144,185 @@ struct WarpSums {
   }
 };
 
+// What a warp sums. The block's first bands are the gradient's, two to a slice. The input's follow, and then
+// spare warps. It is kept in shared memory, since the sums leave no registers for it.
+struct alignas(kChunkBytes) Role {
+  int band, first_channel, channels_left;
+  int offset;  // of its slice within a stage
+
+  Role() = default;
+  FUSEDBN_INLINE Role(const Tiling& tiling, const Shape& shape, const BlockPlace& place)
+      : band(band_of(tiling, place.warp)) {
+    const int input_band = band - 2 * tiling.slices;
+    const bool of_input = input_band >= 0;
+    first_channel = kBandChannels * (of_input ? place.across * tiling.input_bands + input_band
+                                              : place.across * 2 * tiling.slices + band);
+    channels_left =
+        input_band >= tiling.input_bands ? 0 : (of_input ? shape.inputs : shape.outputs) - first_channel;
+    // A warp with nothing to sum reads the input's first slice.
+    offset = of_input && channels_left > 0 ? slice() * slice_bytes(tiling.rows) : 0;
+    if (!of_input && slice() < shape.slices())
+      offset = tiling.wide_offset + (band >> 1) * slice_bytes(tiling.rows);
+  }
+
+  static FUSEDBN_INLINE Role& own(const Tiling& tiling) {
+    return reinterpret_cast<Role*>(shared_memory() + tiling.ring_bytes +
+                                   kOnesBytes)[recomputed(thread_index()) >> 5];
+  }
+
+  FUSEDBN_INLINE int slice() const { return first_channel >> 5; }
+  FUSEDBN_INLINE bool gates(const Tiling& tiling) const { return copies(tiling) && channels_left > 0; }
+  // A slice's two warps each copy half of its rows, and with a mask gate and store them.
+  FUSEDBN_INLINE bool copies(const Tiling& tiling) const { return offset >= tiling.wide_offset; }
+  FUSEDBN_INLINE Share own_rows(const Tiling& tiling) const {
+    const int half = tiling.rows >> 1;
+    return {(band & 1) * half, kGroupRows, (band & 1) * half + half};
+  }
+  FUSEDBN_INLINE int residual_offset(const Tiling& tiling) const {
+    return offset - tiling.wide_offset + tiling.side_offset;
+  }
+  FUSEDBN_INLINE int mask_offset(const Tiling& tiling) const {
+    return tiling.side_offset + band * slice_bytes(tiling.rows >> 5);
+  }
+};
+static_assert(sizeof(Role) == kRoleBytes);
+
+FUSEDBN_INLINE void start_gradient_tile(char* stage, const BackwardWork& work, int first_row) {
+  const Shape& shape = work.product.shape;
+  const Tiling& tiling = work.sums;
+  const Role role = Role::own(tiling);
+  if (!role.copies(tiling)) return;
+  const Share rows = role.own_rows(tiling);
+  const auto start = [&](int offset, const void* matrix) {
+    start_share<1>(stage + offset, 0, rows, DenseRows(matrix, shape.outputs, shape.rows), first_row,
+                   role.slice());
+  };
+  start(role.offset, work.layer.dy);
+  if (shape.side == Side::kResidual) start(role.residual_offset(tiling), work.layer.residual);
+  if (const Lane lane = fresh_lane(); shape.side == Side::kMask && lane.row < tiling.rows >> 5) {
+    const int group = ((first_row + rows.first) >> 4) + lane.row;
+    const uint8_t* const bits =
+        work.layer.mask + (int64_t(group) * shape.slices() + role.slice()) * kSliceRowBytes;
+    start_copy_or_zeros(stage + role.mask_offset(tiling) + lane.index * kChunkBytes,
+                        bits + lane.chunk * kChunkBytes, group < shape.groups());
+  }
+}
+
+// Gates the rows that this warp copied, in place. They are also the residual's gradient.
+FUSEDBN_INLINE void apply_mask(char* stage, const BackwardWork& work, int first_row) {
+  const Shape& shape = work.product.shape;
+  const Role role = Role::own(work.sums);
+  if (!role.copies(work.sums)) return;
+  const Lane lane = fresh_lane();
+  const Share rows = role.own_rows(work.sums);
+  const uint16_t* bits = reinterpret_cast<const uint16_t*>(stage + role.mask_offset(work.sums)) + lane.index;
+  warp_barrier();
+  FUSEDBN_NO_UNROLL
+  for (int row = rows.first; row < rows.end; row += kGroupRows, bits += 32) {
+    char* const group = stage + role.offset + row * kSliceRowBytes;
+    Chunk g[2] = {lane.in(group, 0), lane.in(group, 1)};
+    gate_by_mask(g, *bits);
+    lane.in(group, 0) = g[0], lane.in(group, 1) = g[1];
+    if (work.layer.dresidual)
+      store_group({work.layer.dresidual, shape.outputs, shape.rows}, lane, first_row + row, role.slice(), g);
+  }
+}
+
+template <class T, int Depth>
+FUSEDBN_INLINE void gate_band(Factor& band, Sums16x32& z, const Replay<T, Depth>& replay,
+                              const BackwardWork& work, const char* rows, int first_row) {
+  const Shape& shape = work.product.shape;
+  replay.normalize(z);
+  if (shape.side == Side::kResidual) {
+    const Role role = Role::own(work.sums);
+    add_transposed<T>(
+        z, transposed_band(rows + role.residual_offset(work.sums) + band_offset(fresh_lane(), role.band)));
+  }
+  gate_transposed<T>(band, z, work.layer.activation);
+  if (shape.side == Side::kResidual && work.layer.dresidual) {
+    store_transposed({work.layer.dresidual, shape.outputs, shape.rows}, fresh_lane(), first_row,
+                     Role::own(work.sums).first_channel, band);
+  }
+}
+
 template <class T, int Depth>
 __global__ void __launch_bounds__(32 * resident_warps(kGradientSums, Depth), 1)
     gradient_sums_kernel(const __grid_constant__ BackwardWork work) {
   const Product& product = work.product;
   const Shape& shape = product.shape;
   const Tiling& tiling = work.sums;
-  const Backward& layer = work.layer;
   const BlockPlace place(tiling);
-  const Lane lane;
-  const int rows = shape.rows, outputs = shape.outputs, warp = place.warp;
-  const int part = warp / (tiling.slices + tiling.input_slices);
-  const int own_slice = warp - part * (tiling.slices + tiling.input_slices);
-  const bool of_input = own_slice >= tiling.slices;
-  const int slice = of_input ? place.across * tiling.input_slices + own_slice - tiling.slices
-                             : place.across * tiling.slices + own_slice;
-  const int channels_left = (of_input ? shape.inputs : outputs) - slice * kSliceChannels;
-  const bool gates = !of_input && channels_left > 0;
-
-  auto fill = [&, tile = place.stripe](char* stage) mutable {
-    if (tile >= tiling.tiles) return;
-    const int first_row = first_row_of<false>(tiling, tile);
-    start_input_tile<Depth>(stage, tiling, warp, product, first_row);
-    const auto start_own = [&](int offset, int count, const DenseRows& from, int first) {
-      start_tile(stage + offset + own_slice * slice_bytes(count), count,
-                 {8 * part, 8 * parts_of(Depth), count}, from, first, slice, Slices<1>());
+  const Role role(tiling, shape, place);
+  if (Lane().index == 0) Role::own(tiling) = role;
+  warp_barrier();
+  const auto own_warp = [] { return recomputed(thread_index()) >> 5; };
+  const auto fill_with = [&](int tile) {
+    return [&, tile](char* stage) {
+      if (tile >= tiling.tiles) return;
+      start_gradient_tile(stage, work, first_row_of<false>(tiling, tile));
+      start_input_tile<Depth>(stage, tiling, own_warp(), product, first_row_of<false>(tiling, tile));
     };
-    if (gates) {
-      start_own(tiling.wide_offset, tiling.rows, {layer.dy, outputs, rows}, first_row);
-      if (shape.side == Side::kResidual) {
-        start_own(tiling.side_offset, tiling.rows, {layer.residual, outputs, rows}, first_row);
-      } else if (shape.side == Side::kMask) {  // a matrix with a row for each group
-        start_own(tiling.side_offset, tiling.rows >> 4,
-                  {layer.mask, shape.slices() * kSliceChannels, shape.groups()}, first_row >> 4);
-      }
-    }
-    tile += tiling.stripes;
   };
   wait_for_previous_kernel();
   let_next_kernel_start();
 
-  // The small loads go first. Behind the copies they would wait until those had landed.
-  Chunk* const pivots = reinterpret_cast<Chunk*>(shared_memory() + tiling.pivots_offset);
-  for (int channel = thread_index(); channel < Depth; channel += tiling.threads) {
-    const T pivot = shape.covariance ? choose_pivot<T>(product, channel) : T{};
-    memcpy(reinterpret_cast<T*>(pivots) + channel, &pivot, sizeof(T));
-  }
-  std::conditional_t<sums_hold_weights(Depth), HeldWeights<T, Depth>, SharedWeights<T, Depth>> weights = {};
-  char* const table =
-      shared_memory() + tiling.constants_offset + own_slice * kForwardConstants * kConstantBytes;
-  if (gates && shape.replays) {
-    if constexpr (sums_hold_weights(Depth)) {
-      weights.load(product, lane, slice);
-    } else {
-      char* const start = shared_memory() + tiling.weights_offset + own_slice * packed_weight_bytes(Depth);
-      weights.own = reinterpret_cast<Chunk*>(start) + lane.index;
-      weights.load(product, lane, slice, part);
+  char* const ones = shared_memory() + tiling.ring_bytes;
+  Chunk* const pivots =
+      reinterpret_cast<Chunk*>(ones + kOnesBytes + kRoleBytes * resident_warps(kGradientSums, Depth));
+  Ring<> ring = {tiling};
+  Replay<T, Depth> replay = {};
+  auto fill_first = [&, tile = place.stripe](char* stage) mutable {
+    fill_with(std::exchange(tile, tile + tiling.stripes))(stage);
+  };
+  ring.start(fill_first, [&] {
+    if (thread_index() < kOnesBytes / 4)
+      reinterpret_cast<uint32_t*>(ones)[thread_index()] = round_pair(T{}, 1, 1);
+    FUSEDBN_NO_UNROLL
+    for (int own = (tiling.threads >> 5) - 1 - role.band; own < Depth / kSliceChannels;
+         own += tiling.threads >> 5) {
+      choose_pivots<T>(pivots, product, Lane(), own);
     }
-    if (part == 0) {
-      const auto saved = [&](StatsRow row) {
-        const char* const address = address_of(layer.stats[row], slice * kSliceChannels + lane.index);
-        return lane.index < channels_left ? *reinterpret_cast<const float*>(address) : 0;
-      };
-      const float center = saved(kMean), scale = saved(kScale), shift = saved(kShift);
-      write_constant(table, kCenter, lane.index, center);
-      write_constant(table, kGain, lane.index, scale);
-      write_constant(table, kShifted, lane.index, shift);
-    }
-  }
-  Ring ring = {tiling};
-  ring.start(fill);
+    if (shape.replays && role.gates(tiling)) replay.load(work, Lane(), role.first_channel);
+  });
   block_barrier();
+  const bool pivoted = any_pivot<Depth>(pivots, Lane());
+  if (pivoted && shape.replays) replay.allow_for(pivots, Lane());
 
-  uint32_t any_pivot = 0;
-  for (int chunk = 0; chunk < Depth / kChunkChannels; ++chunk) {
-    const Chunk pivot = pivots[chunk];
-    any_pivot |= pivot.words[0] | pivot.words[1] | pivot.words[2] | pivot.words[3];
-  }
-  if (any_pivot && shape.replays) {  // z will lack the pivots' product, so the centre must too
-    if (gates && part == 0) {
-      const auto factor_of = [&](int input_slice) {
-        Factor rows_of_pivots;
-        FUSEDBN_UNROLL
-        for (int i = 0; i < 8; ++i)
-          rows_of_pivots.steps[i / 4][i % 4] = pivots[input_slice * kSliceChunks + i / 2].words[lane.chunk];
-        return rows_of_pivots;
-      };
-      Values<T> lacking = project<T, Depth>(factor_of, weights).template chunk<T>(0);
-      float* const centers = reinterpret_cast<float*>(table + kCenter * kConstantBytes);
-      FUSEDBN_UNROLL
-      for (int i = 0; i < kChunkChannels; ++i) {
-        if (lane.row == 0) centers[lane.chunk * kChunkChannels + i] -= lacking[i];
-      }
-    }
-    block_barrier();
-  }
-  constexpr bool kHoldsConstants = Depth <= 32;
-  Normalizer normalizer = {};
-  if (kHoldsConstants && gates && shape.replays) normalizer = Normalizer(table, lane);
-
-  WarpSums<T, Depth> sums;
+  BandSums<T, Depth> sums;
+  const bool gates = role.gates(tiling);
+  const int own_offset = recomputed(role.offset + band_offset(Lane(), role.first_channel >> 4));
   for (int tile = place.stripe; tile < tiling.tiles; tile += tiling.stripes) {
-    const int first_row = first_row_of<false>(tiling, tile);
+    const int first_row = first_row_of<false>(tiling, tile), rows = rows_in_tile(tiling, shape, first_row);
     char* const stage = ring.wait();
-    if (any_pivot) subtract_pivots<T, Depth>(stage, tiling, warp, rows - first_row, pivots);
-    ring.advance(fill);
-    char* const own = of_input ? stage + slice * slice_bytes(tiling.rows)
-                               : stage + tiling.wide_offset + own_slice * slice_bytes(tiling.rows);
-    if (layer.activation.kind != kIdentity) {
-      const Lane lane = fresh_lane();
-      char* const side = stage + tiling.side_offset;
-      FUSEDBN_NO_UNROLL
-      for (int row = gates ? part * kGroupRows : tiling.rows; row < tiling.rows;
-           row += parts_of(Depth) * kGroupRows) {
-        const int group = row * kSliceRowBytes;
-        Chunk g[2];
-        if (shape.replays) {
-          const Sums16x32 z = project_group<T, Depth>(lane, stage + group, tiling.rows, weights);
-          Values<T> y[2];
-          (kHoldsConstants ? normalizer : Normalizer(table, lane)).apply(z, y);
-          if (shape.side == Side::kResidual)
-            add_group(y, lane, side + own_slice * slice_bytes(tiling.rows) + group);
-          g[0] = lane.in(own + group, 0), g[1] = lane.in(own + group, 1);
-          gate_by_argument(g, y, layer.activation);
-        } else {
-          const char* const mask =
-              side + own_slice * slice_bytes(tiling.rows >> 4) + offset_of(row >> 4, lane.index / 8);
-          g[0] = lane.in(own + group, 0), g[1] = lane.in(own + group, 1);
-          gate_by_mask(g, reinterpret_cast<const uint16_t*>(mask)[lane.index % 8]);
-        }
-        lane.in(own + group, 0) = g[0], lane.in(own + group, 1) = g[1];
-        if (shape.side != Side::kNone && layer.dresidual)
-          store_group({layer.dresidual, outputs, rows}, lane, first_row + row, slice, g);
+    if (pivoted) subtract_pivots<T, Depth>(stage, tiling, own_warp(), rows, pivots);
+    if (shape.side == Side::kMask) apply_mask(stage, work, first_row);
+    publish_to_warp_groups();
+    sums.end_tile(fresh_lane());  // the one before, whose last products ran beside the lines above
+    block_barrier();
+    FUSEDBN_NO_UNROLL
+    for (int row = 0; row < rows; row += kBandRows) {
+      const char* const start = stage + row * kSliceRowBytes;
+      Factor band;
+      if (shape.replays) {
+        Sums16x32 z[1] = {};
+        start_times_rows<T>(z, replay.weights, start, slice_bytes(tiling.rows));
+        wait_for_products(z);
+        band = transposed_band(start + own_offset);
+        if (gates) gate_band(band, z[0], replay, work, start, first_row + row);
+      } else {
+        wait_for_products();
+        band = transposed_band(start + own_offset);
       }
-      block_barrier();
+      sums.start_adding(band, start, slice_bytes(tiling.rows), ones);
+      if (row == 0) ring.refill(fill_with(tile + (tiling.stages - 1) * tiling.stripes));
     }
-    if (channels_left > 0) sums.add_tile(fresh_lane(), own, stage, tiling.rows, part);
   }
+  sums.end_tile(fresh_lane());
+  const Role own = Role::own(tiling);
+  const int first_output = own.band < 2 * tiling.slices ? 0 : shape.outputs;
   const int64_t row =
-      int64_t(place.stripe) * work.sums_rows() + (of_input ? outputs : 0) + slice * kSliceChannels;
-  sums.store(fresh_lane(), work.partials + row * sums_pitch(shape.inputs), channels_left, shape.inputs, part);
+      int64_t(BlockPlace(tiling).stripe) * work.sums_rows() + first_output + own.first_channel;
+  sums.store(fresh_lane(), work.partials + row * sums_pitch(shape.inputs), own.channels_left, shape.inputs);
 }
 
 }  // namespace fusedbn::pointwise

@@ -1,7 +1,8 @@
 // Launches the kernels of one element type and depth, which the build names.
-#include "pointwise/forward.cuh"
 #include "pointwise/gradient_sums.cuh"
 #include "pointwise/input_gradient.cuh"
+#include "pointwise/moments.cuh"
+#include "pointwise/output.cuh"
 #include "pointwise/weight_gradient.cuh"
 
 namespace fusedbn::pointwise {
@@ -14,8 +15,7 @@ void launch_kernels(const ForwardWork& work, void* stream) {
                                      work.partials);
     const int blocks = int(ceil_div(product.shape.outputs, kFinishThreads / 32));
     launch<finish_moments_kernel<T, Depth>>({blocks, kFinishThreads, 0, 1, false}, stream, work.layer,
-                                            product.channels, work.partials,
-                                            work.moments.stripes * work.moments.row_warps);
+                                            product.channels, work.partials, work.moments.stripes);
   }
   launch<output_kernel<T, Depth>>(work.output.launch_shape(), stream, product, work.output, work.layer);
 }

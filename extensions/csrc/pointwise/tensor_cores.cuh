@@ -17,6 +17,20 @@ namespace fusedbn {
 // The shuffle tells the compiler that all lanes agree, so what follows from it takes no thread registers.
 FUSEDBN_INLINE int warp_index() { return __shfl_sync(0xffffffff, threadIdx.x / 32, 0); }
 
+// The compiler does not fuse it with an addition.
+FUSEDBN_INLINE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+
+FUSEDBN_INLINE void warp_barrier() { __syncwarp(); }
+FUSEDBN_INLINE uint32_t shuffle_word(uint32_t word, int lanes) {
+  return __shfl_xor_sync(0xffffffff, word, lanes);
+}
+
+// Of an 8 x 8 matrix that is spread over the warp as load_matrices() spreads one.
+FUSEDBN_INLINE uint32_t transpose_matrix(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
 // sums (16 x 8) += a (16 x 16) * b (16 x 8), each spread over the warp as PTX's mma.m16n8k16 defines.
 template <class T>
 FUSEDBN_INLINE void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {

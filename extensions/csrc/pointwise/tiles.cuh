@@ -60,68 +60,57 @@ struct InputRows {
   }
 };
 
-// The rows of a tile that one warp copies: eight at a time, from `first` to before `end`.
+// Starts copying this thread's share of one group, for `Slices` slices. Whatever lies outside becomes zeros.
+template <int Slices, class Rows>
+FUSEDBN_INLINE void start_group(char* group, int bytes_of_slice, const Lane& lane, const Rows& from,
+                                int first_row, int first_slice) {
+  const int chunk = first_slice * kSliceChunks + lane.chunk;
+  FUSEDBN_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const int row = first_row + lane.row + 8 * half;
+    const char* const source = from.at(row) + uint32_t(chunk * kChunkBytes);
+    FUSEDBN_UNROLL
+    for (int slice = 0; slice < Slices; ++slice) {
+      start_copy_or_zeros(&lane.in(group + slice * bytes_of_slice, half), source + slice * kSliceRowBytes,
+                          row < from.rows && chunk + slice * kSliceChunks < from.chunks);
+    }
+  }
+}
+
+// The groups of a tile that one warp copies, by their first rows.
 struct Share {
   int first, step, end;
 };
 
-// Calls `visit(address, row)` for this thread's chunk of each row, in the tile's first slice.
-template <class Visit>
-FUSEDBN_INLINE void for_own_rows(char* tile, const Lane& lane, const Share& share, const Visit& visit) {
-  char* address = tile + offset_of(lane.row, lane.chunk) + share.first * kSliceRowBytes;
-  FUSEDBN_NO_UNROLL
-  for (int row = share.first + lane.row; row < share.end; row += share.step) {
-    visit(address, row);
-    address += share.step * kSliceRowBytes;
-  }
-}
-
-// Starts copying `slices` slices of a matrix. Whatever lies outside it becomes zeros.
-template <class Rows, class Count>
-FUSEDBN_INLINE void start_tile(char* tile, int tile_rows, const Share& share, const Rows& from, int first_row,
-                               int first_slice, Count slices) {
+template <int Slices, class Rows>
+FUSEDBN_INLINE void start_share(char* tile, int bytes_of_slice, const Share& share, const Rows& from,
+                                int first_row, int first_slice) {
   const Lane lane = fresh_lane();
-  const int chunk = first_slice * kSliceChunks + lane.chunk;
-  for_own_rows(tile, lane, share, [&](char* to, int row) {
-    const char* const source = from.at(first_row + row) + uint32_t(chunk * kChunkBytes);
-    const bool exists = first_row + row < from.rows;
-    const auto start = [&](int slice) {
-      start_copy_or_zeros(to + slice * slice_bytes(tile_rows), source + slice * kSliceRowBytes,
-                          exists && chunk + slice * kSliceChunks < from.chunks);
-    };
-    if constexpr (std::is_same_v<Count, int>) {
-      FUSEDBN_NO_UNROLL
-      for (int slice = 0; slice < slices; ++slice) start(slice);
-    } else {
-      FUSEDBN_UNROLL
-      for (int slice = 0; slice < Count::value; ++slice) start(slice);
-    }
-  });
-}
-
-template <int Count>
-using Slices = std::integral_constant<int, Count>;
-
-template <class Count>
-FUSEDBN_INLINE void start_input_tile(char* tile, int tile_rows, const Share& share, const Product& product,
-                                     int first_row, int first_slice, Count slices) {
-  if (product.input.pitch != 0) {
-    start_tile(tile, tile_rows, share, InputRows<true>(product), first_row, first_slice, slices);
-  } else {
-    start_tile(tile, tile_rows, share, InputRows<false>(product), first_row, first_slice, slices);
+  FUSEDBN_NO_UNROLL
+  for (int row = share.first; row < share.end; row += share.step) {
+    start_group<Slices>(tile + row * kSliceRowBytes, bytes_of_slice, lane, from, first_row + row,
+                        first_slice);
   }
 }
 
-FUSEDBN_INLINE Share share_among_all(const Tiling& tiling, int warp) {
-  return {8 * warp, tiling.threads >> 2, tiling.rows};
+template <class Use>
+FUSEDBN_INLINE void with_input_rows(const Product& product, const Use& use) {
+  product.input.pitch != 0 ? use(InputRows<true>(product)) : use(InputRows<false>(product));
 }
 
-// All of the block's warps copy the whole width of the input.
+// The last warps go first, since they are the likeliest to have nothing else to copy.
+FUSEDBN_INLINE Share share_of_input(const Tiling& tiling, int warp) {
+  const int rows_of_all = tiling.threads >> 1;
+  return {rows_of_all - (warp + 1) * kGroupRows, rows_of_all, tiling.rows};
+}
+
 template <int Depth>
 FUSEDBN_INLINE void start_input_tile(char* tile, const Tiling& tiling, int warp, const Product& product,
                                      int first_row) {
-  start_input_tile(tile, tiling.rows, share_among_all(tiling, warp), product, first_row, 0,
-                   Slices<Depth / kSliceChannels>());
+  with_input_rows(product, [&](const auto& rows) {
+    start_share<Depth / kSliceChannels>(tile, slice_bytes(tiling.rows), share_of_input(tiling, warp), rows,
+                                        first_row, 0);
+  });
 }
 
 // Writes this thread's share of a group, but for what lies outside the matrix.
@@ -134,44 +123,51 @@ FUSEDBN_INLINE void store_group(const DenseRows& to, const Lane& lane, int first
   if (row + 8 < end) store_words(upper + uint32_t(8 * to.chunks * kChunkBytes), chunks[1].words);
 }
 
-template <int Pending = 0>
+// Waits until at most `groups` of this thread's groups of copies are in flight, a number from Low to High.
+template <int Low = 0, int High = kMaxStages - 2>
 FUSEDBN_INLINE void wait_until_pending(int groups) {
-  if constexpr (Pending + 2 < kMaxStages) {
-    if (groups > Pending) return wait_until_pending<Pending + 1>(groups);
+  if constexpr (Low == High) {
+    wait_for_copies<Low>();
+  } else {
+    constexpr int kMiddle = (Low + High) / 2;
+    groups <= kMiddle ? wait_until_pending<Low, kMiddle>(groups)
+                      : wait_until_pending<kMiddle + 1, High>(groups);
   }
-  wait_for_copies<Pending>();
 }
 
-// While the block works on one stage, the others are being filled. `fill(stage)` starts the copies of the
+// While the block works on `Held` stages, the others are being filled. `fill(stage)` starts the copies of the
 // next piece of work, if one is left.
+template <int Held = 1>
 struct Ring {
   const Tiling& tiling;
-  int oldest = 0;
+  int to_fill = 0, to_use = 0;  // offsets in shared memory
 
-  FUSEDBN_INLINE char* stage(int index) const { return shared_memory() + index * tiling.stage_bytes; }
-
-  template <class Fill>
-  FUSEDBN_INLINE void start(Fill& fill) const {
-    FUSEDBN_NO_UNROLL
-    for (int index = 0; index < tiling.stages - 1; ++index) {
-      fill(stage(index));
-      commit_copies();
-    }
+  FUSEDBN_INLINE char* take(int& offset) const {
+    char* const stage = shared_memory() + offset;
+    offset = offset + tiling.stage_bytes == tiling.ring_bytes ? 0 : offset + tiling.stage_bytes;
+    return stage;
   }
 
-  // The next stage, in which only this thread's own copies are sure to have landed.
-  FUSEDBN_INLINE char* wait() const {
-    wait_until_pending(tiling.stages - 2);
-    return stage(oldest);
-  }
-
-  // After this, all of it has landed. The stage before it is filled anew.
+  // Call it once for each wait(), when no thread uses the stage from `Held` waits before any more.
   template <class Fill>
-  FUSEDBN_INLINE void advance(Fill& fill) {
-    block_barrier();
-    fill(stage((oldest == 0 ? tiling.stages : oldest) - 1));
+  FUSEDBN_INLINE void refill(Fill&& fill) {
+    fill(take(to_fill));
     commit_copies();
-    oldest = oldest + 1 == tiling.stages ? 0 : oldest + 1;
+  }
+
+  // Other loads go in `after_first`. Behind all the copies they would wait until those had landed.
+  template <class Fill, class After>
+  FUSEDBN_INLINE void start(Fill& fill, const After& after_first) {
+    refill(fill);
+    after_first();
+    FUSEDBN_NO_UNROLL
+    for (int stage = 1 + Held; stage < tiling.stages; ++stage) refill(fill);
+  }
+
+  // The next stage. Only this thread's own copies are sure to have landed: the others need a barrier.
+  FUSEDBN_INLINE char* wait() {
+    wait_until_pending(tiling.stages - 1 - Held);
+    return take(to_use);
   }
 };
 
@@ -180,10 +176,14 @@ struct BlockPlace {
   int stripe, across, warp;
 
   FUSEDBN_INLINE explicit BlockPlace(const Tiling& tiling)
-      : stripe(block_index() / tiling.blocks_across),
-        across(block_index() % tiling.blocks_across),
+      : stripe(divide(block_index(), tiling.by_blocks_across)),
+        across(block_index() - stripe * tiling.blocks_across),
         warp(warp_index()) {}
 };
+
+FUSEDBN_INLINE int rows_in_tile(const Tiling& tiling, const Shape& shape, int first_row) {
+  return shape.rows - first_row < tiling.rows ? shape.rows - first_row : tiling.rows;
+}
 
 // A kernel that follows another over the same tensors runs backwards, to start with what L2 still holds.
 template <bool Backwards>

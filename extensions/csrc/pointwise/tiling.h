@@ -1,8 +1,8 @@
 // How the kernels of a 1x1 convolution with BatchNorm cut up their work. docs/convolution.md has the method.
 //
-// The tensors are matrices with a row for each position. A *slice* is 32 channels, a *group* 16 rows, and a
-// *tile* the rows that a block takes at a time. The blocks of a *stripe* take the same tiles, each for its
-// own slices.
+// The tensors are matrices with a row for each position. A *slice* is 32 channels, a *band* half a slice, a
+// *group* 16 rows, and a *tile* the rows that a block takes at a time. The blocks of a *stripe* take the same
+// tiles, each for its own slices.
 #pragma once
 
 #include <span>
@@ -11,7 +11,8 @@
 
 namespace fusedbn::pointwise {
 
-constexpr int kSliceChannels = 32, kSliceChunks = 4, kSliceRowBytes = 64, kGroupRows = 16;
+constexpr int kSliceChannels = 32, kSliceChunks = 4, kSliceRowBytes = 64, kBandChannels = 16, kGroupRows = 16;
+constexpr int kBandRows = 32;  // that a warp with a band takes at a time
 constexpr int kMaxStages = 8;
 
 // The kernels are compiled for these numbers of input channels. Fewer are padded with zeros.
@@ -21,30 +22,31 @@ enum Kernel { kMoments, kOutput, kGradientSums, kInputGradient, kKernels };
 
 // The warps that a kernel's register use lets an SM hold.
 constexpr int resident_warps(Kernel kernel, int depth) {
-  if (kernel == kGradientSums) return 16;
-  if (kernel == kInputGradient) return depth <= 32 ? 16 : depth <= 64 ? 12 : 8;
+  if (kernel == kMoments) return depth <= 64 ? 24 : depth <= 128 ? 20 : 16;
+  if (kernel == kOutput) return depth <= 64 ? 16 : depth <= 128 ? 12 : 8;
+  if (kernel == kGradientSums && depth <= 32) return 24;
+  if (kernel == kInputGradient && depth <= 32) return 20;
   return depth <= 64 ? 16 : depth <= 128 ? 12 : 8;
 }
 
-// The warps that share a slice of the gradient sums, each with a part of the input's channels.
-constexpr int parts_of(int depth) { return depth <= 128 ? 2 : 4; }
-// Beyond this depth, the gradient sums leave no registers for the weights.
-constexpr bool sums_hold_weights(int depth) { return depth <= 64; }
-// The groups that one warp computes the input gradient of.
-constexpr int groups_per_warp(int depth) { return depth <= 128 ? 2 : 1; }
+constexpr int kRoleBytes = 16;   // for each warp of the gradient sums
+constexpr int kOnesBytes = 512;  // of a second factor with which the tensor cores take plain sums
 
 // A slice of a tile in shared memory.
 constexpr int slice_bytes(int rows) { return rows * kSliceRowBytes; }
 
-// What the kernels need to know of each output channel, with d = z - center:
-//   y = scale * d + shift        dz = scale * g + slope * d + offset
-enum Constant { kCenter, kGain, kShifted, kSlope, kOffset, kConstants };
-constexpr int kForwardConstants = kSlope;
+// What the output's kernel knows of each channel: y = scale * (z - center) + shift.
+enum OutputConstant { kCenter, kOutputScale, kOutputShift, kOutputConstants };
+// And the input gradient's: y = scale * z + shift, and dz = scale * g + slope * z + offset.
+enum PackedConstant { kPackedScale, kPackedShift, kSlope, kOffset, kPackedConstants };
 constexpr int kConstantBytes = kSliceChannels * sizeof(float);
 
 // A slice's weights and constants, as the input gradient's kernel copies them to shared memory.
+// Their size keeps the next slice aligned to 512 bytes, as Hopper's tensor cores need.
 constexpr int packed_weight_bytes(int depth) { return depth * kSliceRowBytes; }
-constexpr int packed_bytes(int depth) { return packed_weight_bytes(depth) + kConstants * kConstantBytes; }
+constexpr int packed_bytes(int depth) {
+  return packed_weight_bytes(depth) + kPackedConstants * kConstantBytes;
+}
 
 // A row of gradient sums has one for each input channel, then the plain sum as two floats, then padding.
 constexpr int sums_pitch(int inputs) { return inputs + 8; }
@@ -66,8 +68,8 @@ struct Shape {
 
 // The free parameters of a tiling. Tests and tuning force some, and -1 leaves one to the rules.
 struct TilingChoice {
-  int slices = -1;     // that a block takes; for the input gradient, that one stage holds
-  int row_warps = -1;  // warps that share a tile's rows
+  int slices = -1;     // that a block takes; for the input gradient, the most whose weights it keeps
+  int row_warps = -1;  // warps that share a tile's rows, for the output and the input gradient
   int rows = -1;       // of a tile
   int stages = -1;     // tiles in shared memory, all but one of them on their way
   int sharing = -1;    // blocks on an SM
@@ -75,11 +77,13 @@ struct TilingChoice {
 constexpr int kTilingFields = 5;
 
 struct Tiling {
-  int threads, slices, input_slices, row_warps, rows, stages;
+  int threads, slices, input_bands, row_warps, rows, stages;
   int tiles, stripes, blocks_across;
+  Divider by_blocks_across, by_sms;
   // Bytes. The first two are within a stage, which starts with the input's tile.
   int wide_offset, side_offset, stage_bytes;
-  int constants_offset, pivots_offset, weights_offset, shared_bytes;
+  bool streams_weights;  // the input gradient has no room for all of them at once
+  int ring_bytes, shared_bytes;
 
   LaunchShape launch_shape() const { return {stripes * blocks_across, threads, shared_bytes, 1, false}; }
 };

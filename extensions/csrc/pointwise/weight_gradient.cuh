@@ -50,66 +50,88 @@ __global__ void __launch_bounds__(kSmallThreads, 1)
 constexpr int kAddStripesBytes = kSmallThreads * 4 * sizeof(double);
 
 constexpr int kBlockChannels = kSmallThreads / 32;
+static_assert(kBlockChannels == kChunkChannels);
 
 // What a block knows of its output channels, once a warp has finished each.
 template <int Depth>
 struct FinishedChannels {
-  alignas(kChunkBytes) float weights[Depth][kBlockChannels];
+  static constexpr int kParts = Depth <= 128 ? 8 : 4;
+
+  Constants weights[Depth];
+  FourSums with_input[kParts][kBlockChannels][Depth / 4];
   float centered[kBlockChannels][Depth];  // g^T (a - mean)
   float input_means[Depth];
   float scale[kBlockChannels], along_z[kBlockChannels], z_sum[kBlockChannels];
 };
 
-template <class T>
-FUSEDBN_INLINE float weight_at(const Product& product, int output, int input) {
-  const int64_t index = int64_t(output) * product.shape.inputs + input;
-  if (!product.float32_weight) return to_real(static_cast<const T*>(product.weight)[index]);
-  return to_real(T{uint16_t(round_pair(T{}, static_cast<const float*>(product.weight)[index], 0))});
+// This thread's share of a channel's weights, which it also packs. A channel past the last has zeros.
+template <class T, int Depth>
+FUSEDBN_INLINE void pack_weights(const BackwardWork& work, int channel, float (&weights)[Depth / 32]) {
+  const Product& product = work.product;
+  const int member = thread_index() & 31, inputs = product.shape.inputs;
+  const auto load_all = [&](const auto& read) {
+    FUSEDBN_UNROLL
+    for (int slice = 0; slice < Depth / 32; ++slice) {
+      const bool inside = slice * 32 + member < inputs && channel < product.shape.outputs;
+      const float weight = read(inside ? channel * inputs + slice * 32 + member : 0);
+      weights[slice] = inside ? weight : 0;
+    }
+  };
+  if (product.float32_weight) {
+    load_all([&](int index) { return static_cast<const float*>(product.weight)[index]; });
+  } else {
+    load_all([&](int index) { return to_real(static_cast<const T*>(product.weight)[index]); });
+  }
+  char* const own =
+      work.packed + int64_t(channel >> 5) * packed_bytes(Depth) + offset_of(dealt(channel & 31), member >> 3);
+  FUSEDBN_UNROLL
+  for (int slice = 0; slice < Depth / 32; ++slice) {
+    const T rounded = {uint16_t(round_pair(T{}, weights[slice], 0))};
+    weights[slice] = to_real(rounded);
+    if (work.packed) reinterpret_cast<T*>(own + slice * slice_bytes(kSliceChannels))[member & 7] = rounded;
+  }
 }
 
-// One warp's work. A channel past the last is packed as zeros.
+// One warp's work.
 template <class T, int Depth>
 FUSEDBN_INLINE void finish_channel(const BackwardWork& work, FinishedChannels<Depth>& finished) {
   const Product& product = work.product;
   const Backward& layer = work.layer;
-  const int inputs = product.shape.inputs, pitch = sums_pitch(inputs), member = thread_index() % 32;
-  const int own = thread_index() / 32, channel = block_index() * kBlockChannels + own;
+  const int inputs = product.shape.inputs, pitch = sums_pitch(inputs), member = thread_index() & 31;
+  const int own = thread_index() >> 5, channel = block_index() * kBlockChannels + own;
   const bool exists = channel < product.shape.outputs, has_sums = exists && work.totals;
+  // The kernel before this one writes only the totals, and has waited for everything earlier.
+  if (!work.totals) wait_for_previous_kernel();
+  const auto loading = Channel<T, Backward>::Loading::start(layer, product.channels, exists ? channel : 0);
+  float weights[Depth / 32], products[Depth / 32] = {};
+  pack_weights<T, Depth>(work, channel, weights);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  FloatPair g_parts = {}, input_parts[Depth / 32] = {};
   const auto plain_sum = [&](int row) {
-    const float* const parts = work.totals + int64_t(row) * pitch + inputs;
-    return double(parts[0]) + parts[1];
+    return *reinterpret_cast<const FloatPair*>(work.totals + int64_t(row) * pitch + inputs);
   };
-  typename Channel<T, Backward>::Loading loading = {};
-  if (exists && member == 0) loading = loading.start(layer, product.channels, channel);
-  const double g_sum = has_sums ? plain_sum(channel) : 0;
-  float weights[Depth / 32], products[Depth / 32];
-  double input_sums[Depth / 32];
+  if (has_sums) g_parts = plain_sum(channel);
   FUSEDBN_UNROLL
   for (int slice = 0; slice < Depth / 32; ++slice) {
     const int input = slice * 32 + member;
-    const bool inside = input < inputs;
-    weights[slice] = inside && exists ? weight_at<T>(product, channel, input) : 0;
-    products[slice] = inside && has_sums ? work.totals[int64_t(channel) * pitch + input] : 0;
-    input_sums[slice] = inside && product.shape.covariance ? plain_sum(product.shape.outputs + input) : 0;
+    if (input < inputs && has_sums) products[slice] = work.totals[int64_t(channel) * pitch + input];
+    if (input < inputs && product.shape.covariance)
+      input_parts[slice] = plain_sum(product.shape.outputs + input);
   }
-
-  char* const packed = work.packed + int64_t(channel / kSliceChannels) * packed_bytes(Depth);
+  const double g_sum = double(g_parts.first) + g_parts.second;
   Sums<double> dots = {0, 0};  // of the weight with g^T (a - mean), and with the input's sums
   FUSEDBN_UNROLL
   for (int slice = 0; slice < Depth / 32; ++slice) {
     const int input = slice * 32 + member;
-    const double mean = input_sums[slice] * product.channels.count.inverse;
-    const double centered =
-        product.shape.covariance && input < inputs ? products[slice] - g_sum * mean : products[slice];
-    dots = dots + Sums<double>{weights[slice] * centered, weights[slice] * input_sums[slice]};
-    finished.weights[input][own] = weights[slice];
+    const double input_sum = double(input_parts[slice].first) + input_parts[slice].second;
+    const double mean = input_sum * product.channels.count.inverse;
+    const double centered = products[slice] - (product.shape.covariance && input < inputs ? g_sum * mean : 0);
+    dots = dots + Sums<double>{weights[slice] * centered, weights[slice] * input_sum};
+    finished.weights[input].values[own] = weights[slice];
     finished.centered[own][input] = float(centered);
     if (own == 0) finished.input_means[input] = float(mean);
-    if (work.packed) {
-      const int column = dealt(member), row = slice * kSliceChannels + dealt(channel % kSliceChannels);
-      reinterpret_cast<uint16_t*>(packed + offset_of(row, column / kChunkChannels))[column % kChunkChannels] =
-          uint16_t(round_pair(T{}, weights[slice], 0));
-    }
   }
   dots = sum_over_group(dots, 32);
   if (member > 0) return;
@@ -126,50 +148,66 @@ FUSEDBN_INLINE void finish_channel(const BackwardWork& work, FinishedChannels<De
   finished.along_z[own] = result.along_x;
   finished.z_sum[own] = float(dots.second);
   if (!work.packed) return;
-  const float constants[kConstants] = {result.center, result.scale, result.shift,
-                                       -result.scale * result.along_x, -result.scale * result.grad_mean};
+  const double slope = -double(result.scale) * result.along_x;
+  const float constants[kPackedConstants] = {
+      result.scale, result.shift - rounded_product(result.scale, result.center), float(slope),
+      float(-double(result.scale) * result.grad_mean - slope * result.center)};
   FUSEDBN_UNROLL
-  for (int which = 0; which < kConstants; ++which) {
-    write_constant(packed + packed_weight_bytes(Depth), Constant(which), channel % kSliceChannels,
-                   constants[which]);
+  for (int which = 0; which < kPackedConstants; ++which) {
+    write_constant(work.packed + int64_t(channel >> 5) * packed_bytes(Depth) + packed_weight_bytes(Depth),
+                   which, channel % kSliceChannels, constants[which]);
   }
 }
 
-// dW = scale * (g^T (a - mean) - along_z * W (a - mean)^T (a - mean)). A thread takes one column of some
-// rows.
-template <class T, int Depth>
-FUSEDBN_INLINE void write_weight_gradient(const BackwardWork& work, const FinishedChannels<Depth>& finished) {
-  constexpr int kColumns = int(std::bit_ceil(unsigned(Depth))),
-                kRows = kBlockChannels * kColumns / kSmallThreads;
-  constexpr int kBatch = 32;  // loads in flight
+// The products of the block's weights with the input's own sums a^T a. A thread takes four columns, and one
+// part of the rows.
+template <int Depth>
+FUSEDBN_INLINE void multiply_by_input_sums(const BackwardWork& work, FinishedChannels<Depth>& finished) {
+  constexpr int kParts = FinishedChannels<Depth>::kParts, kRows = Depth / kParts,
+                kBatch = kRows % 16 == 0 ? 16 : kRows;
   const Shape& shape = work.product.shape;
-  const int input = thread_index() % kColumns, first = thread_index() / kColumns * kRows;
-  if (input >= shape.inputs) return;
+  const int part = thread_index() / (Depth / 4), first_input = thread_index() % (Depth / 4) * 4;
+  if (part >= kParts || first_input >= shape.inputs) return;
   const int pitch = sums_pitch(shape.inputs);
-  const float* const column = work.totals + int64_t(shape.outputs) * pitch + input;
-  float with_z[kRows] = {};
+  const float* const columns = work.totals + int64_t(shape.outputs) * pitch + first_input;
+  FourSums sums[kBlockChannels] = {};
   FUSEDBN_NO_UNROLL
-  for (int start = 0; shape.covariance && start < shape.inputs; start += kBatch) {
-    float batch[kBatch];
-    FUSEDBN_UNROLL
-    for (int i = 0; i < kBatch; ++i) batch[i] = start + i < shape.inputs ? column[(start + i) * pitch] : 0;
+  for (int start = part * kRows; start < (part + 1) * kRows; start += kBatch) {
+    FourSums rows[kBatch];  // loads in flight. Past the last input the weights are zero.
     FUSEDBN_UNROLL
     for (int i = 0; i < kBatch; ++i) {
+      rows[i] =
+          *reinterpret_cast<const FourSums*>(columns + (start + i < shape.inputs ? start + i : 0) * pitch);
+    }
+    FUSEDBN_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      const Constants weights = finished.weights[start + i];
       FUSEDBN_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        with_z[row] = fma(finished.weights[start + i][first + row], batch[i], with_z[row]);
+      for (int j = 0; j < 4 * kBlockChannels; ++j) {
+        sums[j / 4].values[j % 4] = fma(weights[j / 4], rows[i].values[j % 4], sums[j / 4].values[j % 4]);
       }
     }
   }
   FUSEDBN_UNROLL
-  for (int row = 0; row < kRows; ++row) {
-    const int own = first + row;
+  for (int own = 0; own < kBlockChannels; ++own) finished.with_input[part][own][first_input / 4] = sums[own];
+}
+
+// dW = scale * (g^T (a - mean) - along_z * W (a - mean)^T (a - mean)). A warp takes its channel again.
+template <class T, int Depth>
+FUSEDBN_INLINE void write_weight_gradient(const BackwardWork& work, const FinishedChannels<Depth>& finished) {
+  const Shape& shape = work.product.shape;
+  const int own = thread_index() >> 5;
+  FUSEDBN_NO_UNROLL
+  for (int input = thread_index() & 31; input < shape.inputs; input += 32) {
     float gradient = finished.centered[own][input];
     if (shape.covariance) {
-      gradient -= finished.along_z[own] * fma(-finished.z_sum[own], finished.input_means[input], with_z[row]);
+      float with_z = -finished.z_sum[own] * finished.input_means[input];
+      FUSEDBN_UNROLL
+      for (const auto& part : finished.with_input) with_z += part[own][input >> 2].values[input & 3];
+      gradient -= finished.along_z[own] * with_z;
     }
     gradient *= finished.scale[own];
-    const int64_t index = int64_t(block_index() * kBlockChannels + own) * shape.inputs + input;
+    const int index = (block_index() * kBlockChannels + own) * shape.inputs + input;
     if (work.product.float32_weight) {
       static_cast<float*>(work.dweight)[index] = gradient;
     } else {
@@ -182,10 +220,10 @@ template <class T, int Depth>
 __global__ void __launch_bounds__(kSmallThreads, 1)
     weight_gradient_kernel(const __grid_constant__ BackwardWork work) {
   auto& finished = *reinterpret_cast<FinishedChannels<Depth>*>(shared_memory());
-  wait_for_previous_kernel();
-  let_next_kernel_start();
   finish_channel<T, Depth>(work, finished);
   if (!work.dweight || block_index() * kBlockChannels >= work.product.shape.outputs) return;
+  block_barrier();
+  if (work.product.shape.covariance) multiply_by_input_sums(work, finished);
   block_barrier();
   write_weight_gradient<T, Depth>(work, finished);
 }

@@ -1,32 +1,61 @@
-"""Compiles every kernel for sm_80 and sm_90, fails on register spills, and loads the extensions.
+"""Runs fusedbn-build with no GPU, fails on register spills, and loads the result with no compiler.
 
-The float32 layer kernels are compiled for sm_86 too: on consumer GPUs they sum in pairs of floats.
+An architecture takes minutes, so each unit of the 16-bit kernels is compiled for sm_80 or for sm_90, in turn.
+With --all, every unit is compiled for every architecture that it is otherwise spread over.
 """
 
+import os
 import re
 import sys
 
-from fusedbn.extensions import loader
-from fusedbn.extensions.build import Target, build_extensions
+from fusedbn import _build_command
+from fusedbn.extensions import build, loader
 from fusedbn.extensions.catalogue import EXTENSIONS, VARIANTS
+from fusedbn.extensions.targets import Target
+
+TARGET = Target((90,))  # in name only: each unit is given its own flags
+
+
+def architectures_of(path: str, macros: str) -> tuple[int, ...]:
+    """Every element type, direction and depth meets both sm_80 and sm_90."""
+    scalar, _, rest = macros.removeprefix("-DFUSEDBN_SCALAR=").partition(" ")
+    if scalar == "float":
+        return (86, 90)  # consumer GPUs sum it in pairs of floats
+    if path not in VARIANTS or "--all" in sys.argv:
+        return (75, 80, 90) if path not in VARIANTS else (80, 90)
+    kinds = list(dict.fromkeys(other.partition(" ")[2] for other in VARIANTS[path]))
+    return (80,) if (kinds.index(rest) + (scalar == "Half")) % 2 else (90,)
+
+
+def spread_units_over_architectures() -> None:
+    units = {
+        path: [
+            " ".join([macros, *build.architecture_flags(Target(architectures_of(path, macros)))])
+            for macros in VARIANTS.get(path, [""])
+        ]
+        for path in build.compiled_sources(list(EXTENSIONS))
+        if path.endswith(".cu")
+    }
+    VARIANTS.update(units)
+    build.architecture_flags = lambda target: []
 
 
 def main() -> None:
-    VARIANTS["kernels/launch.cu"] = [
-        flags + " -gencode=arch=compute_86,code=sm_86" * ("-DFUSEDBN_SCALAR=float" in flags.split())
-        for flags in VARIANTS["kernels/launch.cu"]
-    ]
-    target = Target((80, 90), nvcc_flags=("-Xptxas=-v,--warn-on-spills,--warning-as-error",))
-    libraries = build_extensions(list(EXTENSIONS), target)
+    spread_units_over_architectures()
+    build._FLAGS["host"] = ["-O0", "-fPIC"]  # quicker, and the tests build the same files optimised
+    os.environ["TORCH_CUDA_ARCH_LIST"] = "9.0"
+    os.environ["NVCC_APPEND_FLAGS"] = "-Xptxas=-v,--warn-on-spills,--warning-as-error"
+    if _build_command.main([]) != 0:
+        sys.exit(1)
+    os.environ["PATH"] = ""
+    loader.Backend.target = TARGET
+    libraries = [loader.load_extension(name) for name in EXTENSIONS]
     log = (libraries[0].parent / "build.log").read_text()
     spills = [int(size) for size in re.findall(r"(\d+) bytes spill stores", log)]
     if not spills or any(spills):
         sys.exit(f"expected kernels without register spills, but the compiler reported {spills}")
-    if "for 'sm_86'" not in log:
-        sys.exit("no kernel was compiled for sm_86")
-    loader.Backend.target = target
-    for name in EXTENSIONS:
-        loader.load_extension(name)
+    if missing := [code for code in ("75", "80", "86", "90a") if f"for 'sm_{code}'" not in log]:
+        sys.exit(f"no kernel was compiled for {missing}")
     print(f"{len(spills)} kernels compiled without spills; {len(libraries)} extensions loaded")
 
 

@@ -8,6 +8,7 @@ cd "$work"
 git clone -q "$repository" clone
 pip wheel -q --no-deps --wheel-dir wheel ./clone
 rm -rf clone
+python "$repository/.ci/check_keeps_torch.py" wheel/fusedbn-*.whl
 
 for source in wheel/fusedbn-*.whl "git+file://$repository"; do
   pip install -q --no-deps --target site "$source"
@@ -16,6 +17,7 @@ for source in wheel/fusedbn-*.whl "git+file://$repository"; do
   diff -r "$repository/extensions/csrc" site/fusedbn/extensions/csrc
   PYTHONPATH=site python -c "import fusedbn; assert fusedbn.__file__.startswith('$work'), fusedbn.__file__"
   PYTHONPATH=site site/bin/fusedbn-bench --task batch_renorm --size tiny >/dev/null
+  PYTHONPATH=site site/bin/fusedbn-build --info | grep "^fusedbn .* in $work" >/dev/null
   echo "installed and ran: $source"
   rm -rf site
 done

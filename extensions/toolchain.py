@@ -44,6 +44,7 @@ _CURES = {
 
 
 class CudaToolkit(NamedTuple):
+    home: Path
     nvcc: Path
     runtime: Path  # libcudart.so.N
     version: tuple[int, ...]
@@ -99,13 +100,15 @@ def driver_cuda() -> tuple[int, int] | None:
 
 def _toolkit_at(home: Path) -> CudaToolkit | None:
     nvcc = home / "bin" / "nvcc"
+    if os.path.basename(real := os.path.realpath(nvcc)) == "nvcc":
+        nvcc = Path(real)  # through a link, as conda makes one, it would not find its headers
     found = os.path.isfile(nvcc) and re.search(r"V(\d+)\.(\d+)\.(\d+)", _output_of(nvcc, "--version"))
     if not found:
         return None
     folders = ("lib64", "lib", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu")
     runtimes = [home / folder / f"libcudart.so.{found[1]}" for folder in folders]
     runtime = next(filter(os.path.isfile, runtimes), None)
-    return runtime and CudaToolkit(nvcc, runtime, tuple(map(int, found.groups())))
+    return runtime and CudaToolkit(home, nvcc, runtime, tuple(map(int, found.groups())))
 
 
 def _usual_homes() -> list[Path]:
@@ -129,10 +132,10 @@ def find_toolkits() -> list[CudaToolkit]:
     homes = dict.fromkeys(home.resolve() for home in [chosen, *_usual_homes()] if home)
     toolkits: dict[Path, CudaToolkit] = {}
     for toolkit in filter(None, map(_toolkit_at, homes)):
-        toolkits.setdefault(toolkit.nvcc.resolve(), toolkit)
+        toolkits.setdefault(toolkit.nvcc, toolkit)
     return sorted(
         toolkits.values(),
-        key=lambda it: (it.nvcc.parents[1] != chosen, it.version[:1] != wanted[:1], it.version[:2] != wanted),
+        key=lambda it: (it.home != chosen, it.version[:1] != wanted[:1], it.version[:2] != wanted),
     )
 
 
@@ -143,7 +146,7 @@ def version_objection(toolkit: CudaToolkit) -> str | None:
         return "the kernels need CUDA 12 or later"
     if driver and major > driver[0]:
         return f"the driver supports only CUDA {driver[0]}"
-    if not driver and wanted and major > wanted[0] and toolkit.nvcc.parents[1] != _chosen_home():
+    if not driver and wanted and major > wanted[0] and toolkit.home != _chosen_home():
         return (
             f"PyTorch is built for CUDA {wanted[0]}, so the driver may be too old for it. "
             "Name it in CUDA_HOME to use it all the same"

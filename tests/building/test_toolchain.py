@@ -2,7 +2,7 @@
 
 import pytest
 
-from fusedbn.extensions import build
+from fusedbn.extensions import build, toolchain
 from fusedbn.extensions.errors import BuildError
 from fusedbn.extensions.targets import Target
 
@@ -13,7 +13,7 @@ GLIBC = (
 
 
 def chosen_home():
-    return build.choose_build(["top"], Target((90,)))[1].toolkit.nvcc.parents[1]
+    return build.choose_build(["top"], Target((90,)))[1].toolkit.home
 
 
 def test_a_broken_toolkit_gives_way_to_the_next(machine):
@@ -31,6 +31,14 @@ def test_the_nearest_to_torch_comes_first_but_after_cuda_home(machine):
     assert chosen_home() == homes[0]
     machine.patch.setenv("CUDA_HOME", str(machine.folder))  # as in an image with the runtime alone
     assert chosen_home() == homes[-1]
+
+
+def test_nvcc_is_not_run_through_a_link(machine):
+    real, linked = (machine.toolkit("13.0.88") / "bin/nvcc" for _ in range(2))
+    linked.unlink()
+    linked.symlink_to(real)
+    machine.homes.reverse()
+    assert [toolkit.nvcc for toolkit in toolchain.find_toolkits()] == [real]
 
 
 def test_a_toolkit_that_is_later_than_the_driver_is_refused(machine):

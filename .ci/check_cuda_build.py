@@ -1,7 +1,7 @@
 """Runs fusedbn-build with no GPU, fails on register spills, and loads the result with no compiler.
 
-An architecture takes minutes, so each unit of the 16-bit kernels is compiled for sm_80 or for sm_90, in turn.
-With --all, every unit is compiled for every architecture that it is otherwise spread over.
+An architecture takes minutes, so the units of a file are compiled for sm_80 and for sm_90 in turn.
+With --all, each is compiled for both.
 """
 
 import os
@@ -19,12 +19,12 @@ TARGET = Target((90,))  # in name only: each unit is given its own flags
 def architectures_of(path: str, macros: str) -> tuple[int, ...]:
     """Every element type, direction and depth meets both sm_80 and sm_90."""
     scalar, _, rest = macros.removeprefix("-DFUSEDBN_SCALAR=").partition(" ")
-    if scalar == "float":
-        return (86, 90)  # consumer GPUs sum it in pairs of floats
-    if path not in VARIANTS or "--all" in sys.argv:
-        return (75, 80, 90) if path not in VARIANTS else (80, 90)
+    if path not in VARIANTS:
+        return (75, 80, 90)
     kinds = list(dict.fromkeys(other.partition(" ")[2] for other in VARIANTS[path]))
-    return (80,) if (kinds.index(rest) + (scalar == "Half")) % 2 else (90,)
+    in_turn = (80,) if (kinds.index(rest) + (scalar in ("Half", "double"))) % 2 else (90,)
+    consumer = (86,) if scalar == "float" else ()  # which sums it in pairs of floats
+    return ((80, 90) if "--all" in sys.argv else in_turn) + consumer
 
 
 def spread_units_over_architectures() -> None:

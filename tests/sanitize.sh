@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# Runs every schedule under compute-sanitizer's four tools, side by side. Needs a GPU and the CUDA toolkit.
+# Runs every schedule and tiling under compute-sanitizer's four tools, side by side. Needs a GPU and the CUDA toolkit.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python -c "from tests import backends; assert backends.HAS_GPU, 'no GPU'; backends.load_kernels()"
 
 # Without PyTorch's pool, each tensor is an allocation of its own, whose bounds and contents the tools know.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+tests=(tests/kernels/test_schedules.py tests/conv/test_kernels.py)
 logs=$(mktemp -d)
 declare -A jobs
 for tool in memcheck racecheck synccheck initcheck; do
@@ -13,7 +14,7 @@ for tool in memcheck racecheck synccheck initcheck; do
   filter=(--kernel-name kns=fusedbn)
   [ "$tool" = initcheck ] && filter=()
   compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no "${filter[@]}" \
-    python -m pytest -q -p no:cacheprovider tests/kernels/test_schedules.py "$@" >"$logs/$tool" 2>&1 &
+    python -m pytest -q -p no:cacheprovider "${tests[@]}" "$@" >"$logs/$tool" 2>&1 &
   jobs[$tool]=$!
 done
 status=0

@@ -106,6 +106,7 @@ class ConvStep:
     def check(self, function=functional.conv_batch_norm):
         """Each result is off float64 by at most twice the stock operators' error, or by its own rounding."""
         actual, theirs, exact = self.run(function), self.run(stock), self.exact()
+        faults = []
         for name, value in actual.items():
             assert (value.dtype, value.shape) == (theirs[name].dtype, theirs[name].shape), name
             if name == "dconv_bias" and self.training:
@@ -113,5 +114,7 @@ class ConvStep:
                 continue
             error, limit = relative_error(value, exact[name]), 2 * relative_error(theirs[name], exact[name])
             limit = max(limit, torch.finfo(value.dtype).eps / 2)
-            assert error <= limit, f"{name}: error {error:.3g} exceeds {limit:.3g}"
+            if not error <= limit:
+                faults.append(f"{name}: error {error:.3g} exceeds {limit:.3g}")
+        assert not faults, f"{tuple(self.x.shape)}: {'; '.join(faults)}"
         return actual

@@ -1,5 +1,7 @@
 """Inputs that are hard for a product which is never stored. The limit is twice the stock operators' error."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -111,8 +113,14 @@ def test_a_constant_input_gives_the_bias_and_closes_its_gates(fused, inputs):
 @pytest.mark.parametrize(
     "gate", [{}, {"activation": "relu", "residual": True}, {"activation": "silu"}], ids=str
 )
-@pytest.mark.parametrize("value", [torch.nan, torch.inf])
-@pytest.mark.parametrize("name", ["x", "conv_weight", "dy", "weight", "residual"])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    # PyTorch's own CPU and CUDA kernels differ on what an infinite BatchNorm weight gives.
+    [
+        *itertools.product(["x", "conv_weight", "dy", "residual"], [torch.nan, torch.inf]),
+        ("weight", torch.nan),
+    ],
+)
 def test_nan_and_inf_reach_what_they_reach_in_pytorch(fused, name, value, gate, training):
     step = ConvStep.random(
         fused,

@@ -1,0 +1,77 @@
+"""`torch.compile(model, backend="fusedbn")`: its options, and the handover to Inductor."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import fx
+
+from fusedbn._graph.call import fused_batch_norm
+from fusedbn._graph.report import Outcome, Report
+from fusedbn._graph.rewrite import Settings, rewrite
+from fusedbn._torch import inductor_backend, inductor_setting, mark_cacheable
+from fusedbn.extensions.sources import read_sources
+
+
+class _Backend:
+    __name__ = "fusedbn"
+
+    def __init__(self) -> None:
+        self.inductors: list[Any] = []
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        options = dict(options or {})
+        uses_inductor, report = options.pop("inductor", True), options.pop("report", None)
+        _check_options(uses_inductor, report, options)
+        if uses_inductor:
+            inductor = inductor_backend(mode, options)
+            self.inductors += [inductor] * (inductor not in self.inductors)
+            settings = Settings(True, inductor_setting(inductor, "layout_optimization"))
+            outcomes = rewrite(module, inputs, settings)
+            compiled = inductor(module, inputs, config_patches=_cache_settings(inductor, outcomes))
+        else:
+            outcomes = rewrite(module, inputs, Settings(inductor=False))
+            compiled = module.forward
+        if report is not None and outcomes:  # Only now: Inductor may ask Dynamo to trace again.
+            report(Report(tuple(outcomes)))
+        return compiled
+
+    def reset(self) -> None:
+        """torch.compiler.reset() calls it, to free the CUDA graphs."""
+        while self.inductors:
+            self.inductors.pop().reset()
+
+
+backend = _Backend()
+
+
+def _check_options(uses_inductor: Any, report: Any, others: dict[str, Any]) -> None:
+    if not isinstance(uses_inductor, bool):
+        raise TypeError(f'the option "inductor" must be True or False, not {uses_inductor!r}')
+    if report is not None and not callable(report):
+        raise TypeError(f'the option "report" must be a function, such as print, not {report!r}')
+    if others and not uses_inductor:
+        raise ValueError(f'only Inductor could take the options {list(others)}, but "inductor" is False')
+
+
+def _cache_settings(inductor: Any, outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    """PyTorch's caches see a call's name, but not its code, nor the operators that it chooses."""
+    operators = [outcome.operators for outcome in outcomes]
+    key = hashlib.sha256(repr((source_digest(), operators)).encode()).hexdigest()
+    return mark_cacheable(inductor, fused_batch_norm, key)
+
+
+@functools.cache
+def source_digest() -> str:
+    """Not the version, which a checkout keeps while its code changes."""
+    package = Path(__file__).resolve().parents[1]
+    paths = sorted(path for part in ("_graph", "_ops") for path in (package / part).rglob("*.py"))
+    return hashlib.sha256(repr(([path.read_bytes() for path in paths], read_sources())).encode()).hexdigest()

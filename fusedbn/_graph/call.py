@@ -1,0 +1,102 @@
+"""The function that takes a site's place in the graph."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fusedbn._ops.activations import Activation
+from fusedbn._ops.checks import real_type
+from fusedbn._ops.conv_batch_norm import Geometry, normalize_convolution
+from fusedbn._ops.linear_batch_norm import normalize_linear
+from fusedbn._ops.normalize import normalize
+from fusedbn._ops.operands import Operands, Running
+from fusedbn._ops.recomputation import step_then_move
+from fusedbn._torch import as_compiling, suggest_memory_format
+
+# An operation's name, and its number or per-channel tensor.
+Steps = Sequence[tuple[str, Any]]
+
+
+@fx.node.has_side_effect
+def fused_batch_norm(
+    *,
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running: tuple[Any, ...],
+    training: bool,
+    eps: float,
+    product: tuple[Any, ...] | None,
+    before: Steps,
+    after: Steps,
+    residual: Tensor | None,
+    activation: Activation,
+    traced: bool = False,
+    recomputed: bool = False,
+) -> Tensor:
+    """`activation(after(norm(before(product(input)))) + residual)`.
+
+    `product` is a weight, a bias, and a convolution's geometry or nothing. `traced` says that the graph goes
+    on to Inductor, and `recomputed` that this part of it is checkpointed.
+    """
+    pre_scale, pre_bias = None, None if product is None else product[1]
+    if before or after:
+        channels = input.size(1) if product is None else product[0].size(0)
+        filled = functools.partial(input.new_full, (channels,), dtype=real_type(input))
+        weight, bias = _fold(after, weight, bias, filled)
+        pre_scale, pre_bias = _fold_before(before, pre_bias, filled)
+    operands = Operands(input, weight, bias, pre_scale, pre_bias, residual, None, activation)
+    buffers = Running(*running) if training else Running(running[0], running[1], None, 0.0)
+
+    def step(buffers: Running) -> Tensor:
+        if product is None:
+            return normalize(operands, buffers, training, eps)
+        if product[2]:
+            return normalize_convolution(operands, product[0], Geometry(*product[2]), buffers, training, eps)
+        return normalize_linear(operands, product[0], buffers, training, eps)
+
+    if not traced:
+        return step(buffers)
+    with as_compiling():
+        moves_apart = recomputed and training and buffers.mean is not None
+        output = step_then_move(step, buffers, input) if moves_apart else step(buffers)
+    if output.requires_grad:
+        # Inductor then writes the gradient as the kernel reads it, and saves the kernel a copy.
+        memory_format = suggest_memory_format(output)
+        output.register_hook(
+            lambda grad: None if grad is None else grad.contiguous(memory_format=memory_format)
+        )
+    return output
+
+
+def _fold(
+    steps: Steps, scale: Tensor | None, shift: Tensor | None, filled: Callable[[float], Tensor]
+) -> tuple[Tensor | None, Tensor | None]:
+    """The coefficients of `x * scale + shift` followed by the steps, in the statistics' type."""
+    for name, operand in steps:
+        if isinstance(operand, Tensor):
+            vector = filled(0.0)
+            operand = vector + operand.reshape(-1).to(vector.dtype)
+        else:
+            operand = filled(1 / operand if name == "div" else operand)
+        if name in ("mul", "div"):
+            scale = operand if scale is None else scale * operand
+            shift = None if shift is None else shift * operand
+        else:
+            operand = operand if name == "add" else -operand
+            shift = operand if shift is None else shift + operand
+    # The bias's gradient has the weight's type.
+    if steps and scale is not None and shift is not None:
+        scale = scale.to(torch.promote_types(scale.dtype, shift.dtype))
+    return scale, shift
+
+
+def _fold_before(
+    steps: Steps, shift: Tensor | None, filled: Callable[[float], Tensor]
+) -> tuple[Tensor | None, Tensor | None]:
+    """The coefficients of `(x + shift) * scale`. No shift comes after a scale."""
+    scale, _ = _fold([step for step in steps if step[0] in ("mul", "div")], None, None, filled)
+    return scale, _fold([step for step in steps if step[0] in ("add", "sub")], None, shift, filled)[1]

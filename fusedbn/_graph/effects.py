@@ -1,0 +1,160 @@
+"""Which memory a node may change, and so whether nodes may move. What is not known here forbids a move."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fusedbn._graph import operations
+from fusedbn._graph.nodes import (
+    CHECKPOINT,
+    FUSED,
+    OWN_LAYER,
+    describe,
+    example,
+    is_in_place,
+    nodes_in,
+    operation,
+    tensor,
+)
+from fusedbn._torch import functorch_is_active, is_fake
+
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
+
+
+def storages(*arguments: Any) -> set[Any]:
+    """The memory behind these nodes. A view, and the result of an in-place operation, share their source's."""
+    values: list[Any] = []
+    fx.node.map_aggregate([example(node) for node in nodes_in(*arguments)], values.append)
+    return {value.untyped_storage() for value in values if is_fake(value) and value.layout == torch.strided}
+
+
+def running_statistics(node: fx.Node) -> list[fx.Node] | None:
+    """For a BatchNorm of any spelling, the buffers that it may move."""
+    name = operation(node)
+    if name == FUSED:
+        return nodes_in(node.kwargs["running"])
+    if name == OWN_LAYER:
+        return nodes_in(node.args[3:6])
+    if name == "batch_norm":  # They are never trained, whichever way the arguments are ordered.
+        vectors = [(argument, tensor(argument)) for argument in node.all_input_nodes]
+        return [
+            n for n, value in vectors if value is not None and value.dim() == 1 and not value.requires_grad
+        ]
+    return None
+
+
+def written(node: fx.Node) -> list[fx.Node] | None:
+    """The arguments that a node may change. None if it may do anything, such as switch autocast."""
+    name, value = operation(node), example(node)
+    if node.op in ("placeholder", "get_attr") or node.target is functorch_is_active:
+        return []
+    if (statistics := running_statistics(node)) is not None:
+        return statistics
+    if name in operations.QUERIES:
+        return []
+    gives_values = isinstance(value, (Tensor, tuple, list, *_NUMBERS)) or name == "setitem"
+    if name in (None, CHECKPOINT) or name.startswith("_") or not gives_values:
+        return None
+    if any(isinstance(example(n), Tensor) and not is_fake(example(n)) for n in node.all_input_nodes):
+        return None  # A subclass or a transform hides the memory.
+    if name not in operations.WITHOUT_HIDDEN_WRITES or "out" in node.kwargs:
+        return node.all_input_nodes
+    return nodes_in(node.args[:1] or dict(node.kwargs)) if is_in_place(node) else []
+
+
+def is_count(node: fx.Node) -> bool:
+    """Whether it is `counter.add_(1)`, with no use for the result."""
+    if operation(node) != "add" or not is_in_place(node) or node.users or node.kwargs or len(node.args) != 2:
+        return False
+    counter, step = tensor(node.args[0]), node.args[1]
+    is_counter = counter is not None and counter.dim() == 0 and counter.dtype == torch.int64
+    return is_counter and type(step) is int and step == 1
+
+
+def tidy(graph: fx.Graph) -> None:
+    """Makes a node's users say who needs its value, with no change to what the graph does."""
+    for node in reversed(graph.nodes):
+        if not node.users and operation(node) in (*operations.QUERIES, "getitem") and not storages(node):
+            graph.erase_node(node)
+    for node in graph.nodes:
+        source = node.args[0] if node.args else None
+        returns_source = operation(node) in operations.ELEMENTWISE and is_in_place(node)
+        if returns_source and isinstance(source, fx.Node) and source.op.startswith("call_"):
+            source.replace_all_uses_with(node, lambda user, node=node: user > node)  # type: ignore[misc]
+
+
+class Memory:
+    """The storages of one graph."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.holders: dict[Any, list[fx.Node]] = defaultdict(list)
+        for node in graph.nodes:
+            self.note(node)
+        self.outside = storages([node for node in graph.nodes if node.op in ("placeholder", "get_attr")])
+        self.reshaped = storages([node.all_input_nodes for node in graph.nodes if _reshapes_in_place(node)])
+
+    def forget(self, node: fx.Node) -> None:
+        for storage in storages(node):
+            self.holders[storage].remove(node)
+
+    def note(self, node: fx.Node) -> None:
+        for storage in storages(node):
+            self.holders[storage].append(node)
+
+    def users(self, value: fx.Node) -> list[fx.Node]:
+        """In order, the nodes that take this value or an alias of it."""
+        aliases = [alias for storage in storages(value) for alias in self.holders[storage]]
+        return sorted({user for alias in aliases for user in alias.users})
+
+    def ends_at(self, value: fx.Node, user: fx.Node) -> bool:
+        """Whether nothing can see or change `value` after `user`, but through that node's result."""
+        if storages(value) & self.outside:
+            return False
+        earlier = [alias for storage in storages(value) for alias in self.holders[storage] if alias < user]
+        others = [other for alias in earlier for other in alias.users if other is not user]
+        return all(other < user and written(other) is not None for other in others)
+
+    def obstacle(self, members: Sequence[fx.Node]) -> str | None:
+        """Why these nodes, given in order, cannot all run where the last one does."""
+        if storages(members, [member.all_input_nodes for member in members]) & self.reshaped:
+            return "a tensor's shape or history is changed in place"
+        reads: set[Any] = set()
+        writes: set[Any] = set()
+        for node in _span(members[0], members[-1]):
+            changed = written(node)
+            if node in members:
+                changed = [source for source in changed or () if source not in members]
+                operands = storages([source for source in node.all_input_nodes if source not in members])
+                if operands & writes or storages(changed) & reads:
+                    return f"{describe(node)} shares a tensor that is changed"
+                reads |= operands
+                writes |= storages(changed)
+            elif changed is None or self._changes_any_input(node, changed):
+                return f"{describe(node)} comes between"
+            elif storages(changed) & reads or storages(node.all_input_nodes) & writes:
+                return f"{describe(node)} comes between, and shares a tensor that is changed"
+        return None
+
+    def _changes_any_input(self, node: fx.Node, changed: list[fx.Node]) -> bool:
+        """Inputs that were apart when traced may overlap in a later call."""
+        is_bookkeeping = is_count(node) or running_statistics(node) is not None
+        return not is_bookkeeping and bool(storages(changed) & self.outside)
+
+
+def _reshapes_in_place(node: fx.Node) -> bool:
+    """Dynamo keeps one stand-in for such a tensor, which shows only its last state."""
+    if operation(node) in operations.ELEMENTWISE or operation(node) in operations.FILLS:
+        return False
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    is_spelt_so = node.op.startswith("call_") and name.partition(".")[0].endswith("_")
+    return is_spelt_so or "out" in node.kwargs or name == "setattr"
+
+
+def _span(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:
+    while first is not last:
+        yield first
+        first = first.next
+    yield last

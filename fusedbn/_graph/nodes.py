@@ -1,0 +1,116 @@
+"""Reading a node of Dynamo's graph: what it calls, with which arguments, and what it gives."""
+
+import operator
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false, has_free_unbacked_symbols
+
+from fusedbn._graph.call import fused_batch_norm
+from fusedbn._torch import FUNCTION_HOMES, is_checkpoint, is_fake, operator_name
+from fusedbn.extensions.sources import NAMESPACE
+
+REQUIRED: Any = object()
+# The operations of fusedbn's own layers, of the call that replaces a site, and of a checkpointed region.
+OWN_LAYER, FUSED, CHECKPOINT = f"{NAMESPACE}::normalize", "a fused BatchNorm", "checkpoint"
+_AUGMENTED = {f"i{name}": f"{name}_" for name in dir(operator) if hasattr(operator, f"__i{name}__")}
+_SYNONYMS = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"}
+
+
+def _spelling(node: fx.Node) -> str | None:
+    target = node.target
+    if node.op == "call_method":
+        return str(target)
+    if node.op != "call_function":
+        return None
+    if target is fused_batch_norm:
+        return FUSED
+    if is_checkpoint(target):
+        return CHECKPOINT
+    if isinstance(target, BuiltinFunctionType) and target.__module__ in (*FUNCTION_HOMES, "builtins"):
+        return _AUGMENTED.get(target.__name__, target.__name__)
+    # A patch can copy a function's name and module, but not its globals.
+    if isinstance(target, FunctionType) and target.__globals__.get("__name__") in FUNCTION_HOMES:
+        return target.__name__
+    return OWN_LAYER if operator_name(target) == OWN_LAYER else None
+
+
+def operation(node: fx.Node) -> str | None:
+    """One name for a function, its method, its operator and their in-place forms. None for foreign code."""
+    name = _spelling(node)
+    name = name if name is None or name.endswith("__") else name.removesuffix("_")
+    return _SYNONYMS.get(name or "", name)
+
+
+def is_in_place(node: fx.Node) -> bool:
+    """Whether the node's spelling says that it changes its first argument."""
+    name = _spelling(node) or ""
+    if isinstance(node.target, FunctionType):
+        code = node.target.__code__
+        given = dict(zip(code.co_varnames[: code.co_argcount], node.args, strict=False)) | node.kwargs
+        if given.get("inplace", False) is not False:
+            return True
+    return name.endswith("_") or name == "setitem"
+
+
+def describe(node: fx.Node) -> str:
+    if node.op == "output":
+        return "the end of the graph"
+    return operation(node) or getattr(node.target, "__name__", node.name)
+
+
+def bind(node: fx.Node, **parameters: Any) -> dict[str, Any] | None:
+    """The node's arguments by name, given each parameter's default. None if it has others, such as `out`."""
+    given = dict(zip(parameters, node.args, strict=False))
+    if len(node.args) > len(parameters) or not node.kwargs.keys() <= parameters.keys() - given.keys():
+        return None
+    bound = parameters | given | node.kwargs
+    return None if any(value is REQUIRED for value in bound.values()) else bound
+
+
+def nodes_in(*arguments: Any) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    fx.map_arg(arguments, lambda node: found.append(node))
+    return found
+
+
+def example(argument: Any) -> Any:
+    return argument.meta.get("example_value") if isinstance(argument, fx.Node) else argument
+
+
+def tensor(argument: Any) -> Tensor | None:
+    """The stand-in for a node's value, if that is a plain tensor whose size does not depend on data."""
+    value = example(argument)
+    is_plain = is_fake(value) and value.layout == torch.strided and not value.is_nested
+    return value if is_plain and not has_free_unbacked_symbols(value) else None
+
+
+def number(argument: Any) -> float | None:
+    """A setting's value. If Dynamo made it symbolic, this adds a guard, as PyTorch's own operator would."""
+    value = example(argument)
+    if isinstance(value, torch.SymFloat | torch.SymInt):
+        return None if has_free_unbacked_symbols(value) else float(value)
+    return float(value) if isinstance(value, int | float) else None
+
+
+def usual_size(size: Any) -> int:
+    """A size as it was when traced. Choices that are right either way use it, and so need no guard."""
+    return size if isinstance(size, int) else int(size.node.hint)
+
+
+def same_shape(first: Tensor, second: Tensor) -> bool:
+    pairs = zip(first.shape, second.shape, strict=False)
+    return first.dim() == second.dim() and all(guard_or_false(a == b) for a, b in pairs)
+
+
+def difference(first: Tensor, second: Tensor) -> str | None:
+    """What tells two tensors apart, their values aside."""
+    if first.dtype != second.dtype or first.device != second.device:
+        return "type"
+    if not same_shape(first, second):
+        return "shape"
+    dimensions = zip(first.shape, first.stride(), second.stride(), strict=True)
+    alike = all(usual_size(size) == 1 or guard_or_false(a == b) for size, a, b in dimensions)
+    return None if alike else "memory format"

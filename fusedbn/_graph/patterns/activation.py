@@ -1,0 +1,72 @@
+"""An activation: by its name, or written out as a product with a gate."""
+
+from typing import Any
+
+from torch import fx, nn
+
+from fusedbn._convert.patches import replaced_part
+from fusedbn._graph.effects import Memory
+from fusedbn._graph.nodes import REQUIRED, bind, is_in_place, number, operation
+from fusedbn._graph.site import Mismatch, Site, require_alike
+from fusedbn._ops.activations import ACTIVATION_MODULES, NO_ACTIVATION, Activation, parse_activation
+
+_MODULES = {name: kind for kind, name in ACTIVATION_MODULES.items()}
+# The settings that functions take between the input and `inplace`. `clamp` is absent: its gradient at a
+# limit is 1, where ReLU's is 0.
+_SETTINGS: dict[str, dict[str, Any]] = {name: {} for name in _MODULES} | {
+    "leaky_relu": {"negative_slope": 0.01},
+    "elu": {"alpha": 1.0},
+    "gelu": {"approximate": "none"},
+    "hardtanh": {"min_val": -1.0, "max_val": 1.0},
+}
+_GATES = {("sigmoid",): "silu", ("softplus", "tanh"): "mish"}
+
+
+def match(site: Site, memory: Memory) -> Site | None:
+    if site.activation != NO_ACTIVATION:
+        return None
+    found = _gated(site.last) or _named(site.follower())
+    if found is None:
+        return None
+    nodes, activation = found
+    if patch := replaced_part(name_of(activation)):
+        raise Mismatch(f"{patch} is patched")
+    for node in nodes:
+        require_alike(node, site.last)
+    return site.joined(*nodes, activation=activation)
+
+
+def name_of(activation: Activation) -> str:
+    """GELU's approximation is the one kind that has no name of its own."""
+    return next((name for name in _MODULES if parse_activation(name)[0] == activation[0]), "gelu")
+
+
+def _named(node: fx.Node) -> tuple[list[fx.Node], Activation] | None:
+    name = operation(node) or ""
+    given = bind(node, input=REQUIRED, **_SETTINGS[name], inplace=False) if name in _SETTINGS else None
+    if given is None:
+        return None
+    settings = [given[key] if isinstance(given[key], str) else number(given[key]) for key in _SETTINGS[name]]
+    if name == "hardtanh":
+        return ([node], parse_activation("relu6")) if settings == [0, 6] else None
+    # In place, PyTorch takes the gradient from the result, which is another matter if signs are lost.
+    if None in settings or (is_in_place(node) and any(value < 0 for value in settings)):  # type: ignore[operator]
+        return None
+    module: nn.Module = _MODULES[name](*settings)
+    return [node], parse_activation(module)
+
+
+def _gated(source: fx.Node) -> tuple[list[fx.Node], Activation] | None:
+    """`x * sigmoid(x)` and `x * tanh(softplus(x))`."""
+    if len(source.users) != 2:
+        return None
+    link, product = sorted(source.users)
+    gate: list[fx.Node] = []
+    while link is not product:
+        if len(link.users) != 1 or len(link.args) != 1 or link.kwargs or is_in_place(link) or len(gate) == 2:
+            return None
+        gate.append(link)
+        (link,) = link.users
+    name = _GATES.get(tuple(map(operation, gate)))  # type: ignore[arg-type]
+    is_product = operation(product) == "mul" and len(product.args) == 2 and not product.kwargs
+    return ([*gate, product], parse_activation(name)) if name and is_product else None

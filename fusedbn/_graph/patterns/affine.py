@@ -1,0 +1,69 @@
+"""A scale or a shift, by a number or for each channel, where it folds into BatchNorm's own coefficients."""
+
+import math
+from typing import Any
+
+from torch import fx
+
+from fusedbn._graph.effects import Memory
+from fusedbn._graph.nodes import REQUIRED, bind, example, is_in_place, operation, tensor, usual_size
+from fusedbn._graph.site import Mismatch, Site, require_alike
+from fusedbn._ops.activations import NO_ACTIVATION
+
+
+def after(site: Site, memory: Memory) -> Site | None:
+    """Any run of them, up to the residual or the activation, changes only the weight and the bias."""
+    if site.residual is not None or site.activation != NO_ACTIVATION or len(site.last.users) != 1:
+        return None
+    node = site.follower()
+    found = _step(node)
+    if found is None or found[0] is not site.last:
+        return None
+    require_alike(node, site.last)
+    return site.joined(node, after=(*site.after, found[1]))
+
+
+def before(site: Site, memory: Memory) -> Site | None:
+    """The kernels take `(x + shift) * scale`. A shift after a scale would need a division by it."""
+    node = site.leader()
+    found = None if node is None else _step(node)
+    if node is None or found is None or (found[1][0] in ("mul", "div") and has_shift(site)):
+        return None
+    source, step = found
+    require_alike(node, source)
+    # Backward will read it, and PyTorch's own operations would not have.
+    if not memory.ends_at(source, node):
+        raise Mismatch("what is scaled or shifted before it has other uses")
+    return site.joined(node, input=source, before=(step, *site.before))
+
+
+def has_shift(site: Site) -> bool:
+    return any(name in ("add", "sub") for name, _ in site.before)
+
+
+def _step(node: fx.Node) -> tuple[fx.Node, tuple[str, Any]] | None:
+    """The large operand, and the operation with its small one."""
+    name = operation(node)
+    given = bind(node, input=REQUIRED, other=REQUIRED) if name in ("add", "sub", "mul", "div") else None
+    if given is None or name is None or tensor(node) is None:
+        return None
+    orders = [(given["input"], given["other"])]
+    if name in ("add", "mul") and not is_in_place(node):
+        orders.append((given["other"], given["input"]))
+    for source, factor in orders:
+        if isinstance(factor, int | float):
+            folds = math.isfinite(factor) and (name != "div" or factor != 0)
+        else:
+            folds = name != "div" and _is_per_channel(factor, node)  # a divisor may hold a zero
+        if folds and source is not factor and tensor(source) is not None:
+            return source, (name, factor)
+    return None
+
+
+def _is_per_channel(factor: Any, node: fx.Node) -> bool:
+    vector, result = tensor(factor), example(node)
+    if vector is None or vector.device != result.device or not vector.is_floating_point():
+        return False
+    channel = vector.dim() - result.dim() + 1
+    # Dynamo never makes a size of 1 symbolic.
+    return all(usual_size(size) == 1 for place, size in enumerate(vector.shape) if place != channel)

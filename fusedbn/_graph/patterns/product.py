@@ -1,0 +1,34 @@
+"""A convolution or a Linear before the BatchNorm. Its bias folds, and the product may never be stored."""
+
+from torch import nn
+
+from fusedbn._convert.patches import replaced_part
+from fusedbn._graph.effects import Memory
+from fusedbn._graph.nodes import REQUIRED, bind, nodes_in, operation, tensor
+from fusedbn._graph.patterns.affine import has_shift
+from fusedbn._graph.site import Mismatch, Site
+
+_MODULES = {"conv1d": nn.Conv1d, "conv2d": nn.Conv2d, "conv3d": nn.Conv3d, "linear": nn.Linear}
+_GEOMETRY = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+
+
+def match(site: Site, memory: Memory) -> Site | None:
+    node, name = site.input, operation(site.input) or ""
+    if site.product is not None or name not in _MODULES:
+        return None
+    if site.leader() is None:
+        raise Mismatch(f"the result of {name} has other uses")
+    if patch := replaced_part(_MODULES[name]):
+        raise Mismatch(f"{patch} is patched")
+    settings = {} if name == "linear" else _GEOMETRY
+    given = bind(node, input=REQUIRED, weight=REQUIRED, bias=None, **settings)
+    if given is None or any(tensor(operand) is None for operand in node.all_input_nodes):
+        return None
+    input, weight = tensor(given["input"]), tensor(given["weight"])
+    geometry = tuple(given[key] for key in settings)
+    # Otherwise BatchNorm's channels are not the product's.
+    if input is None or weight is None or input.dim() != weight.dim() or nodes_in(geometry):
+        return None
+    if given["bias"] is not None and has_shift(site):  # The kernels take one.
+        return None
+    return site.joined(node, input=given["input"], product=(given["weight"], given["bias"], geometry))

@@ -1,0 +1,139 @@
+"""Grows a site around each BatchNorm of a graph, and replaces it by one call."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, fx, nn
+
+from fusedbn._graph import layout, patterns
+from fusedbn._graph.call import fused_batch_norm
+from fusedbn._graph.effects import Memory, tidy
+from fusedbn._graph.nodes import CHECKPOINT, FUSED, OWN_LAYER, describe, operation
+from fusedbn._graph.patterns.activation import name_of
+from fusedbn._graph.patterns.batch_norm import is_batch_norm, start
+from fusedbn._graph.report import Outcome, layer_name
+from fusedbn._graph.site import Mismatch, Site
+from fusedbn._graph.trial import Trial, try_out
+from fusedbn._graph.worth import why_inductor
+from fusedbn._ops.activations import NO_ACTIVATION
+from fusedbn._torch import is_fake
+
+
+class Settings(NamedTuple):
+    inductor: bool
+    may_change_layout: bool = True
+    checkpointed: bool = False
+
+
+def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> list[Outcome]:
+    """Changes the graph in place, and the graphs of its checkpointed regions."""
+    for input in inputs:
+        if isinstance(input, Tensor) and _sees_functions(input):
+            return _leave(module, f"the graph is given a {type(input).__name__}, which sees each function")
+    graph, outcomes = module.graph, []
+    if any(map(is_batch_norm, graph.nodes)):
+        tidy(graph)
+    memory, regions = Memory(graph), set()
+    moves = settings.may_change_layout and layout.gains_from_channels_last(graph, settings.inductor)
+    for node in list(graph.nodes):
+        if is_batch_norm(node):
+            outcomes.append(_fuse(node, memory, settings, moves))
+        elif node.op == "get_attr" and node.target not in regions:
+            regions.add(node.target)
+            outcomes += _rewrite_region(getattr(module, node.target, None), node, settings)
+    if moves and any(operation(node) in (FUSED, OWN_LAYER) for node in graph.nodes):
+        layout.move_to_channels_last(graph)
+    graph.lint()
+    module.recompile()
+    return outcomes
+
+
+def _sees_functions(input: Tensor) -> bool:
+    is_plain = type(input) in (Tensor, nn.Parameter) or is_fake(input)
+    return not is_plain and type(input).__torch_function__ is not nn.Parameter.__torch_function__
+
+
+def _rewrite_region(region: Any, node: fx.Node, settings: Settings) -> list[Outcome]:
+    if not isinstance(region, fx.GraphModule):
+        return []
+    for user in node.users:
+        if operation(user) != CHECKPOINT:
+            return _leave(region, f"it is inside {describe(user)}")
+    return rewrite(region, (), settings._replace(checkpointed=True))
+
+
+def _leave(module: fx.GraphModule, reason: str) -> list[Outcome]:
+    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+    norms = [node for graph in graphs for node in graph.nodes if is_batch_norm(node)]
+    return [Outcome(layer_name(node), reason=reason) for node in norms]
+
+
+def _fuse(node: fx.Node, memory: Memory, settings: Settings, moves: bool) -> Outcome:
+    name = layer_name(node)
+    try:
+        alone = start(node)
+        if obstacle := memory.obstacle(alone.members):
+            raise Mismatch(obstacle)
+        grown, reason = _grow(alone, patterns.DOWNSTREAM, memory)
+        whole, upstream_reason = _grow(grown[-1], patterns.UPSTREAM, memory)
+        site, trial, refusal = _largest_that_holds(whole, moves)
+    except Mismatch as mismatch:
+        return Outcome(name, reason=str(mismatch))
+    if site.activation != NO_ACTIVATION:
+        reason = None
+    elif reason is None:
+        reason = f"followed by {describe(next(iter(site.last.users)))}"
+    # The operator of a fusedbn layer is closed to Inductor as it is.
+    if settings.inductor and operation(node) != OWN_LAYER and (cause := why_inductor(site, trial)):
+        return Outcome(name, reason=f"left to Inductor: {cause}")
+    outcome = _outcome(name, site, trial)
+    _replace(site, memory, settings)
+    reasons = "; ".join(filter(None, [refusal or upstream_reason, reason]))
+    return dataclasses.replace(outcome, reason=reasons or None)
+
+
+def _grow(site: Site, steps: Sequence[patterns.Pattern], memory: Memory) -> tuple[list[Site], str | None]:
+    """The site at each of its sizes, and the first condition that kept it from growing."""
+    sizes, reason = [site], None
+    for pattern in steps:
+        try:
+            while (larger := pattern(sizes[-1], memory)) is not None:
+                if obstacle := memory.obstacle(larger.members):
+                    raise Mismatch(obstacle)
+                sizes.append(larger)
+        except Mismatch as mismatch:
+            reason = reason or str(mismatch)
+    return sizes, reason
+
+
+def _largest_that_holds(sizes: list[Site], moves: bool) -> tuple[Site, Trial, str | None]:
+    refusal = None
+    for site in reversed(sizes[1:]):
+        try:
+            return site, try_out(site, moves), refusal
+        except Mismatch as mismatch:
+            refusal = f"with what comes before it, {mismatch}"
+    return sizes[0], try_out(sizes[0], moves), refusal
+
+
+def _replace(site: Site, memory: Memory, settings: Settings) -> None:
+    graph, flags = site.last.graph, {"traced": settings.inductor, "recomputed": settings.checkpointed}
+    with graph.inserting_before(site.last):
+        call = graph.call_function(fused_batch_norm, (), site.arguments() | flags)
+    call.meta.update(site.last.meta)
+    site.last.replace_all_uses_with(call)
+    for member in reversed(site.members):
+        memory.forget(member)
+        graph.erase_node(member)
+    memory.note(call)
+
+
+def _outcome(name: str, site: Site, trial: Trial) -> Outcome:
+    def kinds(steps: Sequence[tuple[str, Any]]) -> tuple[str, ...]:
+        return tuple("scale" if kind in ("mul", "div") else "shift" for kind, _ in steps)
+
+    product = () if site.product is None else ("conv",) if site.product[2] else ("linear",)
+    activation = None if site.activation == NO_ACTIVATION else name_of(site.activation)
+    steps = {"before": product + kinds(site.before), "after": kinds(site.after)}
+    return Outcome(name, site.residual is not None, activation, fused=True, **steps, **trial._asdict())

@@ -1,0 +1,68 @@
+"""A BatchNorm, with the nodes around it that one call will replace."""
+
+import dataclasses
+from typing import Any
+
+from torch import Tensor, fx
+
+from fusedbn._graph.nodes import describe, difference, example, tensor
+from fusedbn._ops.activations import NO_ACTIVATION, Activation
+
+
+class Mismatch(Exception):
+    """A pattern does not apply. The message says why, in the report's words."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """The fields from `input` on are the arguments of `call.fused_batch_norm`, with nodes for tensors."""
+
+    members: tuple[fx.Node, ...]  # in the graph's order
+    input: fx.Node
+    weight: fx.Node | None
+    bias: fx.Node | None
+    running: tuple[Any, Any, Any, float | None]
+    training: bool
+    eps: float
+    product: tuple[Any, ...] | None = None
+    before: tuple[tuple[str, Any], ...] = ()
+    after: tuple[tuple[str, Any], ...] = ()
+    residual: fx.Node | None = None
+    activation: Activation = NO_ACTIVATION
+
+    @property
+    def last(self) -> fx.Node:
+        return self.members[-1]
+
+    @property
+    def output(self) -> Tensor:
+        return example(self.last)
+
+    def arguments(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[1:]}
+
+    def joined(self, *nodes: fx.Node, **changes: Any) -> "Site":
+        return dataclasses.replace(self, members=tuple(sorted([*self.members, *nodes])), **changes)
+
+    def follower(self) -> fx.Node:
+        """The one node that uses the result."""
+        users = list(self.last.users)
+        if not users or (len(users) == 1 and users[0].op == "output"):
+            raise Mismatch("nothing follows it in this graph")
+        if len(users) > 1:
+            raise Mismatch(f"its result is used by {' and by '.join(map(describe, users))}")
+        return users[0]
+
+    def leader(self) -> fx.Node | None:
+        """The node that gives the input, if it serves this site alone."""
+        is_own = self.input.op.startswith("call_") and len(self.input.users) == 1
+        return self.input if is_own and self.residual is not self.input else None
+
+
+def require_alike(node: fx.Node, source: Any) -> None:
+    """A fused step can neither promote nor broadcast."""
+    result, given = tensor(node), tensor(source)
+    if result is None or given is None:
+        raise Mismatch(f"{describe(node)} is given something other than a plain tensor")
+    if changed := difference(result, given):
+        raise Mismatch(f"{describe(node)} changes the {changed}")

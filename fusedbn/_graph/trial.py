@@ -1,0 +1,68 @@
+"""Runs a site's call on stand-ins for its tensors: to check its result, and to load the kernels that it needs."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
+
+from fusedbn._graph.call import fused_batch_norm
+from fusedbn._graph.nodes import difference, example, nodes_in
+from fusedbn._graph.site import Mismatch, Site
+from fusedbn._ops.operands import Operands
+from fusedbn._torch import as_compiling, operator_name
+from fusedbn.extensions.sources import NAMESPACE
+from fusedbn.extensions.toolchain import BuildError
+
+
+class Trial(NamedTuple):
+    operators: tuple[str, ...]
+    stores_product: bool
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.operators: list[str] = []
+        self.projects = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = operator_name(function) or ""
+        if name.startswith(f"{NAMESPACE}::"):
+            self.operators.append(name)
+        if name == f"{NAMESPACE}::normalize":
+            self.projects |= Operands(*args[0]).projection is not None
+        return function(*args, **(kwargs or {}))
+
+
+def try_out(site: Site, to_channels_last: bool) -> Trial:
+    """With `to_channels_last`, a convolution's input may yet be moved to that format."""
+    output, trial = _run(site, _stand_in(site.input))
+    if changed := difference(output, site.output):
+        raise Mismatch(f"the fused result would have another {changed}")
+    if to_channels_last and site.product is not None and output.dim() == 4 and output.is_contiguous():
+        return _run(site, _stand_in(site.input).contiguous(memory_format=torch.channels_last))[1]
+    return trial
+
+
+def _stand_in(node: fx.Node) -> Tensor:
+    value = example(node)
+    return value.new_empty_strided(value.shape, value.stride())
+
+
+def _run(site: Site, input: Tensor) -> tuple[Tensor, Trial]:
+    arguments: Any = fx.map_arg(site.arguments(), _stand_in)
+    # The graph holds no casts, but only autocast lets a product's type differ from that of a factor.
+    dtype = site.output.dtype
+    casts = site.product is not None and any(
+        example(n).dtype != dtype for n in nodes_in(site.input, site.product)
+    )
+    autocast = torch.autocast(input.device.type, dtype if casts else None, casts, cache_enabled=False)
+    try:
+        with autocast, as_compiling(), _Recorder() as recorder:
+            output = fused_batch_norm(**{**arguments, "input": input})
+    except BuildError:
+        raise
+    except (RuntimeError, ValueError) as error:  # PyTorch's own operators have accepted the same tensors
+        raise Mismatch(f"the kernels refuse it: {str(error).splitlines()[0]}") from error
+    return output, Trial((*recorder.operators, str(dtype), str(recorder.projects)), not recorder.projects)

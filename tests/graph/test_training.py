@@ -1,0 +1,119 @@
+"""Whole training loops on a GPU, through Inductor."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import checkpoint
+
+from fusedbn._ops import pointwise
+from tests.backends import launches
+from tests.graph.support import C, Compiled, assert_as_accurate, assert_same_step, batch, small_resnet, twins
+
+pytestmark = [pytest.mark.gpu, pytest.mark.kernel]
+SHAPE = (16, C, 16, 16)
+
+
+@pytest.fixture(autouse=True)
+def _everything_is_fused(any_size, monkeypatch):
+    monkeypatch.setattr(pointwise, "is_faster", lambda *problem: True)
+
+
+def train(model, call, batches, dtype=None, scaler=None):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    scaler, losses = scaler or torch.amp.GradScaler(enabled=False), []
+    for x, labels in batches:
+        optimizer.zero_grad()
+        with torch.autocast("cuda", dtype, enabled=dtype is not None):
+            loss = F.cross_entropy(call(x), labels)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        losses.append(loss.detach().clone())
+    return torch.stack(losses)
+
+
+def random_batches(dtype, count=4):
+    return [(batch("cuda", dtype, SHAPE), torch.randint(10, SHAPE[:1], device="cuda")) for _ in range(count)]
+
+
+def assert_trains_alike(stock, model, call):
+    batches = random_batches(torch.float64)
+    torch.testing.assert_close(train(model, call, batches), train(stock, stock, batches))
+    state = [
+        value.full_tensor() if hasattr(value, "full_tensor") else value
+        for value in model.state_dict().values()
+    ]
+    torch.testing.assert_close(state, list(stock.state_dict().values()))
+
+
+@pytest.mark.parametrize("form", ["alone", "inductor"])
+def test_autocast_with_a_scaler_that_overflows(form, kernels):
+    stock, model = twins(small_resnet(), kernels, torch.float32)
+    compiled = Compiled(model, form)
+    assert_as_accurate(stock, compiled, batch(kernels, torch.float16, SHAPE).float(), torch.float16)
+    assert sum("never stored" in pattern for pattern in compiled.patterns) == 5
+    batches, scaler = random_batches(torch.float32, 1) * 40, torch.amp.GradScaler(init_scale=2.0**30)
+    losses = train(model, compiled, batches, torch.float16, scaler)
+    assert scaler.get_scale() < 2.0**30 and losses[-1] < 0.8 * losses[0]
+    assert all(value.isfinite().all() for value in model.state_dict().values())
+
+
+def test_reduce_overhead(kernels):
+    stock, model = twins(small_resnet(), kernels)
+    compiled = torch.compile(model, backend="fusedbn", mode="reduce-overhead")
+    assert_trains_alike(stock, model, compiled)
+    before = launches()
+    assert_trains_alike(stock, model, compiled)
+    assert launches() == before, "the step is not replayed from a CUDA graph"
+
+
+def test_checkpointing_and_dynamic_shapes(kernels):
+    stock, model = twins(small_resnet()[3], kernels)
+    compiled = Compiled(lambda x: checkpoint(model, x, use_reentrant=False), "inductor", dynamic=True)
+    compiled.model = model
+    for shape in [(3, 2 * C, 6, 6), (5, 2 * C, 10, 10)]:
+        assert_same_step(stock, compiled, batch(kernels, shape=shape))
+    assert "conv + bn + add + relu" in compiled.patterns
+
+
+def test_ddp(kernels, process_group):
+    stock, model = twins(small_resnet(width=64), kernels)
+    compiled = Compiled(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1), "inductor")
+    assert_trains_alike(stock, model, compiled)
+    assert sum(site.fused for site in compiled.sites) == 8
+
+
+def test_fsdp2(kernels, process_group):
+    stock, model = twins(small_resnet(), kernels)
+    sites = []
+    for block in model[3:5]:
+        block.compile(backend="fusedbn", options={"report": lambda report: sites.extend(report.sites)})
+        fully_shard(block)
+    assert_trains_alike(stock, fully_shard(model), model)
+    assert sum(site.fused for site in sites) == 7
+
+
+def test_digits_in_bfloat16(kernels):
+    digits = pytest.importorskip("sklearn.datasets").load_digits()
+    images = torch.tensor(digits.images, dtype=torch.float32, device=kernels)[:, None] / 16
+    labels = torch.tensor(digits.target, device=kernels)
+
+    def accuracy(model, call, order):
+        train(model, call, [(images[rows], labels[rows]) for rows in order], torch.bfloat16)
+        with torch.no_grad():
+            return (model.eval()(images[1500:]).argmax(1) == labels[1500:]).double().mean().item()
+
+    found, patterns = [], []
+    for seed in range(3):
+        torch.manual_seed(seed)
+        stock, order = small_resnet(1, 16).to(kernels), torch.randint(1500, (300, 64), device=kernels)
+        compiled = Compiled(copy.deepcopy(stock))
+        found.append([accuracy(compiled.model, compiled, order), accuracy(stock, stock, order)])
+        patterns += compiled.patterns
+    ours, expected = torch.tensor(found).mean(0)
+    assert "conv (never stored) + bn + add + relu" in patterns
+    assert expected > 0.9 and ours > expected - 0.02, found

@@ -25,7 +25,7 @@ _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
 
 
 def storages(*arguments: Any) -> set[Any]:
-    """The memory behind these nodes. A view, and the result of an in-place operation, share their source's."""
+    """The memory behind these nodes. A view or an in-place operation shares that of its source."""
     values: list[Any] = []
     fx.node.map_aggregate([example(node) for node in nodes_in(*arguments)], values.append)
     return {value.untyped_storage() for value in values if is_fake(value) and value.layout == torch.strided}

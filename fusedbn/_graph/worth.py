@@ -1,4 +1,4 @@
-"""Which sites Inductor serves at least as well. It cannot look into a fused call, nor fuse anything with one."""
+"""Which sites Inductor serves at least as well. It can fuse nothing with a call of fusedbn's kernels."""
 
 from fusedbn._graph.nodes import describe, operation, usual_size
 from fusedbn._graph.operations import ELEMENTWISE

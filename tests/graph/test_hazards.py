@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import fusedbn
 from fusedbn._graph import layout
 from tests.convert.random_models import check_transform
-from tests.graph.support import C, Block, Compiled, assert_as_accurate, assert_same_step, batch, check, twins
+from tests.graph.support import Block, C, Compiled, assert_as_accurate, assert_same_step, batch, check, twins
 
 pytestmark = pytest.mark.kernel
 

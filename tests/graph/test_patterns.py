@@ -7,7 +7,7 @@ from torch import nn
 
 import fusedbn
 from fusedbn._ops import pointwise
-from tests.graph.support import C, Block, Compiled, assert_as_accurate, assert_same_step, batch, check, twins
+from tests.graph.support import Block, C, Compiled, assert_as_accurate, assert_same_step, batch, check, twins
 
 pytestmark = pytest.mark.kernel
 

@@ -10,9 +10,11 @@ from fusedbn._adopt_renorm import adopt_renorm
 from fusedbn._batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from fusedbn._batch_renorm import AnyBatchRenorm, BatchRenorm1d, BatchRenorm2d, BatchRenorm3d, RenormSchedule
 from fusedbn._convert import convert, explain, revert
+from fusedbn._graph.registration import register_backend as _register_backend
 from fusedbn._sync import SyncBatchNorm
 
 _released.provide_old_modules()
+_register_backend()
 
 __version__ = "0.1.0"
 __all__ = [

@@ -37,6 +37,11 @@ def test_dtensor(device, process_group, kind, training, placement):
     layer = randomized(kind(4)).to(device).train(training)
     stock, (x, dy) = Unfused(layer), torch.randn(2, 9, 4, device=device)
     spread = distribute_tensor(x, mesh, [placement]).requires_grad_()
+    if kind is fusedbn.BatchNorm1d:
+        try:
+            torch.nn.functional.batch_norm(spread, None, None, training=True)
+        except NotImplementedError:
+            pytest.skip("this PyTorch's BatchNorm takes no DTensor")
     y = distribute_module(layer, mesh)(spread, spread, "silu")
     y.full_tensor().backward(dy)
     x = x.double().requires_grad_()

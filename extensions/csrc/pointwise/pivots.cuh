@@ -58,15 +58,17 @@ FUSEDBN_INLINE void subtract_pivots(char* tile, const Tiling& tiling, int warp, 
   }
 }
 
-// What z lacks once they are subtracted, for this thread's upper or lower channel of a band.
+// What z lacks once they are subtracted, for this thread's upper and lower channel of a band.
 template <class T, int Slices>
-FUSEDBN_INLINE void project_pivots(float (&lacking)[4], const Factor (&weights)[Slices], const Chunk* pivots,
-                                   const Lane& lane) {
+FUSEDBN_INLINE FloatPair project_pivots(const Factor (&weights)[Slices], const Chunk* pivots,
+                                        const Lane& lane) {
+  float lacking[4] = {};
   FUSEDBN_UNROLL
   for (int step = 0; step < 2 * Slices; ++step) {
     multiply_add<T>(lacking, weights[step / 2].steps[step % 2], pivots[2 * step].words[lane.chunk],
                     pivots[2 * step + 1].words[lane.chunk]);
   }
+  return {lacking[0], lacking[2]};
 }
 
 }  // namespace fusedbn::pointwise

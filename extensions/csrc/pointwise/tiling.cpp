@@ -111,7 +111,7 @@ void lay_out_shared(Tiling& tiling, Kernel kernel, const Shape& shape) {
   const int64_t kept = tiling.streams_weights ? 0 : int64_t(shape.slices()) * packed_bytes(depth);
   const int beside[kKernels] = {0, side, side, streamed};
   const int after_ring[kKernels] = {0, tiling.slices * kOutputConstants * kConstantBytes,
-                                    kOnesBytes + kRoleBytes * resident_warps(kernel, depth) + depth * 2,
+                                    kOnesBytes + kWarpStateBytes * resident_warps(kernel, depth) + depth * 2,
                                     int(std::min<int64_t>(kept, 1 << 30))};
   tiling.stage_bytes = tiling.side_offset + beside[kernel];
   tiling.ring_bytes = tiling.stages * tiling.stage_bytes;

@@ -29,8 +29,8 @@ constexpr int resident_warps(Kernel kernel, int depth) {
   return depth <= 64 ? 16 : depth <= 128 ? 12 : 8;
 }
 
-constexpr int kRoleBytes = 16;   // for each warp of the gradient sums
-constexpr int kOnesBytes = 512;  // of a second factor with which the tensor cores take plain sums
+constexpr int kWarpStateBytes = 336;  // for each warp of the gradient sums
+constexpr int kOnesBytes = 512;       // of a second factor with which the tensor cores take plain sums
 
 // A slice of a tile in shared memory.
 constexpr int slice_bytes(int rows) { return rows * kSliceRowBytes; }

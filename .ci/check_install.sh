@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs a wheel and the git URL outside the checkout. Each must run a task and claim only the name fusedbn.
+# Installs a wheel and the git URL outside the checkout. Each must run a task, offer the backend, and claim only
+# the name fusedbn.
 set -euo pipefail
 repository=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -10,6 +11,12 @@ pip wheel -q --no-deps --wheel-dir wheel ./clone
 rm -rf clone
 python "$repository/.ci/check_keeps_torch.py" wheel/fusedbn-*.whl
 
+# With no import of fusedbn, so that only the entry point can supply it.
+use_backend='
+import torch
+layer, x = torch.nn.BatchNorm1d(3), torch.randn(8, 3)
+torch.testing.assert_close(torch.compile(layer, backend="fusedbn", fullgraph=True)(x), layer(x))'
+
 for source in wheel/fusedbn-*.whl "git+file://$repository"; do
   pip install -q --no-deps --target site "$source"
   claimed=$(ls site | grep -v -e '^bin$' -e '\.dist-info$')
@@ -18,6 +25,7 @@ for source in wheel/fusedbn-*.whl "git+file://$repository"; do
   PYTHONPATH=site python -c "import fusedbn; assert fusedbn.__file__.startswith('$work'), fusedbn.__file__"
   PYTHONPATH=site site/bin/fusedbn-bench --task batch_renorm --size tiny >/dev/null
   PYTHONPATH=site site/bin/fusedbn-build --info | grep "^fusedbn .* in $work" >/dev/null
+  PYTHONPATH=site python -c "$use_backend"
   echo "installed and ran: $source"
   rm -rf site
 done

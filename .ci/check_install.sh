@@ -15,7 +15,8 @@ python "$repository/.ci/check_keeps_torch.py" wheel/fusedbn-*.whl
 use_backend='
 import torch
 layer, x = torch.nn.BatchNorm1d(3), torch.randn(8, 3)
-torch.testing.assert_close(torch.compile(layer, backend="fusedbn", fullgraph=True)(x), layer(x))'
+compiled = torch.compile(layer, backend="fusedbn", fullgraph=True, options={"inductor": False})
+torch.testing.assert_close(compiled(x), layer(x))'
 
 for source in wheel/fusedbn-*.whl "git+file://$repository"; do
   pip install -q --no-deps --target site "$source"

@@ -108,7 +108,7 @@ def _toolkit_at(home: Path) -> CudaToolkit | None:
     folders = ("lib64", "lib", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu")
     runtimes = [home / folder / f"libcudart.so.{found[1]}" for folder in folders]
     runtime = next(filter(os.path.isfile, runtimes), None)
-    return runtime and CudaToolkit(home, nvcc, runtime, tuple(map(int, found.groups())))
+    return CudaToolkit(home, nvcc, runtime, tuple(map(int, found.groups()))) if runtime else None
 
 
 def _usual_homes() -> list[Path]:

@@ -19,6 +19,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    item.passed = False
+    result = yield
+    item.passed = True
+    return result
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
@@ -35,6 +43,8 @@ def kernels(built, request):
     before = backends.launches()
     with backends.on_kernels() as device:
         yield device
+    if not getattr(request.node, "passed", False):  # it was skipped, or has failed already
+        return
     launched = backends.launches() > before
     if request.node.get_closest_marker("launches_nothing"):
         assert not launched, "a kernel was launched"

@@ -55,12 +55,18 @@ FUSEDBN_INLINE Real<T> sigmoid(Real<T> z) {
   return quotient<T>(1, 1 + exponential<T>(-z));
 }
 
-// tanh(log(1 + e^z)), from one exponential.
+// t = tanh(log(1 + e^z)) from one exponential, and 1 - t.
 template <class T, class R = Real<T>>
-FUSEDBN_INLINE R tanh_softplus(R z) {
-  const R power = exponential<T>(z > 30 ? R(30) : z), grown = power * (power + 2);
-  return quotient<T>(grown, grown + 2);
-}
+struct TanhSoftplus {
+  R value, complement;
+
+  FUSEDBN_INLINE explicit TanhSoftplus(R z) {
+    const R power = exponential<T>(z > 30 ? R(30) : z), grown = power * (power + 2);
+    value = quotient<T>(grown, grown + 2);
+    // Only an exact division makes the difference vanish where it should.
+    complement = sizeof(T) == 2 ? quotient<T>(2, grown + 2) : 1 - value;
+  }
+};
 
 template <class T, class R = Real<T>>
 FUSEDBN_INLINE R normal_cdf(R z) {
@@ -108,7 +114,7 @@ FUSEDBN_INLINE R activate(R z, const Activation& activation) {
   } else if constexpr (Kind == kElu) {
     return z > 0 ? z : R(activation.parameter) * expm1(z);
   } else if constexpr (Kind == kMish) {
-    return z * tanh_softplus<T>(z);
+    return z * TanhSoftplus<T>(z).value;
   } else {
     static_assert(Kind == kGeluTanh, "this activation has no formula");
     return z * sigmoid<T>(z * fma(R(kGeluCubic) * z, z, R(kGeluLinear)));
@@ -139,8 +145,8 @@ FUSEDBN_INLINE R gate(R g, R z, const Activation& activation) {
   } else if constexpr (Kind == kElu) {
     return z <= 0 ? g * R(activation.parameter) * exponential<T>(z) : g;
   } else if constexpr (Kind == kMish) {
-    const R t = tanh_softplus<T>(z);
-    return g * (t + z * sigmoid<T>(z) * (1 - t * t));
+    const TanhSoftplus<T> t(z);
+    return g * (t.value + z * sigmoid<T>(z) * t.complement * (1 + t.value));
   } else {
     static_assert(Kind == kGeluTanh, "this activation has no derivative");
     const R s = sigmoid<T>(z * fma(R(kGeluCubic) * z, z, R(kGeluLinear)));

@@ -3,8 +3,6 @@
 // either.
 #pragma once
 
-#include <utility>
-
 #include "pointwise/bands.cuh"
 #include "pointwise/pivots.cuh"
 
@@ -13,21 +11,35 @@ namespace fusedbn::pointwise {
 // One band's products with all of the input's channels, and its plain sums.
 template <class T, int Depth>
 struct BandSums {
-  Sums16x32 products[Depth / kSliceChannels] = {};
-  // The tensor cores truncate, and dbias has no other error to hide that. So they sum only one tile.
-  float of_tile[4] = {};
+  static constexpr int kSlices = Depth / kSliceChannels, kAtOnce = kSlices % 2 == 0 && kSlices < 8 ? 2 : 1;
 
-  FUSEDBN_INLINE void start_adding(const Factor& band, const char* input_rows, int bytes_of_slice,
-                                   const char* ones) {
-    begin_batch();
-    start_adding_rows<T>(products, band, input_rows, bytes_of_slice);
-    start_row_sums<T>(of_tile, band.steps[0], ones);
-    start_row_sums<T>(of_tile, band.steps[1], ones);
-    end_batch();
+  Sums16x32 products[kSlices] = {};
+  float of_tile[4] = {};  // the plain sums, which then go on in float64
+
+  // Tensor cores truncate as they add, which a long sum would pile up. So they sum only these 32 rows.
+  FUSEDBN_INLINE void add(const Factor& band, const char* input_rows, int bytes_of_slice, const char* ones,
+                          int inputs) {
+    FUSEDBN_UNROLL
+    for (int first = 0; first < kSlices; first += kAtOnce) {
+      // The branch also keeps the compiler from holding the terms of several turns at once.
+      if (first > 0 && first * kSliceChannels >= inputs) break;
+      Sums16x32 terms[kAtOnce] = {};
+      begin_batch();
+      start_over_rows<T, false>(terms, band, input_rows, bytes_of_slice, first);
+      if (first == 0) {
+        start_row_sums<T>(of_tile, band.steps[0], ones);
+        start_row_sums<T>(of_tile, band.steps[1], ones);
+      }
+      end_batch();
+      wait_for_products(terms, of_tile);
+      FUSEDBN_UNROLL
+      for (int i = 0; i < 16 * kAtOnce; ++i) {
+        products[first + i / 16].fragments[i / 4 % 4][i % 4] += terms[i / 16].fragments[i / 4 % 4][i % 4];
+      }
+    }
   }
 
   FUSEDBN_INLINE void end_tile(WarpState& state, const Lane& lane) {
-    wait_for_products(products, of_tile);
     if (lane.chunk < 2)
       state.plain_sums[8 * lane.chunk + lane.row] += lane.chunk == 0 ? of_tile[0] : of_tile[2];
     of_tile[0] = of_tile[1] = of_tile[2] = of_tile[3] = 0;
@@ -125,12 +137,11 @@ __global__ void __launch_bounds__(32 * resident_warps(kGradientSums, Depth), 1)
   if (Lane().index == 0) WarpState::own(tiling).role = role;
   warp_barrier();
   const auto own_warp = [] { return recomputed(thread_index()) >> 5; };
-  const auto fill_with = [&](int tile) {
-    return [&, tile](char* stage) {
-      if (tile >= tiling.tiles) return;
-      start_gradient_tile(stage, work, first_row_of<false>(tiling, tile));
-      start_input_tile<Depth>(stage, tiling, own_warp(), product, first_row_of<false>(tiling, tile));
-    };
+  auto fill = [&, tile = place.stripe](char* stage) mutable {
+    if (tile >= tiling.tiles) return;
+    start_gradient_tile(stage, work, first_row_of<false>(tiling, tile));
+    start_input_tile<Depth>(stage, tiling, own_warp(), product, first_row_of<false>(tiling, tile));
+    tile += tiling.stripes;
   };
   wait_for_previous_kernel();
   let_next_kernel_start();
@@ -138,12 +149,9 @@ __global__ void __launch_bounds__(32 * resident_warps(kGradientSums, Depth), 1)
   char* const ones = shared_memory() + tiling.ring_bytes;
   Chunk* const pivots =
       reinterpret_cast<Chunk*>(ones + kOnesBytes + kWarpStateBytes * resident_warps(kGradientSums, Depth));
-  Ring<> ring = {tiling};
+  Ring ring = {tiling};
   Factor weights[Depth / kSliceChannels] = {};  // to compute z again
-  auto fill_first = [&, tile = place.stripe](char* stage) mutable {
-    fill_with(std::exchange(tile, tile + tiling.stripes))(stage);
-  };
-  ring.start(fill_first, [&] {
+  ring.start(fill, [&] {
     if (thread_index() < kOnesBytes / 4)
       reinterpret_cast<uint32_t*>(ones)[thread_index()] = round_pair(T{}, 1, 1);
     FUSEDBN_NO_UNROLL
@@ -174,28 +182,22 @@ __global__ void __launch_bounds__(32 * resident_warps(kGradientSums, Depth), 1)
     if (pivoted) subtract_pivots<T, Depth>(stage, tiling, own_warp(), rows, pivots);
     if (shape.side == Side::kMask) apply_mask(stage, work, first_row);
     publish_to_warp_groups();
-    sums.end_tile(WarpState::own(tiling),
-                  fresh_lane());  // the one before, whose last products ran beside the lines above
     block_barrier();
+    ring.refill(fill);
     FUSEDBN_NO_UNROLL
     for (int row = 0; row < rows; row += kBandRows) {
       const char* const start = stage + row * kSliceRowBytes;
-      Factor band;
+      Factor band = transposed_band(start + own_offset);
       if (shape.replays) {
         Sums16x32 z[1] = {};
         start_times_rows<T>(z, weights, start, slice_bytes(tiling.rows));
         wait_for_products(z);
-        band = transposed_band(start + own_offset);
         if (gates) gate_band<T>(band, z[0], work, start, first_row + row);
-      } else {
-        wait_for_products();
-        band = transposed_band(start + own_offset);
       }
-      sums.start_adding(band, start, slice_bytes(tiling.rows), ones);
-      if (row == 0) ring.refill(fill_with(tile + (tiling.stages - 1) * tiling.stripes));
+      sums.add(band, start, slice_bytes(tiling.rows), ones, shape.inputs);
     }
+    sums.end_tile(WarpState::own(tiling), fresh_lane());
   }
-  sums.end_tile(WarpState::own(tiling), fresh_lane());
   const Role own = WarpState::own(tiling).role;
   const int first_output = own.band < 2 * tiling.slices ? 0 : shape.outputs;
   const int64_t row =

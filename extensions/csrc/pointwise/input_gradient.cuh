@@ -17,6 +17,8 @@ struct GroupGradient {
   Factor inputs[kInputSlices];
   Sums16x32 sums[kInputSlices];
 
+  // `which` must not be a constant, even where there is one slice. If a load alone defines a factor,
+  // ptxas 13.0 gives its registers away after the first product, although the next slice needs them.
   FUSEDBN_INLINE void take_input(const Lane& lane, const char* group, int which) {
     FUSEDBN_UNROLL
     for (int slice = 0; slice < kInputSlices; ++slice) {
@@ -24,7 +26,7 @@ struct GroupGradient {
     }
   }
 
-  // `meanwhile` runs beside the tensor cores. The last product is still running when this returns.
+  // `meanwhile` runs beside the tensor cores.
   template <class Meanwhile>
   FUSEDBN_INLINE void add_slice(const Lane& lane, char* group, const char* packed, const Backward& layer,
                                 bool gates, const Meanwhile& meanwhile) {
@@ -62,8 +64,9 @@ struct GroupGradient {
     }
     const Factor dz(g[0].rounded(), g[1].rounded());
     begin_batch();
-    start_adding_rows<T>(sums, dz, packed, kWeightSliceBytes);
+    start_over_rows<T, true>(sums, dz, packed, kWeightSliceBytes);
     end_batch();
+    wait_for_products(sums);
   }
 
   FUSEDBN_INLINE void store(const DenseRows& to, const Lane& lane, int first_row) const {
@@ -78,8 +81,9 @@ struct GroupGradient {
 template <class T, int Depth>
 __global__ void __launch_bounds__(32 * resident_warps(kInputGradient, Depth), 1)
     input_gradient_kernel(const __grid_constant__ BackwardWork work) {
-  constexpr int kInputSlices = Depth / kSliceChannels;
   const Shape& shape = work.product.shape;
+  const int input_slices =
+      Depth > kSliceChannels ? Depth / kSliceChannels : (shape.inputs + 31) >> 5;  // see take_input()
   const Tiling& tiling = work.input_gradient;
   const Backward& layer = work.layer;
   const int slices = shape.slices(), own_row = warp_index() * kGroupRows;
@@ -96,29 +100,28 @@ __global__ void __launch_bounds__(32 * resident_warps(kInputGradient, Depth), 1)
     }
   };
   // The input's slices count from the negative end, up to the gradient's at zero.
-  auto fill = [&, tile = block_index(), slice = -kInputSlices](char* stage) mutable {
+  auto fill = [&, tile = block_index(), slice = -input_slices](char* stage) mutable {
     if (tile >= tiling.tiles) return;
     const Lane lane = fresh_lane();
     const int first_row = first_row_of<true>(tiling, tile) + own_row;
     char* const group = stage + own_row * kSliceRowBytes;
     if (slice < 0) {
       with_input_rows(work.product, [&](const auto& rows) {
-        start_group<1>(group, 0, lane, rows, first_row, slice + kInputSlices);
+        start_group<1>(group, 0, lane, rows, first_row, slice + input_slices);
       });
     } else {
       start_group<1>(group, 0, lane, DenseRows(work.gradient, shape.outputs, shape.rows), first_row, slice);
       if (tiling.streams_weights) start_packed(stage + tiling.side_offset, slice, packed_bytes(Depth));
     }
-    if (++slice == slices) slice = -kInputSlices, tile += tiling.stripes;
+    if (++slice == slices) slice = -input_slices, tile += tiling.stripes;
   };
   wait_for_previous_kernel();
   char* const kept = shared_memory() + tiling.ring_bytes;
   if (!tiling.streams_weights) start_packed(kept, 0, slices * packed_bytes(Depth));
-  // A product may still be reading the weights of the stage before.
-  Ring<2> ring = {tiling};
+  Ring ring = {tiling};
   ring.start(fill, [] {});
   if (!tiling.streams_weights) {
-    wait_until_pending(tiling.stages - 3);
+    wait_until_pending(tiling.stages - 2);
     publish_to_warp_groups();
     block_barrier();
   }
@@ -134,7 +137,7 @@ __global__ void __launch_bounds__(32 * resident_warps(kInputGradient, Depth), 1)
   for (int tile = block_index(); tile < tiling.tiles; tile += tiling.stripes) {
     GroupGradient<T, Depth> gradient = {};
     FUSEDBN_NO_UNROLL
-    for (int slice = 0; slice < kInputSlices; ++slice) {
+    for (int slice = 0; slice < input_slices; ++slice) {
       const char* const stage = next_stage();
       warp_barrier();
       gradient.take_input(fresh_lane(), stage + own_row * kSliceRowBytes, slice);
@@ -150,7 +153,6 @@ __global__ void __launch_bounds__(32 * resident_warps(kInputGradient, Depth), 1)
       gradient.add_slice(lane, stage + own_row * kSliceRowBytes, packed, layer, work.gates_again,
                          [&] { ring.refill(fill); });
     }
-    wait_for_products(gradient.sums);
     gradient.store({layer.dx, shape.inputs, shape.rows}, fresh_lane(),
                    first_row_of<true>(tiling, tile) + own_row);
   }

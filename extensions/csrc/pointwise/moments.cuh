@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(32 * resident_warps(kMoments, Depth), 1)
   };
   wait_for_previous_kernel();
   let_next_kernel_start();
-  Ring<> ring = {tiling};
+  Ring ring = {tiling};
   Factor weights[Depth / kSliceChannels];
   ring.start(fill, [&] { load_band<T>(weights, product, lane, first_output); });
 

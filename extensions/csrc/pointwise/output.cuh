@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(32 * resident_warps(kOutput, Depth), 1)
   };
   // In training, the kernel before this one writes only statistics, and has waited for everything earlier.
   if (!layer.training) wait_for_previous_kernel();
-  Ring<> ring = {tiling};
+  Ring ring = {tiling};
   Chunk weights[Depth / kSliceChannels][4];
   const auto output_of = [&](int fragment) {
     return place.slice * kSliceChannels + dealt(8 * fragment + lane.row);

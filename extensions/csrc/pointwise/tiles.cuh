@@ -135,9 +135,8 @@ FUSEDBN_INLINE void wait_until_pending(int groups) {
   }
 }
 
-// While the block works on `Held` stages, the others are being filled. `fill(stage)` starts the copies of the
+// While the block works on one stage, the others are being filled. `fill(stage)` starts the copies of the
 // next piece of work, if one is left.
-template <int Held = 1>
 struct Ring {
   const Tiling& tiling;
   int to_fill = 0, to_use = 0;  // offsets in shared memory
@@ -148,9 +147,9 @@ struct Ring {
     return stage;
   }
 
-  // Call it once for each wait(), when no thread uses the stage from `Held` waits before any more.
+  // Call it once for each wait(), when no thread uses the stage before any more.
   template <class Fill>
-  FUSEDBN_INLINE void refill(Fill&& fill) {
+  FUSEDBN_INLINE void refill(Fill& fill) {
     fill(take(to_fill));
     commit_copies();
   }
@@ -161,12 +160,12 @@ struct Ring {
     refill(fill);
     after_first();
     FUSEDBN_NO_UNROLL
-    for (int stage = 1 + Held; stage < tiling.stages; ++stage) refill(fill);
+    for (int stage = 2; stage < tiling.stages; ++stage) refill(fill);
   }
 
   // The next stage. Only this thread's own copies are sure to have landed: the others need a barrier.
   FUSEDBN_INLINE char* wait() {
-    wait_until_pending(tiling.stages - 1 - Held);
+    wait_until_pending(tiling.stages - 2);
     return take(to_use);
   }
 };

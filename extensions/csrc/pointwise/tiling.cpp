@@ -9,12 +9,8 @@ namespace fusedbn::pointwise {
 namespace {
 
 constexpr int kReservedBytes = 1024;  // of shared memory, that the system keeps for each block
-// Tensor cores truncate as they add, so a block's gradient sums must not grow long.
-constexpr int kMaxSummedRows = 8192;
 
 int at_most(int64_t value, int64_t limit) { return int(std::max<int64_t>(std::min(value, limit), 1)); }
-
-int fewest_stages(Kernel kernel) { return kernel == kInputGradient ? 3 : 2; }
 
 int round_up(int value, int multiple) { return int(ceil_div(value, multiple)) * multiple; }
 
@@ -124,7 +120,7 @@ bool shrink(TilingChoice& choice, const Tiling& tiling, Kernel kernel) {
     if (choice.stages > 6) return --choice.stages;
     if (choice.sharing > 1) return --choice.sharing;
     if (!tiling.streams_weights) return choice.slices = 0, choice.stages = kMaxStages;
-    return choice.stages > fewest_stages(kernel) && --choice.stages;
+    return choice.stages > 2 && --choice.stages;
   }
   if (choice.stages > 3 || (choice.stages > 2 && choice.sharing > 1)) return --choice.stages;
   if (choice.sharing > 1) return --choice.sharing, choice.stages = 3;
@@ -145,7 +141,7 @@ Tiling make_tiling(Kernel kernel, const Shape& shape, const DeviceLimits& limits
                    std::span<const int64_t> forced) {
   TilingChoice choice = choose(kernel, shape, limits.sms);
   if (!forced.empty()) choice = with_forced(choice, forced.subspan(kernel * kTilingFields, kTilingFields));
-  choice.stages = std::clamp(choice.stages, fewest_stages(kernel), kMaxStages);
+  choice.stages = std::clamp(choice.stages, 2, kMaxStages);
   Tiling tiling;
   while (true) {
     tiling = {.stages = choice.stages};
@@ -160,8 +156,7 @@ Tiling make_tiling(Kernel kernel, const Shape& shape, const DeviceLimits& limits
   tiling.by_blocks_across = make_divider(tiling.blocks_across);
   tiling.by_sms = make_divider(limits.sms);
   tiling.tiles = int(ceil_div(shape.rows, tiling.rows));
-  int64_t stripes = at_most(limits.sms * choice.sharing / tiling.blocks_across, tiling.tiles);
-  if (kernel == kGradientSums) stripes *= ceil_div(shape.rows, stripes * kMaxSummedRows);
+  const int stripes = at_most(limits.sms * choice.sharing / tiling.blocks_across, tiling.tiles);
   // No more stripes than shorten the longest.
   tiling.stripes = int(ceil_div(tiling.tiles, ceil_div(tiling.tiles, stripes)));
   return tiling;

@@ -21,7 +21,9 @@ struct SharedFactor {
   int half = 0;  // along rows
 };
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+// Only with the compiler whose code has been tested, since ptxas has got these instructions wrong: see
+// take_input() in input_gradient.cuh.
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && __CUDACC_VER_MAJOR__ == 13 && __CUDACC_VER_MINOR__ == 0
 
 // The tensor cores read shared memory by another way than ordinary loads do.
 FUSEDBN_INLINE void publish_to_warp_groups() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -166,21 +168,22 @@ FUSEDBN_INLINE void start_times_rows(Sums16x32 (&sums)[1], const Factor (&factor
   end_batch();
 }
 
-// Within a batch: sums += factor * rows, for 32 rows of such a tile.
-template <class T, int Slices>
-FUSEDBN_INLINE void start_adding_rows(Sums16x32 (&sums)[Slices], const Factor& factor, const char* rows,
-                                      int bytes_of_slice) {
-  FUSEDBN_UNROLL
-  for (int step = 0; step < 2; ++step) {
+// Within a batch: sums = factor * rows, or if `Adds` sums += factor * rows, for 32 rows of such a tile.
+template <class T, bool Adds, int Slices>
+FUSEDBN_INLINE void start_over_rows(Sums16x32 (&sums)[Slices], const Factor& factor, const char* rows,
+                                    int bytes_of_slice, int first_slice = 0) {
+  const auto start_step = [&](int step, auto adds) {
     const auto from = [&](int slice) {
-      return SharedFactor{rows, slice * bytes_of_slice + step * kGroupBytes, bytes_of_slice};
+      return SharedFactor{rows, (first_slice + slice) * bytes_of_slice + step * kGroupBytes, bytes_of_slice};
     };
     FUSEDBN_UNROLL
     for (int slice = 0; slice + 1 < Slices; slice += 2)
-      start_pieces<T, 2, true, true>(sums + slice, factor.steps[step], from(slice));
+      start_pieces<T, 2, true, adds.value>(sums + slice, factor.steps[step], from(slice));
     if constexpr (Slices % 2 == 1)
-      start_pieces<T, 1, true, true>(sums + Slices - 1, factor.steps[step], from(Slices - 1));
-  }
+      start_pieces<T, 1, true, adds.value>(sums + Slices - 1, factor.steps[step], from(Slices - 1));
+  };
+  start_step(0, std::bool_constant<Adds>());
+  start_step(1, std::true_type());
 }
 
 }  // namespace fusedbn::pointwise

@@ -9,6 +9,7 @@ from typing import Any
 from torch import fx
 
 from fusedbn._graph.call import fused_batch_norm
+from fusedbn._graph.eager import run_as_it_is
 from fusedbn._graph.report import Outcome, Report
 from fusedbn._graph.rewrite import Settings, rewrite
 from fusedbn._torch import inductor_backend, inductor_setting, mark_cacheable
@@ -36,10 +37,10 @@ class _Backend:
             self.inductors += [inductor] * (inductor not in self.inductors)
             settings = Settings(True, inductor_setting(inductor, "layout_optimization"))
             outcomes = rewrite(module, inputs, settings)
-            compiled = inductor(module, inputs, config_patches=_cache_settings(inductor, outcomes))
+            compiled = inductor_backend(mode, options | _cache_settings(inductor, outcomes))(module, inputs)
         else:
             outcomes = rewrite(module, inputs, Settings(inductor=False))
-            compiled = module.forward
+            compiled = run_as_it_is(module, inputs)
         if report is not None and outcomes:  # Only now: Inductor may ask Dynamo to trace again.
             report(Report(tuple(outcomes)))
         return compiled
@@ -74,4 +75,5 @@ def source_digest() -> str:
     """Not the version, which a checkout keeps while its code changes."""
     package = Path(__file__).resolve().parents[1]
     paths = sorted(path for part in ("_graph", "_ops") for path in (package / part).rglob("*.py"))
+    paths.append(package / "_torch.py")
     return hashlib.sha256(repr(([path.read_bytes() for path in paths], read_sources())).encode()).hexdigest()

@@ -81,8 +81,10 @@ def tidy(graph: fx.Graph) -> None:
             graph.erase_node(node)
     for node in graph.nodes:
         source = node.args[0] if node.args else None
-        returns_source = operation(node) in operations.ELEMENTWISE and is_in_place(node)
-        if returns_source and isinstance(source, fx.Node) and source.op.startswith("call_"):
+        if not isinstance(source, fx.Node) or not source.op.startswith("call_") or not is_in_place(node):
+            continue
+        # The spelling alone is not enough: `+=` makes a new number.
+        if operation(node) in operations.ELEMENTWISE and storages(node) & storages(source):
             source.replace_all_uses_with(node, lambda user, node=node: user > node)  # type: ignore[misc]
 
 

@@ -11,30 +11,38 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from fusedbn._graph.effects import Memory, storages, written
 from fusedbn._graph.nodes import FUSED, OWN_LAYER, example, is_in_place, operation, tensor, usual_size
-from fusedbn._graph.operations import FOR_ANY_FORMAT
+from fusedbn._graph.operations import FOR_ANY_FORMAT, FOR_SHAPE_ALONE
 
 
 def gains_from_channels_last(graph: fx.Graph, inductor: bool) -> bool:
     """Inductor's own rule, but that tensor cores make it worth while for more 16-bit models."""
-    found = [(node, factors) for node in graph.nodes if (factors := _factors(node))]
-    starts = [example(node) for node, _ in found if _is_planar(node)]
-    weights = [(*map(usual_size, example(w).shape), usual_size(example(x).size(1))) for _, (x, w) in found]
-    if not starts or any(1 < per_group < inputs for _, per_group, _, _, inputs in weights):
+    found = {node: factors for node in graph.nodes if (factors := _factors(node))}
+    starts = [example(node) for node in found if _is_planar(node)]
+    if not starts or any(_is_grouped(node, *factors) for node, factors in found.items()):
         return False
     if all(value.element_size() == 2 for value in starts):
         return True
-    narrows = any(2 * outputs <= inputs and height > 1 for outputs, inputs, height, _, _ in weights)
-    is_small = all(max(outputs, inputs) <= 64 for outputs, inputs, *_ in weights)
-    return inductor and not narrows and not is_small and not has_free_symbols(starts)
+    weights = [[usual_size(size) for size in example(weight).shape] for _, weight in found.values()]
+    narrows = any(2 * outputs <= inputs and height > 1 for outputs, inputs, height, _ in weights)
+    is_small = all(max(weight[:2]) <= 64 for weight in weights)
+    has_backward = any(value.requires_grad for value in starts)
+    return inductor and not has_free_symbols(starts) and not (has_backward and (narrows or is_small))
+
+
+def _is_grouped(node: fx.Node, input: fx.Node, weight: fx.Node) -> bool:
+    """But not depthwise."""
+    channels = example(node if operation(node) == "conv_transpose2d" else input).size(1)
+    return 1 < usual_size(example(weight).size(1)) < usual_size(channels)
 
 
 def move_to_channels_last(graph: fx.Graph) -> None:
     memory = Memory(graph)
     moved: dict[fx.Node, fx.Node | None] = {}  # with its contiguous copy, once there is one
     for node in list(graph.nodes):
-        takes_any = _takes_any_format(node, memory)
+        if operation(node) in FOR_SHAPE_ALONE:
+            continue
         given = [source for source in node.all_input_nodes if source in moved]
-        if not takes_any:
+        if not _takes_any_format(node, memory):
             for source in given:
                 copy = moved[source] = moved[source] or _restored(source)
                 node.replace_input_with(source, copy)
@@ -54,7 +62,7 @@ def move_to_channels_last(graph: fx.Graph) -> None:
 
 def _factors(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
     """The input and the weight of a batched 2-D convolution, fused or not."""
-    found: tuple = node.args[:2] if operation(node) == "conv2d" else ()
+    found: tuple = node.args[:2] if operation(node) in ("conv2d", "conv_transpose2d") else ()
     if operation(node) == FUSED and node.kwargs["product"] is not None:
         found = node.kwargs["input"], node.kwargs["product"][0]  # type: ignore[index]
     values = [tensor(factor) for factor in (*found, node)] if len(found) == 2 else [None]

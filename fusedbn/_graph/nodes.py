@@ -87,6 +87,13 @@ def tensor(argument: Any) -> Tensor | None:
     return value if is_plain and not has_free_unbacked_symbols(value) else None
 
 
+def sees_functions(input: Any) -> bool:
+    """Whether a real input of the graph is of a tensor subclass with a `__torch_function__`."""
+    if not isinstance(input, Tensor) or type(input) is Tensor or is_fake(input):
+        return False
+    return type(input).__torch_function__ is not torch.nn.Parameter.__torch_function__
+
+
 def number(argument: Any) -> float | None:
     """A setting's value. If Dynamo made it symbolic, this adds a guard, as PyTorch's own operator would."""
     value = example(argument)

@@ -11,6 +11,8 @@ def _ranked(text: str) -> frozenset[str]:
 
 # They read a tensor's description, and no element.
 QUERIES = _names("getattr size dim numel stride is_contiguous is_floating_point element_size")
+# Of their tensor they use no more than its shape, type and device.
+FOR_SHAPE_ALONE = _names("size dim numel new_empty")
 # Each element of the result depends on the same element of the arguments.
 ELEMENTWISE = _names(
     "add sub mul div neg pow abs exp log sqrt rsqrt square clamp clamp_min clamp_max maximum minimum sigmoid "

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor, fx, nn
+from torch import fx
 
 from fusedbn._graph import layout, patterns
 from fusedbn._graph.call import fused_batch_norm
 from fusedbn._graph.effects import Memory, tidy
-from fusedbn._graph.nodes import CHECKPOINT, FUSED, OWN_LAYER, describe, operation
+from fusedbn._graph.nodes import CHECKPOINT, FUSED, OWN_LAYER, describe, operation, sees_functions
 from fusedbn._graph.patterns.activation import name_of
 from fusedbn._graph.patterns.batch_norm import is_batch_norm, start
 from fusedbn._graph.report import Outcome, layer_name
@@ -17,7 +17,6 @@ from fusedbn._graph.site import Mismatch, Site
 from fusedbn._graph.trial import Trial, try_out
 from fusedbn._graph.worth import why_inductor
 from fusedbn._ops.activations import NO_ACTIVATION
-from fusedbn._torch import is_fake
 
 
 class Settings(NamedTuple):
@@ -29,7 +28,7 @@ class Settings(NamedTuple):
 def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> list[Outcome]:
     """Changes the graph in place, and the graphs of its checkpointed regions."""
     for input in inputs:
-        if isinstance(input, Tensor) and _sees_functions(input):
+        if sees_functions(input):
             return _leave(module, f"the graph is given a {type(input).__name__}, which sees each function")
     graph, outcomes = module.graph, []
     if any(map(is_batch_norm, graph.nodes)):
@@ -47,11 +46,6 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -
     graph.lint()
     module.recompile()
     return outcomes
-
-
-def _sees_functions(input: Tensor) -> bool:
-    is_plain = type(input) in (Tensor, nn.Parameter) or is_fake(input)
-    return not is_plain and type(input).__torch_function__ is not nn.Parameter.__torch_function__
 
 
 def _rewrite_region(region: Any, node: fx.Node, settings: Settings) -> list[Outcome]:
@@ -135,5 +129,5 @@ def _outcome(name: str, site: Site, trial: Trial) -> Outcome:
 
     product = () if site.product is None else ("conv",) if site.product[2] else ("linear",)
     activation = None if site.activation == NO_ACTIVATION else name_of(site.activation)
-    steps = {"before": product + kinds(site.before), "after": kinds(site.after)}
+    steps: dict[str, Any] = {"before": product + kinds(site.before), "after": kinds(site.after)}
     return Outcome(name, site.residual is not None, activation, fused=True, **steps, **trial._asdict())

@@ -101,7 +101,8 @@ def errors_under_autocast(stock, compiled, x, dtype=torch.bfloat16):
 def assert_as_accurate(stock, compiled, x, dtype=torch.bfloat16):
     errors = errors_under_autocast(stock, compiled, x, dtype)
     floor = torch.finfo(dtype).eps
-    assert {name: pair for name, pair in errors.items() if not pair[0] <= 2 * pair[1] + floor} == {}
+    worse = {name: pair for name, pair in errors.items() if not pair[0] <= 2 * pair[1] + floor}
+    assert not worse, worse
 
 
 class _Autocast:
@@ -119,24 +120,30 @@ class _Autocast:
 
 
 class Bottleneck(nn.Module):
-    def __init__(self, inputs, width, stride=1):
+    def __init__(self, inputs, width, stride, activation):
         super().__init__()
 
         def unit(*sizes, **settings):
             return [nn.Conv2d(*sizes, bias=False, **settings), nn.BatchNorm2d(sizes[1])]
 
-        narrow = [*unit(inputs, width, 1), nn.ReLU(True), *unit(width, width, 3, stride, 1), nn.ReLU(True)]
+        narrow = [
+            *unit(inputs, width, 1),
+            activation(True),
+            *unit(width, width, 3, stride, 1),
+            activation(True),
+        ]
+        self.activation = activation(True)
         self.body = nn.Sequential(*narrow, *unit(width, 4 * width, 1))
         self.shortcut = nn.Sequential(*unit(inputs, 4 * width, 1, stride) if inputs != 4 * width else [])
 
     def forward(self, x):
         y = self.body(x)
         y += self.shortcut(x)
-        return y.relu_()
+        return self.activation(y)
 
 
-def small_resnet(inputs=C, width=C):
-    """Eight BatchNorm layers."""
-    stem = nn.Conv2d(inputs, 2 * width, 3, padding=1), nn.BatchNorm2d(2 * width), nn.ReLU(True)
-    blocks = Bottleneck(2 * width, width, 2), Bottleneck(4 * width, width)
+def small_resnet(inputs=C, width=C, activation=nn.ReLU):
+    """Eight BatchNorm layers. To compare 16-bit gradients, take SiLU: rounding flips a ReLU's gates."""
+    stem = nn.Conv2d(inputs, 2 * width, 3, padding=1), nn.BatchNorm2d(2 * width), activation(True)
+    blocks = Bottleneck(2 * width, width, 2, activation), Bottleneck(4 * width, width, 1, activation)
     return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * width, 10))

@@ -1,14 +1,14 @@
 """Whatever stands around a site, the result is the stock model's."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fusedbn
-from fusedbn._graph import layout
-from tests.convert.random_models import check_transform
 from tests.graph.support import Block, C, Compiled, assert_as_accurate, assert_same_step, batch, check, twins
 
 pytestmark = pytest.mark.kernel
@@ -157,6 +157,24 @@ def test_an_autocast_region_inside_the_graph(kernels):
     assert compiled.patterns == ["conv + bn", "bn + add"]
 
 
+def test_what_only_looks_in_place(kernels):
+    def function(m, x):
+        y = m.bn(x)
+        rows = count = x.size(0) * 2
+        count += 1
+        return F.relu(y, inplace=None) * count + y * rows
+
+    assert check(function, kernels, dynamic=True).patterns == ["bn"]
+
+
+@pytest.mark.launches_nothing
+def test_operands_that_only_pytorch_takes(kernels):
+    stock, model = twins(Block(lambda m, x: F.batch_norm(x, None, None, m.scale, training=True)), kernels)
+    compiled, x = Compiled(model), batch(kernels)
+    torch.testing.assert_close(compiled(x), stock(x))
+    assert "one per channel" in compiled.reasons
+
+
 def block(m, x):
     return F.relu6(m.bn(m.wide(x)) + x)
 
@@ -189,6 +207,19 @@ def test_a_checkpointed_region(norm, kernels, any_size):
 def test_a_checkpointed_region_without_inductor(kernels):
     compiled = check(lambda m, x: checkpoint(block, m, x, use_reentrant=False), kernels)
     assert compiled.patterns == ["conv + bn + add + relu6"]
+
+
+def test_a_selective_checkpoint(kernels, any_size):
+    policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.convolution.default])
+
+    def region(m, x):
+        return F.silu(F.batch_norm(m.wide(x), None, None, m.bn.weight, training=True))
+
+    for form in ("alone", "traced"):
+        compiled = check(
+            lambda m, x: checkpoint(region, m, x, use_reentrant=False, context_fn=policy), kernels, form
+        )
+        assert compiled.patterns == ["conv + bn + silu"]
 
 
 def test_no_memory_for_activations(kernels, any_size):
@@ -232,18 +263,3 @@ def test_a_subclass_that_sees_functions(kernels):
 def test_cpu_tensors_are_left_alone():
     compiled = check(block, "cpu")
     assert compiled.patterns == ["not fused"] and "do not serve this cpu tensor" in compiled.reasons
-
-
-@pytest.mark.parametrize("moves", [False, True])
-def test_random_models(moves, kernels, tmp_path, monkeypatch):
-    monkeypatch.setattr(layout, "gains_from_channels_last", lambda *_: moves)
-    seeds, compiled = range(12, 18) if moves else range(12), []
-
-    def transform(model):
-        torch.compiler.reset()
-        compiled.append(Compiled(model))
-        return compiled[-1]
-
-    assert check_transform(transform, seeds, tmp_path, kernels) > len(seeds)
-    seen = {part for model in compiled for pattern in model.patterns for part in pattern.split(" + ")}
-    assert seen >= {"scale", "bn", "add", "relu"}

@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusedbn
-from fusedbn._ops import pointwise
 from tests.graph.support import Block, C, Compiled, assert_as_accurate, assert_same_step, batch, check, twins
 
 pytestmark = pytest.mark.kernel
@@ -76,7 +75,7 @@ CASES = [
     (lambda m, x: F.hardtanh(m.bn(x)), "bn"),
     (lambda m, x: F.gelu(m.bn(x), approximate="tanh"), "bn + gelu"),
     (lambda m, x: F.elu(input=m.bn(x), alpha=0.5), "bn + elu"),
-    (lambda m, x: F.hardswish(F.batch_norm(x, None, None, training=True)), "bn + hardswish"),
+    (lambda m, x: F.mish(F.batch_norm(x, None, None, training=True)), "bn + mish"),
     (lambda m, x: F.relu(m.bn(x)) + x, "bn + relu"),
     (lambda m, x: torch.add(m.bn(x), x, alpha=2).relu(), "bn"),
     (lambda m, x: (m.bn(x) + x[:1]).relu(), "bn"),
@@ -94,6 +93,8 @@ CASES = [
     (lambda m, x: m.bn(m.conv(x) * m.scale + m.shift), "shift + bn"),
     (lambda m, x: F.silu((2 + m.bn(x) * m.scale) / 4 + x), "bn + scale + shift + scale + add + silu"),
     (lambda m, x: F.batch_norm(x, None, None, training=True) * m.scale.sum() - 1, "bn + scale + shift"),
+    (lambda m, x: m.bn(F.conv2d(x, m.conv.weight) + m.shift), "shift + bn"),
+    (lambda m, x: F.relu(m.bn(x) - float("inf")), "bn"),
     (lambda m, x: 1 - m.bn(x), "bn"),
     (lambda m, x: m.bn(x) / m.scale, "bn"),
     (lambda m, x: torch.div(m.bn(x), 0.5, rounding_mode="floor"), "bn"),
@@ -154,11 +155,6 @@ def test_renorm_stays_as_it_is(kernels):
     compiled = Compiled(model)
     assert_same_step(stock, compiled, batch(kernels))
     assert compiled.patterns == ["not fused"] and "already" in compiled.reasons
-
-
-@pytest.fixture
-def never_stored(monkeypatch):
-    monkeypatch.setattr(pointwise, "is_faster", lambda *problem: True)
 
 
 def strided(m, x):

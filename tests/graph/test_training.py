@@ -9,17 +9,11 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
-from fusedbn._ops import pointwise
 from tests.backends import launches
 from tests.graph.support import C, Compiled, assert_as_accurate, assert_same_step, batch, small_resnet, twins
 
-pytestmark = [pytest.mark.gpu, pytest.mark.kernel]
+pytestmark = [pytest.mark.gpu, pytest.mark.kernel, pytest.mark.usefixtures("any_size", "never_stored")]
 SHAPE = (16, C, 16, 16)
-
-
-@pytest.fixture(autouse=True)
-def _everything_is_fused(any_size, monkeypatch):
-    monkeypatch.setattr(pointwise, "is_faster", lambda *problem: True)
 
 
 def train(model, call, batches, dtype=None, scaler=None):
@@ -52,7 +46,7 @@ def assert_trains_alike(stock, model, call):
 
 @pytest.mark.parametrize("form", ["alone", "inductor"])
 def test_autocast_with_a_scaler_that_overflows(form, kernels):
-    stock, model = twins(small_resnet(), kernels, torch.float32)
+    stock, model = twins(small_resnet(activation=nn.SiLU), kernels, torch.float32)
     compiled = Compiled(model, form)
     assert_as_accurate(stock, compiled, batch(kernels, torch.float16, SHAPE).float(), torch.float16)
     assert sum("never stored" in pattern for pattern in compiled.patterns) == 5

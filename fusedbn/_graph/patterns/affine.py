@@ -1,6 +1,5 @@
 """A scale or a shift, by a number or for each channel, where it folds into BatchNorm's own coefficients."""
 
-import math
 from typing import Any
 
 from torch import fx
@@ -9,6 +8,9 @@ from fusedbn._graph.effects import Memory
 from fusedbn._graph.nodes import REQUIRED, bind, example, is_in_place, operation, tensor, usual_size
 from fusedbn._graph.site import Mismatch, Site, require_alike
 from fusedbn._ops.activations import NO_ACTIVATION
+
+# Well within float32, in which the coefficients are folded.
+_LARGEST = 2.0**60
 
 
 def after(site: Site, memory: Memory) -> Site | None:
@@ -52,7 +54,7 @@ def _step(node: fx.Node) -> tuple[fx.Node, tuple[str, Any]] | None:
         orders.append((given["other"], given["input"]))
     for source, factor in orders:
         if isinstance(factor, int | float):
-            folds = math.isfinite(factor) and (name != "div" or factor != 0)
+            folds = 1 / _LARGEST < abs(factor) < _LARGEST or (factor == 0 and name != "div")
         else:
             folds = name != "div" and _is_per_channel(factor, node)  # a divisor may hold a zero
         if folds and source is not factor and tensor(source) is not None:

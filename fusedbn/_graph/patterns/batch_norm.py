@@ -9,9 +9,10 @@ from fusedbn._convert.patches import replaced_part
 from fusedbn._graph.effects import is_count
 from fusedbn._graph.nodes import OWN_LAYER, REQUIRED, bind, example, nodes_in, number, operation, tensor
 from fusedbn._graph.site import Mismatch, Site
+from fusedbn._ops.checks import check_operands
 from fusedbn._ops.dispatch import kernels_serve
 from fusedbn._ops.normalize import layer_kernels
-from fusedbn._ops.operands import operands_from
+from fusedbn._ops.operands import Operands, Running, operands_from
 
 _FUNCTIONAL = dict.fromkeys(("input", "running_mean", "running_var"), REQUIRED)
 _FUNCTIONAL |= {"weight": None, "bias": None, "training": False, "momentum": 0.1, "eps": 1e-5}
@@ -30,6 +31,11 @@ def start(node: fx.Node) -> Site:
         raise Mismatch("it is given a tensor subclass, a transform's tensor, or a size that depends on data")
     if not kernels_serve(input, layer_kernels):
         raise Mismatch(f"the kernels do not serve this {input.device.type} tensor")
+    operands = Operands(input, example(site.weight), example(site.bias))
+    try:
+        check_operands(operands, Running(*map(example, site.running)), site.training)
+    except (RuntimeError, ValueError) as error:  # PyTorch takes more, such as a weight of any shape
+        raise Mismatch(f"the kernels refuse it: {error}") from error
     return site
 
 

@@ -16,6 +16,8 @@ def match(site: Site, memory: Memory) -> Site | None:
     node, name = site.input, operation(site.input) or ""
     if site.product is not None or name not in _MODULES:
         return None
+    if has_shift(site):  # It has taken the place of the product's bias.
+        return None
     if site.leader() is None:
         raise Mismatch(f"the result of {name} has other uses")
     if patch := replaced_part(_MODULES[name]):
@@ -28,7 +30,5 @@ def match(site: Site, memory: Memory) -> Site | None:
     geometry = tuple(given[key] for key in settings)
     # Otherwise BatchNorm's channels are not the product's.
     if input is None or weight is None or input.dim() != weight.dim() or nodes_in(geometry):
-        return None
-    if given["bias"] is not None and has_shift(site):  # The kernels take one.
         return None
     return site.joined(node, input=given["input"], product=(given["weight"], given["bias"], geometry))

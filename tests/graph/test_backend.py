@@ -1,0 +1,123 @@
+"""The backend's name, its options, its report, and its dealings with Inductor."""
+
+import os
+import pkgutil
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.utils import counters
+
+from fusedbn._graph import backend, registration
+from tests.graph.support import Block, C, Compiled, batch, check, small_resnet
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def test_importing_registers_the_name_without_importing_dynamo():
+    program = """
+import sys, torch, fusedbn
+assert "torch._dynamo" not in sys.modules
+assert torch.compile(torch.neg, backend="fusedbn", options={"inductor": False})(torch.ones(())) == -1
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)
+
+
+def test_the_entry_point():
+    section = r'\[project.entry-points.torch_dynamo_backends\]\n(\w+) = "(.*)"'
+    entry = re.search(section, (ROOT / "pyproject.toml").read_text()).groups()
+    assert entry == (registration.NAME, registration.TARGET)
+    assert pkgutil.resolve_name(entry[1]) is torch._dynamo.lookup_backend(entry[0]) is backend.backend
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"options": {"inductor": "no"}}, "must be True or False"),
+        ({"options": {"report": True}}, "must be a function"),
+        ({"options": {"inductor": False, "max_autotune": True}}, "only Inductor could take .*max_autotune"),
+        ({"options": {"no_such_option": 1}}, "no_such_option"),
+        ({"mode": "no-such-mode"}, "no-such-mode"),
+    ],
+)
+def test_bad_options_are_named(arguments, message):
+    with pytest.raises(RuntimeError, match=message):
+        torch.compile(lambda x: x + 1, backend="fusedbn", **arguments)(torch.ones(1))
+
+
+@pytest.mark.parametrize("arguments", [{"mode": "reduce-overhead"}, {"options": {"triton.cudagraphs": True}}])
+def test_inductor_is_given_the_mode_and_the_options(arguments, monkeypatch):
+    given = {}
+
+    def compile_fx(module, inputs, config_patches, **_):
+        given.update(config_patches)
+        return module
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_fx)
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # the mode sets a profiler's variables
+    torch.compile(lambda x: x + 1, backend="fusedbn", **arguments)(torch.ones(1))
+    assert given["triton.cudagraphs"]
+
+
+@pytest.mark.kernel
+def test_the_report(kernels, capsys):
+    model = small_resnet().to(kernels, torch.float64)
+    torch.compile(model, backend="fusedbn", options={"inductor": False, "report": print})(batch(kernels))
+    lines = [re.split("  +", line) for line in capsys.readouterr().out.splitlines()]
+    assert lines[0] == ["1", "conv + BatchNorm + relu"]
+    assert lines[3] == ["3.body.7", "conv + BatchNorm + add + relu"]
+    assert lines[4][:2] == ["3.shortcut.1", "conv + BatchNorm"] and "a fused BatchNorm" in lines[4][2]
+    assert lines[-1][0].startswith("5 x conv + BatchNorm + relu, 2 x")
+
+
+def plain(m, x):
+    return F.relu(m.bn(x) + x)
+
+
+@pytest.mark.kernel
+@pytest.mark.launches_nothing
+@pytest.mark.parametrize(
+    ("function", "training", "side", "reason"),
+    [
+        (plain, True, 5, "it is tiny"),
+        (plain, False, 64, "fixed statistics"),
+        (lambda m, x: m.bn(x).tanh(), True, 64, "the tanh that follows"),
+    ],
+)
+def test_what_is_left_to_inductor(function, training, side, reason, kernels):
+    compiled = Compiled(Block(function).to(kernels).train(training), "traced")
+    compiled(batch(kernels, torch.float32, (2, C, side, side)))
+    assert compiled.patterns == ["not fused"] and reason in compiled.reasons
+
+
+@pytest.mark.kernel
+def test_inductor_caches_a_graph_until_fusedbn_changes(kernels, any_size, monkeypatch, tmp_path):
+    """The graph holds one fused call and nothing else, so that Inductor has no code to build."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+
+    def hits():
+        torch.compiler.reset()
+        counters.clear()
+        assert check(lambda m, x: m.bn(x).relu(), kernels, "inductor").patterns == ["bn + relu"]
+        return counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_hit"]
+
+    assert hits() == (0, 0)
+    assert min(hits()) > 0
+    monkeypatch.setattr(backend, "source_digest", lambda: "another version")
+    assert hits() == (0, 0)
+
+
+def test_the_digest_covers_the_kernels_and_the_python_around_them(monkeypatch):
+    digest, read = backend.source_digest.__wrapped__, Path.read_bytes
+    found = {digest()}
+    for name in ("call.py", "pointwise.py"):
+        monkeypatch.setattr(
+            Path, "read_bytes", lambda path, name=name: read(path) + b"#" * (path.name == name)
+        )
+        found.add(digest())
+    monkeypatch.setattr(backend, "read_sources", dict)
+    assert len(found | {digest()}) == 4

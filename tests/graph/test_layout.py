@@ -1,0 +1,129 @@
+"""A contiguous model runs channels-last inside the graph, and nothing outside can tell."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fusedbn._graph import layout
+from tests.graph.support import Block, C, Compiled, assert_as_accurate, batch, check, small_resnet, twins
+
+pytestmark = pytest.mark.kernel
+
+
+@pytest.fixture
+def moved(monkeypatch):
+    """The graphs whose format was changed."""
+    graphs, move = [], layout.move_to_channels_last
+    monkeypatch.setattr(layout, "move_to_channels_last", lambda graph: (move(graph), graphs.append(graph)))
+    return graphs
+
+
+def viewed(m, x):
+    return m.bn(m.wide(x)).relu().view(-1, 25)
+
+
+def viewed_then_changed(m, x):
+    y = m.bn(m.wide(x)).relu() + 1
+    view = y.view(-1)
+    y.mul_(2)
+    view[:30] += 1
+    return m.conv(y) + view.view_as(x)
+
+
+def changed_by_a_mask(m, x):
+    y = m.bn(m.wide(x))
+    y.masked_fill_(x > 0, 1.0)
+    return m.conv(y)
+
+
+def viewed_first_without_grad(m, x):
+    y = m.bn(m.wide(x))
+    with torch.no_grad():
+        level = y.view(-1).max()
+    return y.view(-1) - level
+
+
+def changed_without_grad(m, x):
+    y = m.bn(m.wide(x))
+    with torch.no_grad():
+        y.tanh_()
+    return y.view(-1)
+
+
+def pooled_to_a_point(m, x):
+    y = F.adaptive_avg_pool2d(m.bn(m.wide(x)).relu(), 1)
+    return F.pixel_shuffle(y.expand(-1, -1, 2, 2), 2).view(-1)
+
+
+def added_into_a_contiguous_tensor(m, x):
+    total = x + 1
+    total += m.bn(m.wide(x)).tanh()
+    return total.view(-1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        viewed,
+        viewed_then_changed,
+        changed_by_a_mask,
+        viewed_first_without_grad,
+        changed_without_grad,
+        pooled_to_a_point,
+        added_into_a_contiguous_tensor,
+        lambda m, x: m.bn(F.conv_transpose2d(x, m.wide.weight)).view(-1),
+        lambda m, x: F.dropout(m.bn(m.wide(x)), 0.5),
+        lambda m, x: torch.cat([m.bn(m.wide(x)), m.conv(x)], 1),
+        lambda m, x: m.bn(m.wide(x)).as_strided((3, 4), (7, 2)),
+    ],
+)
+def test_nothing_can_tell(function, kernels, moved, monkeypatch):
+    monkeypatch.setattr(layout, "gains_from_channels_last", lambda *_: True)
+    check(function, kernels)
+    assert "torch.channels_last" in str(moved[0])
+
+
+def test_a_returned_feature_has_its_whole_gradient(kernels, monkeypatch):
+    monkeypatch.setattr(layout, "gains_from_channels_last", lambda *_: True)
+
+    def function(m, x):
+        feature = m.bn(m.wide(x)).relu()
+        return feature, m.conv(feature).square().sum() + feature.sum()
+
+    stock, model = twins(Block(function), kernels)
+    x = batch(kernels)
+    found = [torch.autograd.grad(loss, feature) for feature, loss in (stock(x), Compiled(model)(x))]
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("form", ["alone", "traced"])
+def test_a_contiguous_network_in_16_bits(form, kernels, moved, any_size, never_stored):
+    stock, model = twins(small_resnet(activation=nn.SiLU), kernels, torch.float32)
+    compiled = Compiled(model, form)
+    assert_as_accurate(stock, compiled, batch(kernels, torch.bfloat16, (8, C, 8, 8)).float())
+    assert sum("never stored" in pattern for pattern in compiled.patterns) == 5
+    assert str(moved[0]).count("torch.contiguous_format") == 1, "the format changes back more than once"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "inductor", "groups", "width", "gains"),
+    [
+        (torch.bfloat16, False, 1, 8, True),
+        (torch.bfloat16, True, 8, 8, True),
+        (torch.bfloat16, True, 2, 8, False),
+        (torch.float32, True, 1, 128, True),
+        (torch.float32, True, 1, 8, False),
+        (torch.float32, False, 1, 128, False),
+    ],
+)
+def test_which_graphs_move(dtype, inductor, groups, width, gains):
+    found = []
+
+    def backend(module, _):
+        found.append(layout.gains_from_channels_last(module.graph, inductor))
+        return module
+
+    conv = nn.Conv2d(width, width, 3, groups=groups, dtype=dtype)
+    torch.compile(lambda x: conv(x), backend=backend)(torch.ones(2, width, 4, 4, dtype=dtype))
+    assert found == [gains]

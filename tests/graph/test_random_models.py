@@ -1,0 +1,71 @@
+"""Random programs give what they give without the backend: outputs, gradients and buffers."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fusedbn._graph import layout
+from tests.convert.random_models import check_transform, compare
+from tests.graph.support import Block, Compiled, batch, twins
+
+pytestmark = pytest.mark.kernel
+
+# Straight-line code that is dense in what the patterns and the change of format look at.
+STATEMENTS = [
+    *["{0} = m.bn({1})", "{0} = m.other(m.conv({1}))", "{0} = m.bn(m.wide({1}))"] * 2,
+    *["{0} = m.conv({1})", "{0} = {0} + {1}", "{0} += {1}", "{1} += {0}", "{0} = F.silu({0})"] * 2,
+    *["{0} = {0} * m.scale", "{0} -= m.shift", "{0} /= 3", "{0} = {0} * torch.sigmoid({0})", "{0}.relu_()"],
+    *[
+        "{0} = {1}.view({1}.shape)",
+        "{0} = {1}",
+        "{1}[1] = 0.5",
+        "{1}.view(-1)[::7].mul_(2)",
+        "{0} = {1}.detach()",
+    ],
+    *["{0} = {0} + m.bn.running_mean[:, None, None]", "with torch.no_grad(): {0} = m.wide({1})"],
+    *["{0} = F.dropout({1})", "m.kept.append({1})"],
+]
+
+
+def parts(compiled):
+    return {part for model in compiled for pattern in model.patterns for part in pattern.split(" + ")}
+
+
+def test_the_modules_that_test_convert(kernels, tmp_path):
+    seeds, compiled = range(10), []
+
+    def transform(model):
+        torch.compiler.reset()
+        compiled.append(Compiled(model))
+        return compiled[-1]
+
+    assert check_transform(transform, seeds, tmp_path, kernels) > len(seeds)
+    assert parts(compiled) >= {"bn", "add", "relu"}
+
+
+def program(seed):
+    rng, lines, name = random.Random(seed), ["c = a * b + 1"], "c"
+    for _ in range(12):
+        name = rng.choice([name] * 6 + [*"abc"])  # mostly a chain
+        lines.append(rng.choice(STATEMENTS).format(name, rng.choice([name, *"abc"])))
+    return "def forward(m, a, b):\n" + "".join(f"    {line}\n" for line in [*lines, f"return {name} * a"])
+
+
+def test_dense_programs_in_channels_last(kernels, monkeypatch):
+    monkeypatch.setattr(layout, "gains_from_channels_last", lambda *_: True)
+    compiled, differentiated = [], 0
+    for seed in range(14):
+        namespace = {"torch": torch, "F": F}
+        exec(program(seed), namespace)
+        stock, model = twins(type("Model", (Block,), {"forward": namespace["forward"]})(None), kernels)
+        stock.kept, model.kept = [], []
+        torch.compiler.reset()
+        compiled.append(Compiled(model))
+        try:
+            differentiated += compare(stock, model, compiled[-1], [batch(kernels), batch(kernels)])
+        except Exception as error:
+            raise AssertionError(program(seed)) from error
+    assert differentiated >= len(compiled) // 4
+    assert parts(compiled) >= {"conv", "scale", "shift", "bn", "add", "silu"}

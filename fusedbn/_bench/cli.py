@@ -24,7 +24,7 @@ from fusedbn._bench.running.prepare import Say
 from fusedbn._bench.running.runner import Options
 from fusedbn._bench.suites.case import UsageError
 from fusedbn._bench.suites.tasks import TASKS
-from fusedbn._bench.timing.contenders import PEERS
+from fusedbn._bench.timing.contenders import COMPILE_MODES, PEERS
 
 EXIT_CORRECT, EXIT_WRONG, EXIT_USAGE = 0, 1, 2
 
@@ -73,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
         choices=[*PEERS, "none"],
         help="what to time against; none checks only (default: both on a GPU, eager on a CPU)",
     )
+    how.add_argument("--compile-mode", choices=COMPILE_MODES, default="default", help="of a network's peer")
     how.add_argument(
         "--jobs", type=int, default=1, metavar="N", help="processes that compile the peers first"
     )
@@ -189,7 +190,9 @@ def _measure(args: argparse.Namespace) -> Document:
         torch.cuda.set_device(device)
     jobs = selection.select(args, device)
     peers = args.peers or (PEERS if device.type == "cuda" else ["eager"])
-    options = Options(args.seed, tuple(peer for peer in PEERS if peer in peers), args.timeout)
+    options = Options(
+        args.seed, tuple(peer for peer in PEERS if peer in peers), args.timeout, args.compile_mode
+    )
     document = results.new_document(device, args.seed)
     if args.candidate:
         print(f"{args.candidate} runs with your rights: the subprocess is no sandbox.", file=sys.stderr)

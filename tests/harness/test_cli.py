@@ -41,6 +41,7 @@ def test_list_names_everything(capsys):
         ("--task batch_norm --json missing/results.json", "cannot write"),
         ("--task batch_norm --plot times.txt", ".png"),
         ("--task gemm_scale_bn --layout channels_last", "no channels-last layout"),
+        ("--grid layers --compile-mode max-autotune", "applies to --network"),
         ("--grid layers --size 0", "apply to --task"),
         ("--task batch_norm --candidate missing.py", "no such file"),
         ("--task all --candidate missing.py", "exactly one --task"),

@@ -8,11 +8,14 @@ from fusedbn._bench.reporting import results
 from fusedbn._bench.reporting.report import mode_name
 from fusedbn._bench.reporting.results import Document, Result
 from fusedbn._bench.suites.case import UsageError
+from fusedbn._bench.timing.contenders import BACKENDS
 
 _BARS = {
     "eager": ("PyTorch eager", "#b4b9c2"),
     "compile": ("torch.compile", "#6b7a90"),
     "ours": ("fusedbn", "#e8590c"),
+    "backend_alone": ("fusedbn's backend, without Inductor", "#f7a35c"),
+    "backend": ("fusedbn's backend", "#a61e0d"),
 }
 _SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -39,7 +42,7 @@ def _draw(document: Document, path: Path) -> bool:
     panels = {name: members for name, members in panels.items() if members}
     if not panels:
         return False
-    heights = [1.2 + 0.42 * len(members) for members in panels.values()]
+    heights = [1.2 + 0.14 * len(_bars_of(members)) * len(members) for members in panels.values()]
     figure = Figure(figsize=(10, sum(heights) + 0.5), layout="constrained")
     axes = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
     for panel, (name, members) in zip(axes, panels.items(), strict=True):
@@ -55,23 +58,35 @@ def _draw(document: Document, path: Path) -> bool:
     return True
 
 
+def _bars_of(members: list[Result]) -> list[str]:
+    timed = {
+        name for member in members for timing in member["timing"].values() for name in timing["contenders"]
+    }
+    return [name for name in _BARS if name in timed or name not in BACKENDS]
+
+
 def _draw_panel(panel: Any, name: str, members: list[Result]) -> None:
     mode = list(members[0]["timing"])[-1]
     members = [member for member in members if mode in member["timing"]]
     rows = [member["timing"][mode]["contenders"] for member in members]
     unit = "floor" if all("floor" in row for row in rows) else "ours"
-    for offset, (contender, (label, colour)) in enumerate(_BARS.items()):
+    names = _bars_of(members)
+    pitch = 0.84 / len(names)
+    for offset, contender in enumerate(names):
+        label, colour = _BARS[contender]
         present = [(index, row) for index, row in enumerate(rows) if contender in row]
         if present:
-            positions = [index + (offset - 1) * 0.28 for index, _ in present]
+            positions = [index + (offset - (len(names) - 1) / 2) * pitch for index, _ in present]
             lengths = [results.median(row[contender]) / results.median(row[unit]) for _, row in present]
-            bars = panel.barh(positions, lengths, 0.27, color=colour, label=label)
+            bars = panel.barh(positions, lengths, pitch - 0.01, color=colour, label=label)
             times = [f"{results.median(row[contender]):,.0f} µs" for _, row in present]
             panel.bar_label(bars, times, padding=3, fontsize=7)
     if unit == "floor":
         panel.axvline(1, color="black", linestyle="--", linewidth=1, label="floor")
-    speedup = results.summarise(members).get(mode, {}).get("speedup")
-    headline = f": {speedup['geomean']:.2f}x the best peer (geometric mean)" if speedup else ""
+    summary = results.summarise(members).get(mode, {})
+    speedup = summary.get("backend_speedup") or summary.get("speedup")
+    subject = "the backend, " if "backend_speedup" in summary else ""
+    headline = f": {subject}{speedup['geomean']:.2f}x the best peer (geometric mean)" if speedup else ""
     panel.set_title(f"{name}, {mode_name(mode)}{headline}", loc="left", fontsize=11)
     panel.set_yticks(range(len(members)), [member["name"] for member in members], fontsize=8)
     panel.set_xlabel(

@@ -14,6 +14,7 @@ from fusedbn._bench.suites.case import format_shape
 from fusedbn._bench.suites.grids import GRIDS
 from fusedbn._bench.suites.networks import NETWORKS
 from fusedbn._bench.suites.tasks import TASKS
+from fusedbn._bench.timing.contenders import PEERS, TRAINING_STEP
 
 _STYLES = {
     results.CORRECT: "green",
@@ -22,6 +23,13 @@ _STYLES = {
     results.SKIPPED: "yellow",
 }
 _CONTENDERS = ("eager", "compile", "tf32", "ours", "floor")
+_STEP_CONTENDERS = {
+    "eager": "eager",
+    "compile": "torch.compile",
+    "ours": "fusedbn.convert",
+    "backend_alone": "backend, without Inductor",
+    "backend": "backend",
+}
 
 Cell = str | Text
 
@@ -42,7 +50,11 @@ def print_list(console: Console) -> None:
     console.print(
         _table(["--grid", "holds"], [[name, grid.summary] for name, grid in GRIDS.items()], numbers=False)
     )
-    console.print(_table(["--network", "needs"], [list(pair) for pair in NETWORKS.items()], numbers=False))
+    rows = [
+        [name, recipe.library, f"{recipe.batch}" + " NHWC" * recipe.channels_last]
+        for name, recipe in NETWORKS.items()
+    ]
+    console.print(_table(["--network", "needs", "batch"], rows, numbers=False))
 
 
 def print_document(console: Console, document: Document) -> None:
@@ -54,7 +66,10 @@ def print_document(console: Console, document: Document) -> None:
         else:
             _print_verdicts(console, members)
         for mode in dict.fromkeys(mode for member in members for mode in member["timing"]):
-            _print_times(console, members, mode, results.summarise(members).get(mode, {}))
+            if mode == TRAINING_STEP:
+                _print_steps(console, members)
+            else:
+                _print_times(console, members, mode, results.summarise(members).get(mode, {}))
         if name in GRIDS and GRIDS[name].paired:
             _print_growth(console, members)
         for note in dict.fromkeys(note for member in members for note in member["notes"]):
@@ -136,7 +151,7 @@ def _print_verdicts(console: Console, members: Sequence[Result]) -> None:
     console.print(_table(headers, rows, "Against float64"))
 
 
-def _time(times: dict[str, float] | None, unit: float) -> str:
+def _time(times: dict[str, float] | None, unit: float = 1.0) -> str:
     if not times:
         return ""
     value = times["median"] / unit
@@ -149,7 +164,6 @@ def _ratio(value: float | None) -> str:
 
 def _print_times(console: Console, members: Sequence[Result], mode: str, summary: dict[str, Any]) -> None:
     timed = [(member["name"], member["timing"][mode]) for member in members if mode in member["timing"]]
-    unit, unit_name = (1e3, "ms") if mode == "training_step" else (1.0, "µs")
     on_device = timed[0][1]["method"] != "wall"
 
     def print_rows(title: str, headers: list[str], cells: list[list[str]], ratios: dict[str, str]) -> None:
@@ -170,26 +184,41 @@ def _print_times(console: Console, members: Sequence[Result], mode: str, summary
         return [[timing["contenders"].get(name, {}).get(key) for name in names] for _, timing in timed]
 
     times = [
-        [_time(value, unit) for value in row]
+        [_time(value) for value in row]
         for row in column("device_us" if on_device else "wall_us", _CONTENDERS)
     ]
-    ratios = {"speedup_over_eager": "speedup\n(eager)"} if mode == "training_step" else {}
-    ratios |= {"speedup": "speedup\n(best peer)", "over_floor": "ours\n/ floor"}
-    print_rows(f"{'device' if on_device else 'wall'} time in {unit_name}", list(_CONTENDERS), times, ratios)
+    ratios = {"speedup": "speedup\n(best peer)", "over_floor": "ours\n/ floor"}
+    print_rows(f"{'device' if on_device else 'wall'} time in µs", list(_CONTENDERS), times, ratios)
     if "peak_bytes" not in timed[0][1]["contenders"]["ours"]:
         return
     names = ("eager", "compile", "ours")
-    walls = [[_time(value, unit) if on_device else "" for value in row] for row in column("wall_us", names)]
+    walls = [[_time(value) if on_device else "" for value in row] for row in column("wall_us", names)]
     peaks = [
         [f"{value / 2**20:.1f}" if value else "" for value in row] for row in column("peak_bytes", names)
     ]
     print_rows(
         "wall time and peak memory" if on_device else "peak memory",
-        [f"{name}\n{label}" for label in (unit_name, "MiB") for name in names],
+        [f"{name}\n{label}" for label in ("µs", "MiB") for name in names],
         [wall + peak for wall, peak in zip(walls, peaks, strict=True)],
         ({"wall_over_eager": "wall\n/ eager"} if on_device else {})
         | {"memory_over_eager": "memory\n/ eager"},
     )
+
+
+def _print_steps(console: Console, members: Sequence[Result]) -> None:
+    headers = ["contender", "device\nms", "speedup\n(best peer)", "wall\nms", "speedup\n(best peer)"]
+    for member in (member for member in members if TRAINING_STEP in member["timing"]):
+        entries, rows = member["timing"][TRAINING_STEP]["contenders"], []
+        for name in (name for name in _STEP_CONTENDERS if name in entries):
+            entry, row = entries[name], [_STEP_CONTENDERS[name]]
+            for key in ("device_us", "wall_us"):
+                peers = [entries[peer][key]["median"] for peer in PEERS if key in entries.get(peer, {})]
+                speedup = min(peers) / entry[key]["median"] if peers and key in entry else None
+                row += [_time(entry.get(key), 1e3), _ratio(speedup)]
+            peak, first = entry.get("peak_bytes"), entry.get("first_step_seconds")
+            rows.append([*row, f"{peak / 2**30:.2f}" if peak else "", f"{first:.1f}" if first else ""])
+        title = f"Training step: {member['name']}"
+        console.print(_table([*headers, "peak\nGiB", "first step\ns"], rows, title))
 
 
 def _print_growth(console: Console, members: Sequence[Result]) -> None:

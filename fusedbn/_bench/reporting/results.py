@@ -16,7 +16,7 @@ import torch
 import fusedbn
 from fusedbn._bench.reporting import schema
 from fusedbn._bench.suites.case import UsageError
-from fusedbn._bench.timing.contenders import PEERS
+from fusedbn._bench.timing.contenders import BACKENDS, PEERS
 
 FORMAT_VERSION = 1
 CORRECT, WRONG, ERROR, SKIPPED = "correct", "wrong", "error", "skipped"
@@ -95,6 +95,10 @@ def ratios(contenders: dict[str, Any]) -> dict[str, float]:
     found = {f"speedup_over_{name}": median(contenders[name]) / ours for name in PEERS if name in contenders}
     if found:
         found["speedup"] = min(found.values())
+        best = found["speedup"] * ours
+        found |= {
+            f"{name}_speedup": best / median(contenders[name]) for name in BACKENDS if name in contenders
+        }
     if "floor" in contenders:
         found["over_floor"] = ours / median(contenders["floor"])
     if eager := contenders.get("eager"):

@@ -27,7 +27,7 @@ STATUS = Leaf(
 # A list holds the form of its items. In a dictionary, "key?" may be absent, and "*" is every other key.
 VERSION = {"format_version": POSITIVE}
 _TIMES = {"median": POSITIVE, "q1": NUMBER, "q3": NUMBER}
-_CONTENDER = {"wall_us": _TIMES, "device_us?": _TIMES, "peak_bytes?": NUMBER}
+_CONTENDER = {"wall_us": _TIMES, "device_us?": _TIMES, "peak_bytes?": NUMBER, "first_step_seconds?": NUMBER}
 _ERROR = {"largest": MAYBE_INFINITE}
 _VERDICT = {
     "failures": [TEXT],

@@ -18,7 +18,8 @@ from fusedbn._bench.running.runner import Options, run_case
 from fusedbn._bench.running.selection import Job, is_problem_file, too_large
 from fusedbn._bench.suites.accuracy import Accuracy, measure_accuracy
 from fusedbn._bench.suites.case import Case
-from fusedbn._bench.suites.networks import Network, check_network, time_network
+from fusedbn._bench.suites.networks import Network, check_network
+from fusedbn._bench.timing.steps import time_network
 
 # A judge that starts a candidate gets this much longer than the candidate, to report its hang.
 _GRACE_SECONDS = 20
@@ -63,7 +64,7 @@ class Session:
         if distributed and ranks.under_torchrun():
             assert isinstance(job, Case)
             return _run_rank(job, self.options, int(os.environ["RANK"]), None)
-        if distributed or self._context_lost or is_problem_file(job):
+        if distributed or self._context_lost or _needs_own_process(job):
             return self._run_in_children(job, checked, ranks.LOCAL_RANKS if distributed else 1)
         result = _run_here(job, self.options, checked)
         try:
@@ -94,7 +95,7 @@ class Session:
         except Failure as failure:
             result = results.new_result(job.describe())
             results.record_error(result, failure)
-        if result["status"] == results.ERROR or is_problem_file(job):
+        if result["status"] == results.ERROR or _needs_own_process(job):
             self._close(count)
         return result
 
@@ -102,6 +103,11 @@ class Session:
         for count in counts:
             if count in self._children:
                 self._children.pop(count).close()
+
+
+def _needs_own_process(job: Job) -> bool:
+    """A user's file may change anything, and a network's profiling slows every later launch."""
+    return is_problem_file(job) or (isinstance(job, Network) and job.device.type == "cuda")
 
 
 def _run_here(job: Job, options: Options, checked: Result | None = None) -> Result:

@@ -1,6 +1,7 @@
 """The slow work ahead of any timing, done side by side: building extensions and warming torch.compile."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import threading
@@ -16,7 +17,8 @@ from fusedbn._bench.running.runner import Options, compile_peer, peers_of
 from fusedbn._bench.running.selection import Job
 from fusedbn._bench.suites.accuracy import Accuracy
 from fusedbn._bench.suites.case import Case
-from fusedbn._bench.suites.networks import Network, check_network, compile_step
+from fusedbn._bench.suites.networks import Network, check_network
+from fusedbn._bench.timing.steps import WITH_INDUCTOR, training_step
 from fusedbn._torch import inductor_settings, wrap_inductor_autotuning
 from fusedbn.extensions import loader
 from fusedbn.extensions.build import build_extensions, present_gpus
@@ -61,7 +63,8 @@ def _work(jobs: Sequence[Job], options: Options) -> list[tuple[Callable[..., Any
         job for job in jobs if isinstance(job, Case) and job.shape and "compile" in peers_of(job, options)
     ]
     work: list[tuple[Callable[..., Any], Job]] = []
-    work += [(_warm, network) for network in networks if "compile" in options.peers]
+    for name in WITH_INDUCTOR if "compile" in options.peers else ():
+        work += [(functools.partial(_warm, contender=name), network) for network in networks]
     work += [(check_network, network) for network in networks]
     return work + [(_warm, case) for case in cases]
 
@@ -90,7 +93,7 @@ def _build(jobs: Sequence[Job], device: torch.device, say: Say) -> dict[Job, Res
 def _extensions(job: Job) -> list[str]:
     if isinstance(job, Case):
         return [] if job.candidate else list(job.task.extensions)
-    return ["batch_norm", "bn_backward"] if isinstance(job, Accuracy) else ["batch_norm"]
+    return ["batch_norm", "bn_backward"] if isinstance(job, Accuracy) else ["batch_norm", "pointwise"]
 
 
 def _start_compiler(device: torch.device) -> None:
@@ -122,9 +125,10 @@ def _start_worker(device: torch.device, lock: Any) -> None:
     wrap_inductor_autotuning(one_at_a_time)
 
 
-def _warm(job: Case | Network, options: Options) -> None:
+def _warm(job: Case | Network, options: Options, contender: str = "compile") -> None:
     if isinstance(job, Network):
-        compile_step(job, options)
+        step, _ = training_step(contender, job, options)
+        step(job.batch(job.shape))
     else:
         # A layer has a few kernels only: a pool of compilers in each worker would just crowd the cores.
         with inductor_settings(compile_threads=1):

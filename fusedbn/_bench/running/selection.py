@@ -23,6 +23,8 @@ def select(args: argparse.Namespace, device: torch.device) -> list[Job]:
         raise UsageError("--size and --layout apply to --task")
     if (args.dtype or args.forward_only) and not tasks and not args.reference:
         raise UsageError("--dtype and --forward-only apply to --task and --reference")
+    if args.compile_mode != "default" and (tasks or args.grid or not args.network):
+        raise UsageError("--compile-mode applies to --network alone")
     if args.reference and not args.candidate:
         raise UsageError("--reference needs --candidate: the file with the ModelNew to judge")
     if args.candidate and (

@@ -1,11 +1,9 @@
-"""A whole training step: a stock network, the same under torch.compile, and the same converted."""
+"""A whole training step: the networks, and the check that comes before their timing."""
 
 import copy
-import functools
 import importlib.util
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,13 +15,20 @@ from fusedbn._bench.reporting import results
 from fusedbn._bench.reporting.results import Result
 from fusedbn._bench.running.runner import Options
 from fusedbn._bench.suites.case import UsageError, format_shape
-from fusedbn._bench.timing import timers
-from fusedbn._bench.timing.contenders import tensor_bytes
 
-NETWORKS = {"resnet50": "torchvision", "efficientnet_b0": "timm"}
-TRAINING_STEP = "training_step"
-# A training loop does not wait for the GPU after every step.
-_STEPS_IN_A_ROW = 3
+
+class Recipe(NamedTuple):
+    library: str
+    batch: int
+    channels_last: bool = True
+
+
+NETWORKS = {
+    "resnet50": Recipe("torchvision", 256),
+    "efficientnet_b0": Recipe("timm", 128),
+    "mobilenet_v2": Recipe("torchvision", 128),
+    "resnet18": Recipe("torchvision", 32, channels_last=False),
+}
 
 Batch = tuple[Tensor, Tensor]
 
@@ -34,12 +39,20 @@ class Network:
     device: torch.device
 
     def __post_init__(self) -> None:
-        if importlib.util.find_spec(NETWORKS[self.name]) is None:
-            raise UsageError(f"--network {self.name} needs a package: pip install {NETWORKS[self.name]}")
+        if importlib.util.find_spec(self.recipe.library) is None:
+            raise UsageError(f"--network {self.name} needs a package: pip install {self.recipe.library}")
+
+    @property
+    def recipe(self) -> Recipe:
+        return NETWORKS[self.name]
+
+    @property
+    def memory_format(self) -> torch.memory_format:
+        return torch.channels_last if self.recipe.channels_last else torch.contiguous_format
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (256, 3, 224, 224) if self.device.type == "cuda" else (4, 3, 64, 64)
+        return (self.recipe.batch, 3, 224, 224) if self.device.type == "cuda" else (4, 3, 64, 64)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -48,7 +61,7 @@ class Network:
 
     def describe(self) -> Result:
         dtype = str(self.dtype).removeprefix("torch.")
-        name = f"{self.name} {format_shape(self.shape)} {dtype} NHWC"
+        name = f"{self.name} {format_shape(self.shape)} {dtype}" + " NHWC" * self.recipe.channels_last
         return {
             "kind": "network",
             "group": self.name,
@@ -62,21 +75,25 @@ class Network:
 
     def stock(self, seed: int) -> Any:
         torch.manual_seed(seed)
-        library: Any = importlib.import_module(NETWORKS[self.name])
-        create = library.create_model if NETWORKS[self.name] == "timm" else library.models.get_model
+        library: Any = importlib.import_module(self.recipe.library)
+        create = library.create_model if self.recipe.library == "timm" else library.models.get_model
         with self.device:
-            return create(self.name).to(memory_format=torch.channels_last)
+            return create(self.name).to(memory_format=self.memory_format)
 
     def batch(self, shape: tuple[int, ...]) -> Batch:
-        images = torch.randn(shape, device=self.device).contiguous(memory_format=torch.channels_last)
+        images = torch.randn(shape, device=self.device).contiguous(memory_format=self.memory_format)
         return images, torch.randint(1000, shape[:1], device=self.device)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
 
+def without_inductor(model: nn.Module) -> Any:
+    return torch.compile(model, backend="fusedbn", dynamic=False, options={"inductor": False})
+
+
 def check_network(network: Network, options: Options) -> Result:
-    """Compares a converted network with the stock one, and compiles it without a graph break."""
+    """Compares `convert` and the backend with the stock network, and looks for graph breaks."""
     result = results.new_result(network.describe())
     try:
         stock = network.stock(options.seed)
@@ -85,86 +102,33 @@ def check_network(network: Network, options: Options) -> Result:
                 if isinstance(layer, nn.BatchNorm2d):
                     layer.weight.uniform_(0.5, 1.5)
                     layer.bias.uniform_(-0.5, 0.5)
+                if isinstance(layer, nn.Dropout):  # its mask depends on the type
+                    layer.p = 0.0
         batch = network.batch((min(8, network.shape[0]), 3, 64, 64))
         exact = _observe(network, copy.deepcopy(stock).double(), batch)
         expected = _observe(network, copy.deepcopy(stock), batch)
-        converted = fusedbn.convert(copy.deepcopy(stock))
-        found = {
-            TRAINING: _observe(network, copy.deepcopy(converted), batch),
-            "float64": _observe(network, copy.deepcopy(converted).double(), batch),
-        }
-        # Rounding flips ReLU gates all through a deep network: only float64 gradients can be compared.
-        del found[TRAINING]["gradients"]
         comparisons = []
-        for stage, quantities in found.items():
-            for name, value in quantities.items():
-                comparisons.append(Comparison(stage, name))
-                comparisons[-1].add(value, (expected if stage == TRAINING else exact)[name], exact[name])
+        torch.compiler.reset()
+        for label, transform in {"": fusedbn.convert, "backend, ": without_inductor}.items():
+            rounded = _observe(network, transform(copy.deepcopy(stock)), batch)
+            # Rounding flips ReLU gates all through a deep network: only float64 gradients can be compared.
+            del rounded["gradients"]
+            wide = _observe(network, transform(copy.deepcopy(stock).double()), batch)
+            for stage, quantities, reference in ((TRAINING, rounded, expected), ("float64", wide, exact)):
+                for name, value in quantities.items():
+                    comparisons.append(Comparison(label + stage, name))
+                    comparisons[-1].add(value, reference[name], exact[name])
         result["checks"] = [comparison.record() for comparison in comparisons]
         result["failures"] = explain(comparisons)
         result["status"] = results.WRONG if result["failures"] else results.CORRECT
         result["fullgraph"] = False
         torch.compiler.reset()
-        _observe(network, torch.compile(converted, backend="aot_eager", fullgraph=True), batch)
+        _observe(network, torch.compile(fusedbn.convert(stock), backend="aot_eager", fullgraph=True), batch)
         result["fullgraph"] = True
         result["notes"].append("The converted model compiles with fullgraph=True (backend aot_eager).")
     except Exception as error:
         results.record_error(result, error)
     return result
-
-
-def compile_step(network: Network, options: Options) -> Callable[[Batch], None]:
-    torch.compiler.reset()
-    step = _training_step(network, torch.compile(network.stock(options.seed), dynamic=False))
-    step(network.batch(network.shape))
-    return step
-
-
-def time_network(network: Network, options: Options, result: Result) -> None:
-    stock = network.stock(options.seed)
-    steps = {}
-    if "eager" in options.peers:
-        steps["eager"] = _training_step(network, copy.deepcopy(stock))
-    if "compile" in options.peers:
-        steps["compile"] = compile_step(network, options)
-    steps["ours"] = _training_step(network, fusedbn.convert(stock))
-    batch = network.batch(network.shape)
-
-    calls = {name: functools.partial(_repeat, step) for name, step in steps.items()}
-    for call in calls.values():
-        call(batch)
-    entries: dict[str, dict[str, Any]] = {}
-    for name, times in timers.wall_times(timers.stopwatches(calls, [batch], network.device)).items():
-        entries[name] = {
-            "wall_us": times | {key: times[key] / _STEPS_IN_A_ROW for key in ("median", "q1", "q3")}
-        }
-        if network.device.type == "cuda":
-            # The parameters count twice: the optimiser keeps a momentum for each.
-            held = tensor_bytes([*batch, *stock.state_dict().values(), *stock.parameters()])
-            entries[name]["peak_bytes"] = held + timers.extra_bytes(functools.partial(steps[name], batch))
-    result["timing"][TRAINING_STEP] = {
-        "method": "wall",
-        "contenders": entries,
-        "ratios": results.ratios(entries),
-    }
-
-
-def _repeat(step: Callable[[Batch], None], batch: Batch) -> None:
-    for _ in range(_STEPS_IN_A_ROW):
-        step(batch)
-
-
-def _training_step(network: Network, model: Any) -> Callable[[Batch], None]:
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, fused=True)
-
-    def step(batch: Batch) -> None:
-        with network.autocast():
-            loss = nn.functional.cross_entropy(model(batch[0]), batch[1])
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
 
 
 def _observe(network: Network, model: Any, batch: Batch) -> dict[str, Tensor]:

@@ -11,7 +11,10 @@ from torch import Tensor, nn
 from fusedbn._bench.suites.case import Case, Data, is_float
 
 PEERS = ("eager", "compile")
-FORWARD, FORWARD_BACKWARD = "forward", "forward_backward"
+# The forms of fusedbn's torch.compile backend, which networks run beside `ours`.
+BACKENDS = ("backend_alone", "backend")
+COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+FORWARD, FORWARD_BACKWARD, TRAINING_STEP = "forward", "forward_backward", "training_step"
 
 # Five times the L2 cache of an H100.
 _ROTATED_BYTES = 256 << 20

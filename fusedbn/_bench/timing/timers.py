@@ -90,6 +90,22 @@ def queued_times(watches: Mapping[str, Stopwatch], wall: Times) -> Times:
     return _in_turns(watches, rounds, lambda name: watches[name].queued(length, delay))
 
 
+def profiled_times(calls: Calls, sample: Any) -> Times:
+    """Device time of calls with too many launches to queue: the sum of their kernels and copies."""
+
+    def busy_seconds(name: str) -> float:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            calls[name](sample)
+            torch.cuda.synchronize()
+        on_device = [event for event in profile.events() if event.device_type.name == "CUDA"]
+        if not on_device:
+            raise RuntimeError("the profiler saw no kernel, so device time cannot be measured here")
+        return sum(event.device_time for event in on_device if not event.is_user_annotation) / 1e6
+
+    torch.cuda.synchronize()
+    return _in_turns(calls, _FEWEST_ROUNDS, busy_seconds)
+
+
 def _in_turns(names: Collection[str], rounds: int, measure: Callable[[str], float]) -> Times:
     found = [{name: measure(name) for name in names} for _ in range(rounds)]
     return {name: _spread([row[name] for row in found]) for name in names}

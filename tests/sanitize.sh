@@ -6,6 +6,8 @@ python -c "from tests import backends; assert backends.HAS_GPU, 'no GPU'; backen
 
 # Without PyTorch's pool, each tensor is an allocation of its own, whose bounds and contents the tools know.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+# The tools cannot follow cuDNN's kernels, so the convolutions that ours are compared with run on the CPU.
+export FUSEDBN_TEST_PEERS=cpu
 tests=(tests/kernels/test_schedules.py tests/conv/test_kernels.py)
 logs=$(mktemp -d)
 declare -A jobs

@@ -12,7 +12,7 @@ from fusedbn._ops.normalize import normalize
 from fusedbn._ops.operands import Operands, Running
 from fusedbn._ops.pointwise import pointwise_serves, with_projection
 from fusedbn._ops.products import check_before_product, product_dtype
-from fusedbn._torch import is_exporting, suggest_memory_format
+from fusedbn._torch import functorch_is_active, is_exporting, suggest_memory_format
 
 
 class Geometry(NamedTuple):
@@ -109,6 +109,15 @@ class _Subsample(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         batch, channels, *plane = ctx.shape
-        spread = grad.new_zeros(batch, *plane, channels).movedim(-1, 1)
-        spread[ctx.index] = grad
-        return spread, None
+        spread, rows = grad.new_zeros(batch, *plane, channels), grad.movedim(1, -1)
+        index = (ctx.index[0], *ctx.index[2:])
+        if (
+            torch.is_grad_enabled()
+            or type(grad) is not Tensor
+            or functorch_is_active()
+            or not rows.is_contiguous()
+        ):
+            spread[index] = rows
+        else:  # PyTorch's strided copy moves one element at a time, so make the elements wide
+            spread.view(torch.int64)[index] = rows.view(torch.int64)
+        return spread.movedim(-1, 1), None

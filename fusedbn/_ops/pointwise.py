@@ -35,7 +35,7 @@ def pointwise_serves(
         and 0 < outputs <= _MAX_OUTPUTS
         and rows <= _MAX_ROWS
         and (input.is_cpu or _has_tensor_cores(input.device.index))
-        and is_faster(rows, inputs, outputs, training, _replays(operands))
+        and is_faster(rows, inputs, outputs, training, _replays(operands), rows * inputs != input.numel())
         and pointwise_kernels()
     )
 
@@ -45,7 +45,7 @@ def _replays(operands: Operands) -> bool:
     return operands.activation != NO_ACTIVATION and (operands.activation != RELU or operands.residual is None)
 
 
-def is_faster(rows: int, inputs: int, outputs: int, training: bool, replays: bool) -> bool:
+def is_faster(rows: int, inputs: int, outputs: int, training: bool, replays: bool, strided: bool) -> bool:
     """From `python tools/sweep_convolution.py routes` on an H100.
 
     The kernels compute the product up to five times and move far fewer bytes. That always pays for a narrow
@@ -53,9 +53,15 @@ def is_faster(rows: int, inputs: int, outputs: int, training: bool, replays: boo
     """
     if inputs <= 64:
         return True
+    if not training:
+        return (
+            inputs <= 128
+            or (rows >= 10_000 and outputs >= 4 * inputs)
+            or (rows >= 50_000 and outputs >= inputs)
+        )
     if inputs <= 128:
-        return not training or (rows >= 10_000 and outputs >= inputs)
-    return rows >= (150_000 if replays and training else 40_000) and outputs >= inputs
+        return rows >= (20_000 if replays else 10_000) or outputs <= 128
+    return rows >= 40_000 and outputs >= 2 * inputs and not replays and not strided
 
 
 _majors: dict[int, int] = {}

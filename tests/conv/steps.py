@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 
 import torch
 from torch.nn import functional as F
@@ -33,7 +34,7 @@ def stock(x, conv_weight, conv_bias, *state, residual=None, activation=None, **g
 
 
 def relative_error(actual, expected):
-    return ((actual.double() - expected).norm() / expected.norm().clamp(min=1e-300)).item()
+    return ((actual.to(expected) - expected).norm() / expected.norm().clamp(min=1e-300)).item()
 
 
 @dataclasses.dataclass
@@ -105,7 +106,9 @@ class ConvStep:
 
     def check(self, function=functional.conv_batch_norm):
         """Each result is off float64 by at most twice the stock operators' error, or by its own rounding."""
-        actual, theirs, exact = self.run(function), self.run(stock), self.exact()
+        actual = self.run(function)
+        peer = torch.Tensor.cpu if os.environ.get("FUSEDBN_TEST_PEERS") == "cpu" else torch.Tensor.detach
+        theirs, exact = self.run(stock, peer), self.run(stock, lambda tensor: peer(tensor).double())
         faults = []
         for name, value in actual.items():
             assert (value.dtype, value.shape) == (theirs[name].dtype, theirs[name].shape), name

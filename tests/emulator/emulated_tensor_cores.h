@@ -6,7 +6,6 @@ namespace fusedbn {
 
 inline int warp_index() { return thread_index() / 32; }
 
-inline float rounded_product(float a, float b) { return a * b; }
 inline void warp_barrier() { exchange({}); }
 [[gnu::noinline]] inline uint32_t shuffle_word(uint32_t word, int lanes) {
   return uint32_t(shuffle_xor(word, lanes));

@@ -40,7 +40,7 @@ def test_wrong_model_is_rejected_with_its_cause(name):
         ("gemm_scale_bn", (128, 1024, 512)) if name == "tf32_gemm" else ("batch_norm", (16, 8, 32, 32))
     )
     result = run_case(case_of(task, shape, device=DEVICE, candidate=WRONG_MODELS / f"{name}.py"), Options())
-    assert result["status"] == "wrong", result
+    assert result["status"] == "wrong", str(result)
     assert CAUSES[name] in result["failures"][0]
     assert result["timing"] == {}
     manual = (ROOT / "docs" / "judging.md").read_text(encoding="utf-8")

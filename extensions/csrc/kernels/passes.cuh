@@ -80,7 +80,7 @@ struct Pass<T, Walker, Kind, Forward> {
       FUSEDBN_UNROLL
       for (int lane = 0; lane < kLanes<T>; ++lane) {
         z[lane] += residual[lane];
-        if (Kind == kRelu && !(z[lane] <= 0)) open |= 1u << lane;
+        if (Kind == kRelu && is_open<T>(z[lane])) open |= 1u << lane;
       }
       if (Kind == kRelu && f.mask) f.mask[item.mask_index] = uint8_t(open);
     }

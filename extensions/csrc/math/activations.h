@@ -82,6 +82,12 @@ FUSEDBN_INLINE R normal_cdf(R z) {
 
 constexpr double kGeluLinear = 1.5957691216057307118, kGeluCubic = 0.044715 * kGeluLinear;
 
+// Whether a ReLU lets the gradient through. As in PyTorch, not where its output rounds to zero.
+template <class T>
+FUSEDBN_INLINE bool is_open(Real<T> z) {
+  return !(z <= Real<T>(std::is_same_v<T, Half> ? 0x1p-25 : 0));
+}
+
 // Calls `use` with the kind as a constant, for each kind from `First` on. So a kind that lacks a formula
 // below does not compile. The operators refuse any other number.
 template <int First, class Use>
@@ -130,7 +136,7 @@ FUSEDBN_INLINE R gate(R g, R z, const Activation& activation) {
   } else if constexpr (Kind == kIdentity) {
     return g;
   } else if constexpr (Kind == kRelu) {
-    return z <= 0 ? R(0) : g;
+    return is_open<T>(z) ? g : R(0);
   } else if constexpr (Kind == kSilu) {
     const R s = sigmoid<T>(z);
     return g * s * fma(z, 1 - s, R(1));

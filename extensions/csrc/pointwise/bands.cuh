@@ -107,6 +107,14 @@ FUSEDBN_INLINE void add_transposed(Sums16x32& y, const Factor& residual) {
 template <class T>
 FUSEDBN_INLINE void gate_transposed(Factor& g, const Sums16x32& y, const Activation& activation) {
   with_kind<kRelu>(activation.kind, [&](auto kind) {
+    if constexpr (kind.value == kRelu || kind.value == kRelu6) {  // these only clear elements
+      FUSEDBN_UNROLL
+      for (int i = 0; i < 16; ++i) {
+        const bool closed = gate<T, kind.value>(1.0f, y.fragments[i / 4][i % 4], activation) == 0;
+        if (closed) g.steps[i / 8][i / 2 % 4] &= i % 2 == 0 ? 0xffff0000u : 0xffffu;
+      }
+      return;
+    }
     FUSEDBN_UNROLL
     for (int step = 0; step < 2; ++step) {
       Values<T> values(step_of(g, step));

@@ -11,14 +11,19 @@ namespace fusedbn::pointwise {
 // One band's products with all of the input's channels, and its plain sums.
 template <class T, int Depth>
 struct BandSums {
-  static constexpr int kSlices = Depth / kSliceChannels, kAtOnce = kSlices % 2 == 0 && kSlices < 8 ? 2 : 1;
+  static constexpr int kSlices = Depth / kSliceChannels;
 
   Sums16x32 products[kSlices] = {};
   float of_tile[4] = {};  // the plain sums, which then go on in float64
 
   // Tensor cores truncate as they add, which a long sum would pile up. So they sum only these 32 rows.
+  template <bool Replays>
   FUSEDBN_INLINE void add(const Factor& band, const char* input_rows, int bytes_of_slice, const char* ones,
                           int inputs) {
+    // As many slices as there are registers for. Replaying takes some for the weights.
+    constexpr int kAtOnce = Replays       ? (kSlices % 2 == 0 && kSlices < 8 ? 2 : 1)
+                            : kSlices > 4 ? kSlices / 2
+                                          : kSlices;
     FUSEDBN_UNROLL
     for (int first = 0; first < kSlices; first += kAtOnce) {
       // The branch also keeps the compiler from holding the terms of several turns at once.
@@ -176,28 +181,31 @@ __global__ void __launch_bounds__(32 * resident_warps(kGradientSums, Depth), 1)
   BandSums<T, Depth> sums;
   const bool gates = role.gates(tiling);
   const int own_offset = recomputed(role.offset + band_offset(Lane(), role.first_channel >> 4));
-  for (int tile = place.stripe; tile < tiling.tiles; tile += tiling.stripes) {
-    const int first_row = first_row_of<false>(tiling, tile), rows = rows_in_tile(tiling, shape, first_row);
-    char* const stage = ring.wait();
-    if (pivoted) subtract_pivots<T, Depth>(stage, tiling, own_warp(), rows, pivots);
-    if (shape.side == Side::kMask) apply_mask(stage, work, first_row);
-    publish_to_warp_groups();
-    block_barrier();
-    ring.refill(fill);
-    FUSEDBN_NO_UNROLL
-    for (int row = 0; row < rows; row += kBandRows) {
-      const char* const start = stage + row * kSliceRowBytes;
-      Factor band = transposed_band(start + own_offset);
-      if (shape.replays) {
-        Sums16x32 z[1] = {};
-        start_times_rows<T>(z, weights, start, slice_bytes(tiling.rows));
-        wait_for_products(z);
-        if (gates) gate_band<T>(band, z[0], work, start, first_row + row);
+  const auto add_tiles = [&](auto replays) {
+    for (int tile = place.stripe; tile < tiling.tiles; tile += tiling.stripes) {
+      const int first_row = first_row_of<false>(tiling, tile), rows = rows_in_tile(tiling, shape, first_row);
+      char* const stage = ring.wait();
+      if (pivoted) subtract_pivots<T, Depth>(stage, tiling, own_warp(), rows, pivots);
+      if (!replays && shape.side == Side::kMask) apply_mask(stage, work, first_row);
+      publish_to_warp_groups();
+      block_barrier();
+      ring.refill(fill);
+      FUSEDBN_NO_UNROLL
+      for (int row = 0; row < rows; row += kBandRows) {
+        const char* const start = stage + row * kSliceRowBytes;
+        Factor band = transposed_band(start + own_offset);
+        if constexpr (replays) {
+          Sums16x32 z[1] = {};
+          start_times_rows<T>(z, weights, start, slice_bytes(tiling.rows));
+          wait_for_products(z);
+          if (gates) gate_band<T>(band, z[0], work, start, first_row + row);
+        }
+        sums.template add<replays>(band, start, slice_bytes(tiling.rows), ones, shape.inputs);
       }
-      sums.add(band, start, slice_bytes(tiling.rows), ones, shape.inputs);
+      sums.end_tile(WarpState::own(tiling), fresh_lane());
     }
-    sums.end_tile(WarpState::own(tiling), fresh_lane());
-  }
+  };
+  shape.replays ? add_tiles(std::true_type()) : add_tiles(std::false_type());
   const Role own = WarpState::own(tiling).role;
   const int first_output = own.band < 2 * tiling.slices ? 0 : shape.outputs;
   const int64_t row =

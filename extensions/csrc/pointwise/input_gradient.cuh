@@ -34,10 +34,10 @@ struct GroupGradient {
     start_times_rows<T>(z, inputs, packed, kWeightSliceBytes);
     meanwhile();
     Values<T> g[2] = {Values<T>(lane.in(group, 0)), Values<T>(lane.in(group, 1))};
-    const auto constants = [&](PackedConstant which) {
+    const auto constants = [&](int which) {
       return read_constants(packed + packed_weight_bytes(Depth), which, lane);
     };
-    const Constants scale = constants(kPackedScale);
+    const Constants scale = constants(kOutputScale);
     wait_for_products(z);
     const auto for_elements = [&](const auto& visit) {
       FUSEDBN_UNROLL
@@ -45,11 +45,11 @@ struct GroupGradient {
         visit(z[0].fragments[i / 4][i % 4], g[i / 2 % 2][i / 4 * 2 + i % 2], i / 4 * 2 + i % 2);
     };
     if (gates) {
-      const Constants shift = constants(kPackedShift);
+      const Constants center = constants(kCenter), shift = constants(kOutputShift);
       with_kind<kRelu>(layer.activation.kind, [&](auto kind) {
         for_elements([&](float z, float& g, int channel) {
-          // Rounded as the shift's own product was, so that a constant channel gives its bias exactly.
-          const float y = rounded_product(scale[channel], z) + shift[channel];
+          // As forward computed it, so that the gate falls as it did there.
+          const float y = fma(scale[channel], z - center[channel], shift[channel]);
           g = gate<T, decltype(kind)::value>(g, y, layer.activation);
         });
       });

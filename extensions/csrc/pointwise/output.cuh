@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(32 * resident_warps(kOutput, Depth), 1)
         uint32_t open = 0;
         FUSEDBN_UNROLL
         for (int i = 0; i < 2 * kChunkChannels; ++i) {
-          if (!(y[i / 8][i % 8] <= 0)) open |= 1u << mask_bit(i / 8, i % 8);
+          if (is_open<T>(y[i / 8][i % 8])) open |= 1u << mask_bit(i / 8, i % 8);
         }
         const int64_t unit = int64_t((first_row + row) / kGroupRows) * slices + place.slice;
         reinterpret_cast<uint16_t*>(layer.mask)[unit * 32 + lane.index] = uint16_t(open);

@@ -17,9 +17,6 @@ namespace fusedbn {
 // The shuffle tells the compiler that all lanes agree, so what follows from it takes no thread registers.
 FUSEDBN_INLINE int warp_index() { return __shfl_sync(0xffffffff, threadIdx.x / 32, 0); }
 
-// The compiler does not fuse it with an addition.
-FUSEDBN_INLINE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
-
 FUSEDBN_INLINE void warp_barrier() { __syncwarp(); }
 FUSEDBN_INLINE uint32_t shuffle_word(uint32_t word, int lanes) {
   return __shfl_xor_sync(0xffffffff, word, lanes);

@@ -27,10 +27,10 @@ int warps_for_even_rounds(const Shape& shape, int most, int sms) {
 TilingChoice choose(Kernel kernel, const Shape& shape, int sms) {
   const int depth = shape.depth(), warps = resident_warps(kernel, depth);
   // Long tiles spend least on barriers, but each SM should get a few.
-  const int long_rows = int(std::bit_floor(unsigned(std::clamp(shape.rows / sms / 2, 64, 256))));
+  const int long_rows = int(std::bit_floor(unsigned(std::clamp(shape.rows / sms / 3, 64, 256))));
   const int rows = std::min(long_rows, 128);
   if (kernel == kMoments)
-    return {.slices = 8, .rows = depth <= 64 ? long_rows : rows, .stages = 3, .sharing = 6};
+    return {.slices = 8, .rows = depth <= 64 ? long_rows : 128, .stages = 3, .sharing = 6};
   if (kernel == kGradientSums) return {.slices = 8, .rows = 128, .stages = 3, .sharing = 6};
   if (kernel == kInputGradient) {
     return {.slices = shape.slices(),

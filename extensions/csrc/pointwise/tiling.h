@@ -37,8 +37,8 @@ constexpr int slice_bytes(int rows) { return rows * kSliceRowBytes; }
 
 // What the output's kernel knows of each channel: y = scale * (z - center) + shift.
 enum OutputConstant { kCenter, kOutputScale, kOutputShift, kOutputConstants };
-// And the input gradient's: y = scale * z + shift, and dz = scale * g + slope * z + offset.
-enum PackedConstant { kPackedScale, kPackedShift, kSlope, kOffset, kPackedConstants };
+// The input gradient's knows these too: dz = scale * g + slope * z + offset. The rest is padding.
+enum PackedConstant { kSlope = kOutputConstants, kOffset, kPackedConstants = 8 };
 constexpr int kConstantBytes = kSliceChannels * sizeof(float);
 
 // A slice's weights and constants, as the input gradient's kernel copies them to shared memory.

@@ -150,7 +150,7 @@ FUSEDBN_INLINE void finish_channel(const BackwardWork& work, FinishedChannels<De
   if (!work.packed) return;
   const double slope = -double(result.scale) * result.along_x;
   const float constants[kPackedConstants] = {
-      result.scale, result.shift - rounded_product(result.scale, result.center), float(slope),
+      result.center, result.scale, result.shift, float(slope),
       float(-double(result.scale) * result.grad_mean - slope * result.center)};
   FUSEDBN_UNROLL
   for (int which = 0; which < kPackedConstants; ++which) {

@@ -97,7 +97,7 @@ _host: _Host
 
 def _start(window: Path, size: int, device: torch.device) -> None:
     global _host
-    if device.type == "cuda":
+    if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
     _host = _Host(parcels.open_window(window, size))
 

@@ -92,11 +92,6 @@ FUSEDBN_INLINE Factor transposed_band(const char* own) {
   return factor;
 }
 
-FUSEDBN_INLINE Chunk step_of(const Factor& factor, int step) {
-  const uint32_t (&words)[4] = factor.steps[step];
-  return {{words[0], words[1], words[2], words[3]}};
-}
-
 template <class T>
 FUSEDBN_INLINE void add_transposed(Sums16x32& y, const Factor& residual) {
   Values<T> added[2] = {Values<T>(step_of(residual, 0)), Values<T>(step_of(residual, 1))};
@@ -113,17 +108,17 @@ FUSEDBN_INLINE void gate_transposed(Factor& g, const Sums16x32& y, const Activat
         const bool closed = gate<T, kind.value>(1.0f, y.fragments[i / 4][i % 4], activation) == 0;
         if (closed) g.steps[i / 8][i / 2 % 4] &= i % 2 == 0 ? 0xffff0000u : 0xffffu;
       }
-      return;
-    }
-    FUSEDBN_UNROLL
-    for (int step = 0; step < 2; ++step) {
-      Values<T> values(step_of(g, step));
+    } else {
       FUSEDBN_UNROLL
-      for (int i = 0; i < 8; ++i)
-        values[i] = gate<T, kind.value>(values[i], y.fragments[2 * step + i / 4][i % 4], activation);
-      const Chunk gated = values.rounded();
-      FUSEDBN_UNROLL
-      for (int i = 0; i < 4; ++i) g.steps[step][i] = gated.words[i];
+      for (int step = 0; step < 2; ++step) {
+        Values<T> values(step_of(g, step));
+        FUSEDBN_UNROLL
+        for (int i = 0; i < 8; ++i)
+          values[i] = gate<T, kind.value>(values[i], y.fragments[2 * step + i / 4][i % 4], activation);
+        const Chunk gated = values.rounded();
+        FUSEDBN_UNROLL
+        for (int i = 0; i < 4; ++i) g.steps[step][i] = gated.words[i];
+      }
     }
   });
 }

@@ -10,6 +10,38 @@
 
 namespace fusedbn::pointwise {
 
+// Half of a thread's dz: two fragments, which are four channels of both its rows.
+template <class T>
+FUSEDBN_INLINE Chunk step_of_dz(Sums16x32& z, Chunk incoming, int step, const char* table, const Lane& lane,
+                                const Backward& layer, bool gates) {
+  Values<T> g(incoming);
+  const auto constants = [&](int which) { return read_constants(table, which, lane); };
+  const auto for_elements = [&](const auto& visit) {
+    FUSEDBN_UNROLL
+    for (int i = 0; i < 8; ++i)
+      visit(z.fragments[2 * step + i / 4][i % 4], g[i], 4 * step + i / 4 * 2 + i % 2);
+  };
+  const Constants scale = constants(kOutputScale);
+  if (gates) {  // as forward computed it, so that the gate falls as it did there
+    const Constants center = constants(kCenter), shift = constants(kOutputShift);
+    for_elements([&](float& z, float&, int channel) { z -= center[channel]; });
+    with_kind<kRelu>(layer.activation.kind, [&](auto kind) {
+      for_elements([&](float z, float& g, int channel) {
+        g = gate<T, decltype(kind)::value>(g, fma(scale[channel], z, shift[channel]), layer.activation);
+      });
+    });
+  }
+  if (layer.training) {
+    const Constants slope = constants(kSlope), offset = constants(gates ? kCenteredOffset : kOffset);
+    for_elements([&](float z, float& g, int channel) {
+      g = fma(scale[channel], g, fma(slope[channel], z, offset[channel]));
+    });
+  } else {
+    for_elements([&](float, float& g, int channel) { g *= scale[channel]; });
+  }
+  return g.rounded();
+}
+
 template <class T, int Depth>
 struct GroupGradient {
   static constexpr int kInputSlices = Depth / kSliceChannels, kWeightSliceBytes = slice_bytes(kSliceChannels);
@@ -33,36 +65,16 @@ struct GroupGradient {
     Sums16x32 z[1] = {};
     start_times_rows<T>(z, inputs, packed, kWeightSliceBytes);
     meanwhile();
-    Values<T> g[2] = {Values<T>(lane.in(group, 0)), Values<T>(lane.in(group, 1))};
-    const auto constants = [&](int which) {
-      return read_constants(packed + packed_weight_bytes(Depth), which, lane);
-    };
-    const Constants scale = constants(kOutputScale);
+    const Factor incoming(lane.in(group, 0), lane.in(group, 1));
     wait_for_products(z);
-    const auto for_elements = [&](const auto& visit) {
+    Factor dz;
+    FUSEDBN_UNROLL
+    for (int step = 0; step < 2; ++step) {  // one after the other, which takes fewer registers
+      const Chunk result = step_of_dz<T>(z[0], step_of(incoming, step), step,
+                                         packed + packed_weight_bytes(Depth), lane, layer, gates);
       FUSEDBN_UNROLL
-      for (int i = 0; i < 16; ++i)
-        visit(z[0].fragments[i / 4][i % 4], g[i / 2 % 2][i / 4 * 2 + i % 2], i / 4 * 2 + i % 2);
-    };
-    if (gates) {
-      const Constants center = constants(kCenter), shift = constants(kOutputShift);
-      with_kind<kRelu>(layer.activation.kind, [&](auto kind) {
-        for_elements([&](float z, float& g, int channel) {
-          // As forward computed it, so that the gate falls as it did there.
-          const float y = fma(scale[channel], z - center[channel], shift[channel]);
-          g = gate<T, decltype(kind)::value>(g, y, layer.activation);
-        });
-      });
+      for (int i = 0; i < 4; ++i) dz.steps[step][i] = result.words[i];
     }
-    if (layer.training) {
-      const Constants slope = constants(kSlope), offset = constants(kOffset);
-      for_elements([&](float z, float& g, int channel) {
-        g = fma(scale[channel], g, fma(slope[channel], z, offset[channel]));
-      });
-    } else {
-      for_elements([&](float, float& g, int channel) { g *= scale[channel]; });
-    }
-    const Factor dz(g[0].rounded(), g[1].rounded());
     begin_batch();
     start_over_rows<T, true>(sums, dz, packed, kWeightSliceBytes);
     end_batch();

@@ -18,6 +18,12 @@ FUSEDBN_INLINE Values<T> row_of(const Sums16x32& sums, int half) {
   return values;
 }
 
+// Its elements lie as those of two fragments do.
+FUSEDBN_INLINE Chunk step_of(const Factor& factor, int step) {
+  const uint32_t (&words)[4] = factor.steps[step];
+  return {{words[0], words[1], words[2], words[3]}};
+}
+
 // Each of four neighbouring threads gives a chunk, and gets one word of each. That turns the chunks of a row
 // into the words of its fragments, and back.
 FUSEDBN_INLINE Chunk exchanged(Chunk chunk, const Lane& lane) {

@@ -37,8 +37,9 @@ constexpr int slice_bytes(int rows) { return rows * kSliceRowBytes; }
 
 // What the output's kernel knows of each channel: y = scale * (z - center) + shift.
 enum OutputConstant { kCenter, kOutputScale, kOutputShift, kOutputConstants };
-// The input gradient's knows these too: dz = scale * g + slope * z + offset. The rest is padding.
-enum PackedConstant { kSlope = kOutputConstants, kOffset, kPackedConstants = 8 };
+// The input gradient's knows these too: dz = scale * g + slope * z + offset, or with z - center for z
+// the centred offset. The rest is padding.
+enum PackedConstant { kSlope = kOutputConstants, kOffset, kCenteredOffset, kPackedConstants = 8 };
 constexpr int kConstantBytes = kSliceChannels * sizeof(float);
 
 // A slice's weights and constants, as the input gradient's kernel copies them to shared memory.

@@ -149,9 +149,10 @@ FUSEDBN_INLINE void finish_channel(const BackwardWork& work, FinishedChannels<De
   finished.z_sum[own] = float(dots.second);
   if (!work.packed) return;
   const double slope = -double(result.scale) * result.along_x;
+  const double offset = -double(result.scale) * result.grad_mean;
   const float constants[kPackedConstants] = {
-      result.center, result.scale, result.shift, float(slope),
-      float(-double(result.scale) * result.grad_mean - slope * result.center)};
+      result.center, result.scale, result.shift, float(slope), float(offset - slope * result.center),
+      float(offset)};
   FUSEDBN_UNROLL
   for (int which = 0; which < kPackedConstants; ++which) {
     write_constant(work.packed + int64_t(channel >> 5) * packed_bytes(Depth) + packed_weight_bytes(Depth),

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fusedbn
+from tests.backends import HAS_GPU
 from tests.graph.support import Block, C, Compiled, assert_as_accurate, assert_same_step, batch, check, twins
 
 pytestmark = pytest.mark.kernel
@@ -167,6 +168,7 @@ def test_what_only_looks_in_place(kernels):
     assert check(function, kernels, dynamic=True).patterns == ["bn"]
 
 
+@pytest.mark.skipif(HAS_GPU, reason="PyTorch takes such a weight only on a CPU")
 @pytest.mark.launches_nothing
 def test_operands_that_only_pytorch_takes(kernels):
     stock, model = twins(Block(lambda m, x: F.batch_norm(x, None, None, m.scale, training=True)), kernels)

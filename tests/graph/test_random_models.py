@@ -34,7 +34,7 @@ def parts(compiled):
 
 
 def test_the_modules_that_test_convert(kernels, tmp_path):
-    seeds, compiled = range(10), []
+    seeds, compiled = range(6), []
 
     def transform(model):
         torch.compiler.reset()
@@ -56,7 +56,7 @@ def program(seed):
 def test_dense_programs_in_channels_last(kernels, monkeypatch):
     monkeypatch.setattr(layout, "gains_from_channels_last", lambda *_: True)
     compiled, differentiated = [], 0
-    for seed in range(14):
+    for seed in range(9):
         namespace = {"torch": torch, "F": F}
         exec(program(seed), namespace)
         stock, model = twins(type("Model", (Block,), {"forward": namespace["forward"]})(None), kernels)

@@ -78,7 +78,11 @@ def batch_norm(
     """
     tensors = (input, running_mean, running_var, weight, bias)
     if has_torch_function_variadic(*tensors, residual):
-        fused = {"residual": residual, "activation": activation, "num_batches_tracked": num_batches_tracked}
+        fused: dict[str, Any] = {
+            "residual": residual,
+            "activation": activation,
+            "num_batches_tracked": num_batches_tracked,
+        }
         return handle_torch_function(
             batch_norm, (*tensors, residual), *tensors, training, momentum, eps, **fused
         )
@@ -140,8 +144,17 @@ def conv_batch_norm(
     """
     tensors = (input, conv_weight, conv_bias, running_mean, running_var, weight, bias)
     if has_torch_function_variadic(*tensors, residual):
-        fused = {"residual": residual, "activation": activation, "num_batches_tracked": num_batches_tracked}
-        settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+        fused: dict[str, Any] = {
+            "residual": residual,
+            "activation": activation,
+            "num_batches_tracked": num_batches_tracked,
+        }
+        settings: dict[str, Any] = {
+            "stride": stride,
+            "padding": padding,
+            "dilation": dilation,
+            "groups": groups,
+        }
         return handle_torch_function(
             conv_batch_norm, (*tensors, residual), *tensors, training, momentum, eps, **settings, **fused
         )
@@ -171,7 +184,11 @@ def linear_batch_norm(
     """`activation(batch_norm(linear(input, linear_weight, linear_bias) * scale, ...))`."""
     tensors = (input, linear_weight, linear_bias, running_mean, running_var, weight, bias)
     if has_torch_function_variadic(*tensors, scale):
-        fused = {"scale": scale, "activation": activation, "num_batches_tracked": num_batches_tracked}
+        fused: dict[str, Any] = {
+            "scale": scale,
+            "activation": activation,
+            "num_batches_tracked": num_batches_tracked,
+        }
         return handle_torch_function(
             linear_batch_norm, (*tensors, scale), *tensors, training, momentum, eps, **fused
         )

@@ -139,6 +139,8 @@ class AnyBatchRenorm(nn.Module):
         """A layer with copies of `bn`'s parameters, statistics and counter: in eval, the same function."""
         if bn.running_mean is None or bn.running_var is None:
             raise ValueError("from_batch_norm needs a BatchNorm that tracks running statistics")
+        if not type(bn).forward.__module__.startswith(("torch.", "fusedbn.")):
+            raise TypeError(f"{type(bn).__name__} has a forward of its own, which the new layer would lose")
         layer = cls(bn.num_features, bn.eps, momentum, bn.affine, rmax, dmax, schedule=schedule)
         for name in ("weight", "bias"):
             source = getattr(bn, name)

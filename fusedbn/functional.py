@@ -142,6 +142,7 @@ def conv_batch_norm(
 
     For 1 to 3 dimensions. The result of a 1x1 convolution of 16-bit, channels-last input is not stored.
     """
+    geometry = Geometry(stride, padding, dilation, groups)
     tensors = (input, conv_weight, conv_bias, running_mean, running_var, weight, bias)
     if has_torch_function_variadic(*tensors, residual):
         fused: dict[str, Any] = {
@@ -149,19 +150,13 @@ def conv_batch_norm(
             "activation": activation,
             "num_batches_tracked": num_batches_tracked,
         }
-        settings: dict[str, Any] = {
-            "stride": stride,
-            "padding": padding,
-            "dilation": dilation,
-            "groups": groups,
-        }
+        arguments: tuple[Any, ...] = (*tensors, training, momentum, eps)
         return handle_torch_function(
-            conv_batch_norm, (*tensors, residual), *tensors, training, momentum, eps, **settings, **fused
+            conv_batch_norm, (*tensors, residual), *arguments, **geometry._asdict() | fused
         )
     running = _running(running_mean, running_var, momentum, num_batches_tracked, training)
     parsed = parse_activation(activation)
     operands = Operands(input, weight, bias, pre_bias=conv_bias, residual=residual, activation=parsed)
-    geometry = Geometry(stride, padding, dilation, groups)
     return normalize_convolution(operands, conv_weight, geometry, running, training, eps)
 
 

@@ -64,7 +64,7 @@ class Run:
         is_module = isinstance(callee, nn.Module)
         if is_module and not is_unobserved(callee):
             return self.call_unknown(callee, input, *args, **kwargs)
-        alone = not args and not kwargs
+        alone = len(args) == 0 and len(kwargs) == 0  # torch.compile cannot take the truth of every tuple
 
         if type(input) is Deferred:
             if alone and stock_callables.returns_its_input(callee):

@@ -32,6 +32,8 @@ class Machine:
         monkeypatch.setenv("FUSEDBN_CACHE", str(self.cache))
         monkeypatch.setattr(toolchain, "_usual_homes", lambda: self.homes)
         monkeypatch.setattr(build, "read_sources", lambda: SOURCES)
+        # A library named as the real core would stand in for it, once this process had loaded it.
+        monkeypatch.setattr(build, "NAMESPACE", "stand_in")
         monkeypatch.setattr(build, "CORE", ["core.cu"])
         monkeypatch.setattr(build, "EXTENSIONS", {"top": ["top.cpp"]})
         monkeypatch.setitem(build._FLAGS, "link", ["-Wl,-rpath,$ORIGIN"])  # without torch's, which are slow

@@ -68,3 +68,12 @@ def test_from_batch_norm_keeps_the_function(device):
 def test_dimensions_are_checked(name):
     with pytest.raises(ValueError, match="got 6D input"):
         getattr(fusedbn, name)(2)(torch.zeros([2] * 6))
+
+
+def test_from_batch_norm_refuses_a_subclass_that_computes_more():
+    class NormAct(torch.nn.BatchNorm2d):
+        def forward(self, input):
+            return super().forward(input).relu()
+
+    with pytest.raises(TypeError, match="NormAct has a forward of its own"):
+        fusedbn.BatchRenorm2d.from_batch_norm(NormAct(4))

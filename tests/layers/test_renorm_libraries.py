@@ -1,4 +1,4 @@
-"""The recipes of docs/renorm.md, against torchrl and sb3-contrib themselves. They need the extra `rl`."""
+"""The recipes of docs/recipes.md, against torchrl and sb3-contrib themselves. They need the extra `rl`."""
 
 import copy
 import io

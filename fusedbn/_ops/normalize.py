@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fusedbn._ops.activations import RELU, add_and_activate
+from fusedbn._ops.activations import add_and_activate
 from fusedbn._ops.checks import (
     check_batch_size,
     check_eps,
@@ -21,7 +21,7 @@ from fusedbn._ops.differentiable_backward import differentiable_backward
 from fusedbn._ops.dispatch import is_foreign, kernels_serve, lazy_extension
 from fusedbn._ops.ensembles import as_one_layer
 from fusedbn._ops.on_cpu import cpu_serves, normalize_on_cpu
-from fusedbn._ops.operands import STATS_ROWS, Operands, Running, operands_from, tensors_of
+from fusedbn._ops.operands import STATS_ROWS, Operands, Running, operands_from, saves_mask, tensors_of
 from fusedbn._ops.recomputation import compiler_may_recompute, renorm_step, step_then_move
 from fusedbn._ops.wide_math import (
     along_channels,
@@ -158,6 +158,11 @@ def new_real(input: Tensor, *shape: int) -> Tensor:
     return input.new_empty(shape, dtype=real_type(input))
 
 
+def new_channel_gradient(operands: Operands, name: str, channels: int) -> Tensor:
+    like = getattr(operands, "weight" if name == "bias" else name)  # the bias is not always kept
+    return new_real(operands.input, channels) if like is None else like.new_empty(like.shape)
+
+
 def _mask_bytes(input: Tensor) -> int:
     lanes = 16 // input.element_size()
     planar = input.dim() > 2 and suggest_memory_format(input) == torch.contiguous_format
@@ -169,7 +174,7 @@ def _fake_forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     operands = operands_from(tensors, activation, parameter)
     input = operands.input
-    masked = for_backward and operands.residual is not None and operands.activation == RELU
+    masked = for_backward and saves_mask(operands)
     stats = new_real(input, len(STATS_ROWS) if for_backward else 0, input.size(1))
     return dense_like(input), stats, input.new_empty(_mask_bytes(input) if masked else 0, dtype=torch.uint8)
 
@@ -183,8 +188,7 @@ def _fake_backward(
     def gradient_of(name: str) -> Tensor:
         if name in ("input", "residual"):
             return dense_like(input)
-        like = getattr(operands, "weight" if name == "bias" else name)  # the bias is not always kept
-        return new_real(input, input.size(1)) if like is None else like.new_empty(like.shape)
+        return new_channel_gradient(operands, name, input.size(1))
 
     return [gradient_of(name) for name, want in zip(Operands._fields, wanted, strict=False) if want]
 

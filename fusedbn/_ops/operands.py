@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fusedbn._ops.activations import NO_ACTIVATION, Activation
+from fusedbn._ops.activations import NO_ACTIVATION, RELU, Activation
 
 
 class Operands(NamedTuple):
@@ -34,6 +34,11 @@ def tensors_of(operands: Operands) -> list[Tensor | None]:
 def operands_from(tensors: list[Tensor | None], activation: int, parameter: float) -> Operands:
     """The operands, from the three arguments that every operator starts with."""
     return Operands(*tensors, activation=(activation, parameter))  # type: ignore[arg-type, misc]
+
+
+def saves_mask(operands: Operands) -> bool:
+    """A ReLU after a residual saves a bit for each element, in place of the residual."""
+    return operands.residual is not None and operands.activation == RELU
 
 
 class Running(NamedTuple):

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedbn._ops.activations import NO_ACTIVATION, RELU
+from fusedbn._ops.activations import NO_ACTIVATION
 from fusedbn._ops.dispatch import kernels_serve, lazy_extension
-from fusedbn._ops.normalize import layer_kernels, new_real
-from fusedbn._ops.operands import STATS_ROWS, Operands, operands_from
+from fusedbn._ops.normalize import layer_kernels, new_channel_gradient, new_real
+from fusedbn._ops.operands import STATS_ROWS, Operands, operands_from, saves_mask
 from fusedbn._torch import constant_under_compile
 
 # The limits of csrc/pointwise/tiling.h and csrc/ops/pointwise.cpp.
@@ -42,7 +42,7 @@ def pointwise_serves(
 
 def _replays(operands: Operands) -> bool:
     """Whether backward computes the activation's argument again, for want of a mask."""
-    return operands.activation != NO_ACTIVATION and (operands.activation != RELU or operands.residual is None)
+    return operands.activation != NO_ACTIVATION and not saves_mask(operands)
 
 
 def is_faster(rows: int, inputs: int, outputs: int, training: bool, replays: bool, strided: bool) -> bool:
@@ -93,7 +93,7 @@ def _fake_forward(
     operands = operands_from(tensors, activation, parameter)
     assert operands.projection is not None
     input, outputs = operands.input, operands.projection.size(0)
-    masked = for_backward and operands.residual is not None and operands.activation == RELU
+    masked = for_backward and saves_mask(operands)
     mask_bytes = (input.numel() // input.size(1) + 15) // 16 * ((outputs + 31) // 32) * 64 if masked else 0
     stats = new_real(input, len(STATS_ROWS) if for_backward else 0, outputs)
     return _new_rows(input, outputs), stats, input.new_empty(mask_bytes, dtype=torch.uint8)
@@ -111,8 +111,7 @@ def _fake_backward(
             return _new_rows(input, weight.size(1 if name == "input" else 0))
         if name == "projection":
             return torch.empty_like(weight) if weight.is_contiguous() else weight.new_empty(weight.shape)
-        like = getattr(operands, "weight" if name == "bias" else name)  # the bias is not always kept
-        return new_real(input, weight.size(0)) if like is None else like.new_empty(like.shape)
+        return new_channel_gradient(operands, name, weight.size(0))
 
     return [gradient_of(name) for name, want in zip(Operands._fields, wanted, strict=False) if want]
 

@@ -7,7 +7,7 @@ EXTENSIONS = {
     "batch_norm": ["ops/autograd.cpp", "ops/layer.cpp"],
     "bn_backward": ["ops/bn_backward.cpp"],
     "sync_batch_norm": ["ops/sync_batch_norm.cpp"],
-    "linear": ["ops/linear.cpp", "gemm/guard.cu", "gemm/hopper.cu", "gemm/split.cu"],
+    "linear": ["ops/linear.cpp", "gemm/balance.cu", "gemm/guard.cu", "gemm/hopper.cu", "gemm/split.cu"],
     "pointwise": ["ops/pointwise.cpp", "pointwise/tiling.cpp", "pointwise/launch.cu"],
     "inspection": ["ops/inspection.cpp"],
 }

@@ -58,8 +58,44 @@ KINDS = {
 }
 
 
+def _sparse_units(x, weight):
+    return KINDS["units 1e18"](x * (torch.rand_like(x) < 0.1), weight)
+
+
+def _units_that_underflow(x, weight):
+    """Balancing takes the one value of a row out of float32's range, though its product is well within."""
+    x, weight = KINDS["units 1e18"](x, weight)
+    largest = x[0].argmax()
+    x[7] = 0
+    x[7, largest], weight[9, largest] = 1e-38, 1e25
+    return x, weight
+
+
+def _units_and_non_finite(x, weight):
+    x, weight = KINDS["units 1e6"](x, weight)
+    _non_finite(x[10:], weight[10:])
+    return x, weight
+
+
+def _two_sets_of_units(x, weight):
+    """Half the rows have their large features where the others have their small ones."""
+    units = _decades(x.shape[1], 12, x)
+    x[::2], x[1::2] = x[::2] * units, x[1::2] / units
+    weight[::2], weight[1::2] = weight[::2] / units, weight[1::2] * units
+    return x, weight
+
+
+# They mislead the balancing of features, which looks at a few rows.
+MISLEADING = {
+    "sparse units": _sparse_units,
+    "units that underflow": _units_that_underflow,
+    "two sets of units": _two_sets_of_units,
+    "units with Inf and NaN": _units_and_non_finite,
+}
+
+
 def operands(kind, batch, in_features, out_features, device="cuda"):
     torch.manual_seed(0)
     x = torch.rand(batch, in_features, device=device)
     weight = (2 * torch.rand(out_features, in_features, device=device) - 1) / in_features**0.5
-    return KINDS[kind](x, weight)
+    return (KINDS | MISLEADING)[kind](x, weight)

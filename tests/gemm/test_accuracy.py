@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from fusedbn.models.gemm_scale_bn import ModelNew
 from fusedbn.reference.gemm_scale_bn import Model
 from tests.backends import ARCHITECTURE
-from tests.gemm.operands import KINDS, operands
+from tests.gemm.operands import KINDS, MISLEADING, operands
 
 pytestmark = pytest.mark.gpu
 
@@ -30,7 +30,7 @@ def assert_each_output_close(actual, x, weight):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS | MISLEADING)
 def test_product(split_linear, route, kind, transposed):
     x, weight = operands(kind, 1100, 8192, 2100)
     if transposed:
@@ -63,6 +63,14 @@ def test_any_size_and_layout(split_linear, route, sizes, layout):
     assert_each_output_close(y, x, weight)
     assert_each_output_close(dx, dy, weight.T)
     assert_each_output_close(dweight, dy.T, x.T)
+
+
+@pytest.mark.parametrize("span", [20, 60])
+def test_units_that_are_powers_of_two_change_no_bit(split_linear, route, span):
+    """So the features were balanced: the guard's float32 product would round otherwise."""
+    x, weight = (2 * torch.rand(300, 1000, device="cuda") + 2 for _ in range(2))
+    units = (2.0 ** torch.randint(-span // 2, span // 2, (1000,))).cuda()
+    assert torch.equal(split_linear(x * units, weight / units, route), split_linear(x, weight, route))
 
 
 def test_small_integers_are_exact(split_linear, route):

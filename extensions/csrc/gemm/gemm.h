@@ -21,6 +21,10 @@ struct Operand {
   int64_t row_stride, depth_stride;
   // Per row, the power of two that the split divided it by; 0 for a row of zeros.
   float* units;
+  // If `*balanced`, the split first multiplies each feature by its factor, a power of two. The two operands
+  // share the flag, and their factors cancel.
+  float* factors;
+  int* balanced;
 };
 
 // An operand as float16 pairs. Each row holds `group` high parts, their `group` low parts, and so on.
@@ -58,6 +62,9 @@ Gpu describe_gpu(int device);
 
 // On a Hopper GPU: false if it runs an older architecture's PTX, or the toolkit was too old for the kernel.
 bool hopper_kernel_was_built();
+
+// Fills the flag, and where it is set both operands' factors, up to the depth of their Halves.
+void balance(const Operand& a, const Operand& b, int padded_depth, void* stream);
 
 // Fills `halves` and a.units.
 void split(const Operand& a, const Halves& halves, void* stream);

@@ -37,7 +37,8 @@ struct Problem {
   int a_rows, b_rows, steps;
   int a_spans, b_tiles;  // a span is the tiles of one cluster
   float* a_units;
-  const float* b_units;
+  const float *b_units, *a_factors;
+  const int* balanced;
   Output out;
 };
 
@@ -110,6 +111,17 @@ __device__ inline void load_step(Ring& ring, Values& values) {
   ring.advance();
 }
 
+__device__ inline void balance_step(const float* factors, Values& values) {
+#pragma unroll
+  for (int j = 0; j < kStep / 8; ++j) {
+    const float2 by = __ldg(reinterpret_cast<const float2*>(factors + 8 * j + thread_column()));
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      values[r][j] = {times_factor(values[r][j].x, by.x), times_factor(values[r][j].y, by.y)};
+    }
+  }
+}
+
 // One step of a thread's two rows, each in a unit of its own.
 struct Fragment {
   uint32_t high[2][4], low[2][4];
@@ -178,7 +190,7 @@ __device__ inline void store_tile(const Problem& p, float (&sums)[64], int row, 
   }
 }
 
-template <bool kTransposed>
+template <bool kTransposed, bool kBalanced>
 __device__ inline void multiply_tiles(const Problem& p, Ring ring, int warpgroup) {
   if (warpgroup == 1) end_turn(warpgroup);
   float partial[64] = {};
@@ -187,20 +199,25 @@ __device__ inline void multiply_tiles(const Problem& p, Ring ring, int warpgroup
     float sums[64] = {}, largest[2] = {};
     Values values;
     Fragment even, odd;
+    const float* factors = p.a_factors;
+    const auto load = [&] {
+      load_step<kTransposed>(ahead, values);
+      if (kBalanced) balance_step(factors, values), factors += kStep;
+    };
     // While one step multiplies, the next is split and the one after that is loaded.
     const auto step = [&](const Fragment& present, Fragment& next, bool more) {
       start_step(partial, present, ring.b(), warpgroup);
       split_step(values, next, largest);
-      if (more) load_step<kTransposed>(ahead, values);
+      if (more) load();
       mma_wait(partial);
       if (threadIdx.x % 32 < kCluster) barrier_arrive(ring.drained(), threadIdx.x % 32);
       ring.advance();
 #pragma unroll
       for (int i = 0; i < 64; ++i) sums[i] = fmaf(partial[i], present.unit[i / 2 % 2], sums[i]);
     };
-    load_step<kTransposed>(ahead, values);
+    load();
     split_step(values, even, largest);
-    load_step<kTransposed>(ahead, values);
+    load();
     for (int left = p.steps; left > 0; left -= 2) {
       step(even, odd, left > 2);
       step(odd, even, left > 2);
@@ -238,7 +255,11 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
     cluster_sync();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    multiply_tiles<kTransposed>(p, ring, warpgroup);
+    if (__shfl_sync(kWholeWarp, *p.balanced, 0)) {
+      multiply_tiles<kTransposed, true>(p, ring, warpgroup);
+    } else {
+      multiply_tiles<kTransposed, false>(p, ring, warpgroup);
+    }
     cluster_sync();  // no block may leave while its neighbour still signals it
   }
 #else
@@ -281,9 +302,16 @@ void multiply_on_hopper(const Operand& a, const Operand& b, const Halves& b_halv
   const CUtensorMap a_map = transposed ? box_map(a.data, a.depth, a.rows, a.depth_stride, kStep)
                                        : box_map(a.data, a.rows, a.depth, a.row_stride, kTile);
   const CUtensorMap b_map = box_map(b_halves.data, b.rows, b_halves.depth, b_halves.depth, kTile / kCluster);
-  const Problem problem{
-      a.rows,  b.rows, b_halves.depth / kStep, tiles_of(a.rows, kTile * kCluster), tiles_of(b.rows), a.units,
-      b.units, out};
+  const Problem problem{a.rows,
+                        b.rows,
+                        b_halves.depth / kStep,
+                        tiles_of(a.rows, kTile * kCluster),
+                        tiles_of(b.rows),
+                        a.units,
+                        b.units,
+                        a.factors,
+                        a.balanced,
+                        out};
 
   cudaLaunchAttribute cluster{};
   cluster.id = cudaLaunchAttributeClusterDimension;

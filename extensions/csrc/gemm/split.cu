@@ -14,9 +14,16 @@ __global__ void __launch_bounds__(kThreads) split_rows(Operand a, Halves halves)
   __syncthreads();
 
   float run[kRun], largest = 0;
+  const bool balanced = *a.balanced;
+  const auto load = [&](int k) {
+    load_run(a, row, k, run);
+    if (!balanced) return;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) run[i] = times_factor(run[i], __ldg(a.factors + k + i));
+  };
   int k = start;
   for (; k < halves.depth; k += kStride) {
-    load_run(a, row, k, run);
+    load(k);
 #pragma unroll
     for (float value : run) largest = fmaxf(largest, fabsf(value));
   }
@@ -33,7 +40,7 @@ __global__ void __launch_bounds__(kThreads) split_rows(Operand a, Halves halves)
   __half* line = static_cast<__half*>(halves.data) + int64_t{2} * row * halves.depth;
   // Backwards, because the end of the row is the likeliest to be in the cache still.
   for (k -= kStride; k >= 0; k -= kStride) {
-    load_run(a, row, k, run);
+    load(k);
     uint4 high, low;
     split_pair(run[0] * scale, run[1] * scale, high.x, low.x);
     split_pair(run[2] * scale, run[3] * scale, high.y, low.y);

@@ -4,6 +4,7 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
+#include <cfloat>
 #include <stdexcept>
 #include <string>
 
@@ -28,6 +29,12 @@ __device__ inline float row_unit(float largest) { return largest == 0 ? 0 : unit
 
 __device__ inline float inverse_of_unit(float unit) {
   return __int_as_float((254 << 23) - __float_as_int(unit));
+}
+
+// Exact, or else not finite, which makes the guard recompute the outputs that depend on it.
+__device__ inline float times_factor(float value, float factor) {
+  const float result = value * factor;
+  return fabsf(result) < FLT_MIN && value != 0 ? NAN : result;
 }
 
 // high + low equals each value to 2^-23 of its size, or to 2^-25 where low is subnormal.

@@ -30,7 +30,7 @@ GemmRoute fastest_route(int64_t m, int64_t n, int64_t depth, const gemm::Gpu& gp
   if (gpu.hopper_kernel && depth >= 256) {
     // Microseconds, from an H100: fixed cost, whole waves of tiles, and the pass over the smaller operand.
     const double waves = tiles_of(tiles_of(m) * tiles_of(n), gpu.multiprocessors);
-    const double split = 20 + waves * (6 + depth / 50.) + std::min(m, n) * depth / 2e5;
+    const double split = 25 + waves * (6 + depth / 50.) + std::min(m, n) * depth / 2e5;
     const double plain = work / 1.9e5 / gpu.multiprocessors;
     if (1.25 * split < plain) return GemmRoute::kHopper;
   }
@@ -55,11 +55,14 @@ bool wants_full_precision() {
 
 int64_t whole_steps(int64_t size) { return tiles_of(size, 2 * gemm::kStep) * 2 * gemm::kStep; }
 
-// A matrix, with room for its rows' units.
+// A matrix, with room for its features' factors and its rows' units.
 struct GemmInput {
-  Tensor values, units;
+  Tensor values, scales, balanced;
 
-  explicit GemmInput(const Tensor& matrix) : values(matrix), units(matrix.new_empty({matrix.size(0)})) {}
+  GemmInput(const Tensor& matrix, const Tensor& flag)
+      : values(matrix),
+        scales(matrix.new_empty({whole_steps(matrix.size(1)) + matrix.size(0)})),
+        balanced(flag) {}
 
   gemm::Operand operand() const {
     return {values.const_data_ptr<float>(),
@@ -67,7 +70,9 @@ struct GemmInput {
             int(values.size(1)),
             values.stride(0),
             values.stride(1),
-            units.mutable_data_ptr<float>()};
+            scales.mutable_data_ptr<float>() + whole_steps(values.size(1)),
+            scales.mutable_data_ptr<float>(),
+            balanced.mutable_data_ptr<int>()};
   }
 
   // Into float16 rows of twice the padded depth.
@@ -154,7 +159,9 @@ Tensor split_linear(const Tensor& x, const Tensor& weight, std::optional<std::st
   if (route == GemmRoute::kPlain || refused) return plain();
 
   void* stream = current_stream(x.device());
-  const GemmInput left(x), right(weight);
+  const Tensor balanced = x.new_empty({1}, at::kInt);
+  const GemmInput left(x, balanced), right(weight, balanced);
+  gemm::balance(left.operand(), right.operand(), int(whole_steps(depth)), stream);
   if (route == GemmRoute::kHopper) {
     hopper_product(left, right, out, gpu.multiprocessors, stream);
   } else {

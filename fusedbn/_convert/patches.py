@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fusedbn._ops.activations import ACTIVATION_MODULES
+from fusedbn._ops.activations import ACTIVATION_MODULES, SATURATING
 from fusedbn._torch import CONVOLUTION_HELPER, constant_under_compile, function_modes
 
 _FUNCTION_TYPES = (FunctionType, BuiltinFunctionType, MethodDescriptorType)
@@ -39,6 +39,8 @@ def _parts() -> dict[Any, list[tuple[Any, str]]]:
     for kind, name in ACTIVATION_MODULES.items():
         parts[name] = [(kind, "forward"), (F, name)]
     parts["relu"] += [(torch, "relu"), (torch, "relu_"), (Tensor, "relu")]
+    for name in SATURATING:
+        parts[name] = [(torch, name)]
     parts["relu6"] += [(F, "hardtanh")]
     for kind, name in HARMLESS_MODULES.items():
         helper = [(kind, CONVOLUTION_HELPER)] if name[:-2] == "conv" else []

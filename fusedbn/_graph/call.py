@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from fusedbn._ops.activations import Activation
 from fusedbn._ops.checks import real_type
-from fusedbn._ops.conv_batch_norm import Geometry, normalize_convolution
+from fusedbn._ops.conv_batch_norm import Geometry, normalize_convolution, normalize_transposed_convolution
 from fusedbn._ops.linear_batch_norm import normalize_linear
 from fusedbn._ops.normalize import normalize
 from fusedbn._ops.operands import Operands, Running
@@ -39,13 +39,12 @@ def fused_batch_norm(
 ) -> Tensor:
     """`activation(after(norm(before(product(input)))) + residual)`.
 
-    `product` is a weight, a bias, and a convolution's geometry or nothing. `traced` says that the graph goes
+    `product` is a weight, a bias, and a convolution's settings or nothing. `traced` says that the graph goes
     on to Inductor, and `recomputed` that this part of it is checkpointed.
     """
     pre_scale, pre_bias = None, None if product is None else product[1]
     if before or after:
-        channels = input.size(1) if product is None else product[0].size(0)
-        filled = functools.partial(input.new_full, (channels,), dtype=real_type(input))
+        filled = functools.partial(input.new_full, (_channels(input, product),), dtype=real_type(input))
         weight, bias = _fold(after, weight, bias, filled)
         pre_scale, pre_bias = _fold_before(before, pre_bias, filled)
     operands = Operands(input, weight, bias, pre_scale, pre_bias, residual, None, activation)
@@ -54,6 +53,8 @@ def fused_batch_norm(
     def step(buffers: Running) -> Tensor:
         if product is None:
             return normalize(operands, buffers, training, eps)
+        if _is_transposed(product):
+            return normalize_transposed_convolution(operands, product[0], product[2], buffers, training, eps)
         if product[2]:
             return normalize_convolution(operands, product[0], Geometry(*product[2]), buffers, training, eps)
         return normalize_linear(operands, product[0], buffers, training, eps)
@@ -70,6 +71,19 @@ def fused_batch_norm(
             lambda grad: None if grad is None else grad.contiguous(memory_format=memory_format)
         )
     return output
+
+
+def _is_transposed(product: tuple[Any, ...]) -> bool:
+    """Only then is there an output padding among the settings."""
+    return len(product[2]) > len(Geometry._fields)
+
+
+def _channels(input: Tensor, product: tuple[Any, ...] | None) -> int:
+    if product is None:
+        return input.size(1)
+    weight, _, settings = product
+    groups = settings[3] if settings else 1
+    return weight.size(1) * groups if _is_transposed(product) else weight.size(0)
 
 
 def _fold(

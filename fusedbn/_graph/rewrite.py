@@ -10,13 +10,12 @@ from fusedbn._graph import layout, patterns
 from fusedbn._graph.call import fused_batch_norm
 from fusedbn._graph.effects import Memory, tidy
 from fusedbn._graph.nodes import CHECKPOINT, FUSED, OWN_LAYER, describe, operation, sees_functions
-from fusedbn._graph.patterns.activation import name_of
 from fusedbn._graph.patterns.batch_norm import is_batch_norm, start
 from fusedbn._graph.report import Outcome, layer_name
 from fusedbn._graph.site import Mismatch, Site
 from fusedbn._graph.trial import Trial, try_out
 from fusedbn._graph.worth import why_inductor
-from fusedbn._ops.activations import NO_ACTIVATION
+from fusedbn._ops.activations import NO_ACTIVATION, name_of
 
 
 class Settings(NamedTuple):

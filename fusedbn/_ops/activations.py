@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 ActivationLike = str | nn.Module | None
-# The number in csrc/math/activations.h, and the slope or alpha.
+# The number in csrc/math/activations.h, and the slope or alpha. For `_RECTIFIABLE`, 1 if a ReLU follows.
 Activation = tuple[int, float]
 
 NO_ACTIVATION: Activation = (0, 0.0)
@@ -22,6 +23,10 @@ _BY_NAME: dict[str, Activation] = {
     "elu": (7, 1.0),
     "mish": (8, 0.0),
 }
+# Only the backend fuses these two.
+SATURATING: dict[str, Activation] = {"tanh": (10, 0.0), "sigmoid": (11, 0.0)}
+_NAMES = {kind: name for name, (kind, _) in [*_BY_NAME.items(), *SATURATING.items(), ("gelu", _GELU_TANH)]}
+_RECTIFIABLE = tuple(kind for kind, name in _NAMES.items() if name in ("hardswish", "gelu", "mish", "tanh"))
 # Exact types: a subclass may compute anything.
 ACTIVATION_MODULES: dict[type, str] = {
     nn.ReLU: "relu",
@@ -45,6 +50,8 @@ _ATEN_FORMS: tuple[Callable[[Tensor, float, bool], Tensor], ...] = (
     lambda z, alpha, inplace: F.elu(z, alpha, inplace),
     lambda z, _, inplace: F.mish(z, inplace),
     lambda z, _, inplace: F.gelu(z, approximate="tanh"),
+    lambda z, _, inplace: torch.tanh(z),
+    lambda z, _, inplace: torch.sigmoid(z),
 )
 
 
@@ -74,12 +81,32 @@ def parse_activation(activation: ActivationLike) -> Activation:
     return _BY_NAME[name]
 
 
+def name_of(activation: Activation) -> str:
+    return _NAMES[activation[0]] + " + relu" * _is_rectified(activation)
+
+
+def rectified(activation: Activation) -> Activation | None:
+    """The activation and then a ReLU, if the kernels have that."""
+    if activation[0] in _RECTIFIABLE:
+        return activation[0], 1.0
+    return activation if name_of(activation) in ("relu", "relu6", "sigmoid") else None
+
+
+def _is_rectified(activation: Activation) -> bool:
+    return activation[0] in _RECTIFIABLE and activation[1] != 0
+
+
 def add_and_activate(z: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
     """`activation(z + residual)` in ATen operations."""
     if residual is not None:
         z = z + residual.to(z.dtype)
-    return _ATEN_FORMS[activation[0]](z, activation[1], False)
+    return _activate(z, activation, False)
 
 
 def activate_in_place(z: Tensor, activation: Activation) -> Tensor:
-    return _ATEN_FORMS[activation[0]](z, activation[1], True)
+    return _activate(z, activation, True)
+
+
+def _activate(z: Tensor, activation: Activation, inplace: bool) -> Tensor:
+    z = _ATEN_FORMS[activation[0]](z, activation[1], inplace)
+    return F.relu(z, inplace) if _is_rectified(activation) else z

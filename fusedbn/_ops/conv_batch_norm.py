@@ -48,6 +48,15 @@ def normalize_convolution(
     return normalize(operands._replace(input=product), running, training, eps)
 
 
+def normalize_transposed_convolution(
+    operands: Operands, weight: Tensor, settings: Sequence[Any], running: Running, training: bool, eps: float
+) -> Tensor:
+    """For arguments that PyTorch has accepted. `settings` are those of its function, after the bias."""
+    convolve: Any = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[weight.dim() - 3]
+    product = convolve(operands.input, weight, None, *settings)
+    return normalize(operands._replace(input=product), running, training, eps)
+
+
 def _per_dimension(setting: Any, weight: Tensor) -> list[int]:
     values = list(setting) if isinstance(setting, (list, tuple)) else [setting]
     return values * (weight.dim() - 2) if len(values) == 1 else values

@@ -19,6 +19,11 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`, as `F.linear` gives it. `FUSEDBN_SPLIT_GEMM=0` makes it just that."""
     if has_torch_function_variadic(input, weight, bias):
         return handle_torch_function(linear, (input, weight, bias), input, weight, bias)
+    return linear_product(input, weight, bias)
+
+
+def linear_product(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """For use inside another function. A TorchFunctionMode sees which operator this chooses."""
     if not _may_split(input, weight, bias):
         return F.linear(input, weight, bias)
     if input.dim() == 2:

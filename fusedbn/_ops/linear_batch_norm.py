@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusedbn._ops.linear import linear
+from fusedbn._ops.linear import linear, linear_product
 from fusedbn._ops.normalize import normalize
 from fusedbn._ops.operands import Operands, Running
 from fusedbn._ops.pointwise import pointwise_serves, with_projection
@@ -28,7 +28,7 @@ def normalize_linear(
     promoted = dtype if scale is None else torch.promote_types(dtype, scale.dtype)
     if promoted == dtype and pointwise_serves(operands, weight, dtype, input.size(0), training):
         return normalize(with_projection(operands, weight, dtype), running, training, eps)
-    product = linear(input, weight)
+    product = linear_product(input, weight)
     product = product if promoted == dtype else product.to(promoted)  # as multiplying by the scale would
     return normalize(operands._replace(input=product), running, training, eps)
 

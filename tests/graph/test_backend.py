@@ -85,7 +85,7 @@ def plain(m, x):
     [
         (plain, True, 5, "it is tiny"),
         (plain, False, 64, "fixed statistics"),
-        (lambda m, x: m.bn(x).tanh(), True, 64, "the tanh that follows"),
+        (lambda m, x: m.bn(x).exp(), True, 64, "the exp that follows"),
     ],
 )
 def test_what_is_left_to_inductor(function, training, side, reason, kernels):

@@ -76,6 +76,21 @@ CASES = [
     (lambda m, x: F.gelu(m.bn(x), approximate="tanh"), "bn + gelu"),
     (lambda m, x: F.elu(input=m.bn(x), alpha=0.5), "bn + elu"),
     (lambda m, x: F.mish(F.batch_norm(x, None, None, training=True)), "bn + mish"),
+    (lambda m, x: nn.functional.tanh(m.bn(x) + x), "bn + add + tanh"),
+    (lambda m, x: (m.bn(x) * 40).sigmoid_().relu(), "bn + scale + sigmoid"),
+    (lambda m, x: torch.relu(F.gelu(m.bn(x))), "bn + gelu + relu"),
+    (lambda m, x: F.relu(m.bn(x).tanh()).relu().tanh(), "bn + tanh + relu"),
+    (lambda m, x: mish(m, x).relu_(), "bn + mish + relu"),
+    (lambda m, x: F.leaky_relu(m.bn(x), -0.5).relu(), "bn + leaky_relu"),
+    (
+        lambda m, x: m.bn(F.conv_transpose2d(x, m.wide.weight, m.wide.bias, 2, 1, 1)).tanh(),
+        "conv + bn + tanh",
+    ),
+    (
+        lambda m, x: m.bn(F.conv_transpose2d(x, m.wide.weight[:, :4], m.wide.bias, groups=2, dilation=2) * 2),
+        "conv + scale + bn",
+    ),
+    (lambda m, x: m.flat(F.conv_transpose1d(x[:, :4, 0], m.wide.weight[:4, :, 0], m.wide.bias)), "conv + bn"),
     (lambda m, x: F.relu(m.bn(x)) + x, "bn + relu"),
     (lambda m, x: torch.add(m.bn(x), x, alpha=2).relu(), "bn"),
     (lambda m, x: (m.bn(x) + x[:1]).relu(), "bn"),
@@ -89,11 +104,11 @@ CASES = [
     (lambda m, x: F.gelu(m.flat(m.linear(x[:, :, 0, 0]) * m.scale.flatten())), "linear + scale + bn + gelu"),
     (lambda m, x: m.flat(m.linear(x[:, :, 0, 0]) / 3) + x[:, :, 1, 1], "linear + scale + bn + add"),
     (lambda m, x: m.flat(m.linear(x[:, :, :1, 0] * x[:, None, :, 1, 1])), "bn"),
-    (lambda m, x: m.bn(m.scale * (m.conv(x) - m.shift)), "shift + scale + bn"),
+    (lambda m, x: m.bn(m.scale * (m.conv(x) - m.shift)), "conv + shift + scale + bn"),
     (lambda m, x: m.bn(m.conv(x) * m.scale + m.shift), "shift + bn"),
     (lambda m, x: F.silu((2 + m.bn(x) * m.scale) / 4 + x), "bn + scale + shift + scale + add + silu"),
     (lambda m, x: F.batch_norm(x, None, None, training=True) * m.scale.sum() - 1, "bn + scale + shift"),
-    (lambda m, x: m.bn(F.conv2d(x, m.conv.weight) + m.shift), "shift + bn"),
+    (lambda m, x: m.bn(F.conv2d(x, m.conv.weight) + m.shift), "conv + shift + bn"),
     (lambda m, x: F.relu(m.bn(x) - float("inf")), "bn"),
     (lambda m, x: 1 - m.bn(x), "bn"),
     (lambda m, x: m.bn(x) / m.scale, "bn"),
@@ -115,6 +130,14 @@ def everything(m, x):
 def test_eval(kernels):
     expected = ["conv + scale + bn + scale + shift + add + silu"]
     assert check(everything, kernels, training=False).patterns == expected
+
+
+def test_a_transposed_convolution_keeps_its_bias_in_eval(kernels):
+    model = nn.Sequential(nn.ConvTranspose3d(C, 6, 3, 2, 1, groups=2), nn.BatchNorm3d(6))
+    stock, model = twins(model.eval(), kernels)
+    compiled = Compiled(model)
+    assert_same_step(stock, compiled, batch(kernels, shape=(2, C, 2, 3, 3)))
+    assert compiled.patterns == ["conv + bn"]
 
 
 def test_a_tie_at_zero_keeps_the_gradient_of_clamp(kernels):
@@ -176,6 +199,14 @@ def strided(m, x):
         (lambda m, x: m.bn(m.conv(x) * 0.3) * 0.7, "alone", ["conv (never stored) + scale + bn + scale"]),
         (lambda m, x: m.flat(m.linear(x[:, :, 0, 0])), "alone", ["linear (never stored) + bn"]),
         (lambda m, x: m.flat(m.linear(x[:, :, 0, 0]) * 0.3), "alone", ["scale + bn"]),
+        (lambda m, x: m.bn(m.conv(x)).sigmoid(), "alone", ["conv (never stored) + bn + sigmoid"]),
+        (lambda m, x: m.bn(m.conv(x)).tanh().relu(), "alone", ["conv (never stored) + bn + tanh + relu"]),
+        (lambda m, x: m.bn(m.conv(x) - 0.5), "alone", ["shift + bn"]),
+        (
+            lambda m, x: m.bn(F.conv_transpose2d(x, m.wide.weight, m.wide.bias)).tanh(),
+            "alone",
+            ["conv + bn + tanh"],
+        ),
         (strided, "traced", ["conv + bn + relu", "conv (never stored) + bn + silu"]),
     ],
 )

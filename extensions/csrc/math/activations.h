@@ -17,14 +17,21 @@ enum ActivationKind {
   kElu,
   kMish,
   kGeluTanh,
+  kTanh,
+  kSigmoid,
   kActivationKinds
 };
 constexpr int kAnyActivation = -1;
 
 struct Activation {
   int kind = kIdentity;
-  double parameter = 0;  // the slope or alpha
+  double parameter = 0;  // the slope or alpha; for a kind that is rectifiable, 1 if a ReLU follows it
 };
+
+// These keep their argument's sign, so a ReLU after them is open where that is positive.
+template <int Kind>
+constexpr bool kRectifiable =
+    Kind == kHardswish || Kind == kGelu || Kind == kMish || Kind == kGeluTanh || Kind == kTanh;
 
 // For 16-bit data these two are wrong by some float32 ulp, a thousandth of what rounding to 16 bits costs,
 // and take subnormal numbers for zero. Each is then one instruction.
@@ -98,11 +105,14 @@ FUSEDBN_INLINE auto with_kind(int kind, const Use& use) {
   return use(std::integral_constant<int, First>());
 }
 
-template <class T, int Kind, class R = Real<T>>
+template <class T, int Kind, bool MayRectify = kRectifiable<Kind>, class R = Real<T>>
 FUSEDBN_INLINE R activate(R z, const Activation& activation) {
   if constexpr (Kind == kAnyActivation) {
     return with_kind<kRelu6>(activation.kind,
                              [&](auto kind) { return activate<T, kind.value>(z, activation); });
+  } else if constexpr (MayRectify) {
+    const R y = activate<T, Kind, false>(z, activation);
+    return R(activation.parameter) != 0 && y <= 0 ? R(0) : y;
   } else if constexpr (Kind == kIdentity) {
     return z;
   } else if constexpr (Kind == kRelu) {
@@ -121,6 +131,10 @@ FUSEDBN_INLINE R activate(R z, const Activation& activation) {
     return z > 0 ? z : R(activation.parameter) * expm1(z);
   } else if constexpr (Kind == kMish) {
     return z * TanhSoftplus<T>(z).value;
+  } else if constexpr (Kind == kTanh) {
+    return tanh(z);
+  } else if constexpr (Kind == kSigmoid) {
+    return sigmoid<T>(z);
   } else {
     static_assert(Kind == kGeluTanh, "this activation has no formula");
     return z * sigmoid<T>(z * fma(R(kGeluCubic) * z, z, R(kGeluLinear)));
@@ -128,11 +142,13 @@ FUSEDBN_INLINE R activate(R z, const Activation& activation) {
 }
 
 // The gradient before the activation, from the gradient g after it.
-template <class T, int Kind, class R = Real<T>>
+template <class T, int Kind, bool MayRectify = kRectifiable<Kind>, class R = Real<T>>
 FUSEDBN_INLINE R gate(R g, R z, const Activation& activation) {
   if constexpr (Kind == kAnyActivation) {
     return with_kind<kRelu6>(activation.kind,
                              [&](auto kind) { return gate<T, kind.value>(g, z, activation); });
+  } else if constexpr (MayRectify) {
+    return gate<T, Kind, false>(R(activation.parameter) != 0 && !is_open<T>(z) ? R(0) : g, z, activation);
   } else if constexpr (Kind == kIdentity) {
     return g;
   } else if constexpr (Kind == kRelu) {
@@ -153,6 +169,11 @@ FUSEDBN_INLINE R gate(R g, R z, const Activation& activation) {
   } else if constexpr (Kind == kMish) {
     const TanhSoftplus<T> t(z);
     return g * (t.value + z * sigmoid<T>(z) * t.complement * (1 + t.value));
+  } else if constexpr (Kind == kTanh || Kind == kSigmoid) {
+    // Both derivatives are even. On the side where the exponential is small, nothing cancels or overflows.
+    constexpr R kStretch = Kind == kTanh ? 2 : 1;
+    const R power = exponential<T>(-kStretch * R(fabs(z)));
+    return g * quotient<T>(kStretch * kStretch * power, (1 + power) * (1 + power));
   } else {
     static_assert(Kind == kGeluTanh, "this activation has no derivative");
     const R s = sigmoid<T>(z * fma(R(kGeluCubic) * z, z, R(kGeluLinear)));

@@ -1,4 +1,4 @@
-"""An activation: by its name, or written out as a product with a gate."""
+"""An activation: by its name, or written out as a product with a gate. A ReLU may follow it."""
 
 from typing import Any
 
@@ -8,12 +8,21 @@ from fusedbn._convert.patches import replaced_part
 from fusedbn._graph.effects import Memory
 from fusedbn._graph.nodes import REQUIRED, bind, is_in_place, number, operation
 from fusedbn._graph.site import Mismatch, Site, require_alike
-from fusedbn._ops.activations import ACTIVATION_MODULES, NO_ACTIVATION, Activation, parse_activation
+from fusedbn._ops.activations import (
+    ACTIVATION_MODULES,
+    NO_ACTIVATION,
+    RELU,
+    SATURATING,
+    Activation,
+    name_of,
+    parse_activation,
+    rectified,
+)
 
 _MODULES = {name: kind for kind, name in ACTIVATION_MODULES.items()}
 # The settings that functions take between the input and `inplace`. `clamp` is absent: its gradient at a
 # limit is 1, where ReLU's is 0.
-_SETTINGS: dict[str, dict[str, Any]] = {name: {} for name in _MODULES} | {
+_SETTINGS: dict[str, dict[str, Any]] = {name: {} for name in (*_MODULES, *SATURATING)} | {
     "leaky_relu": {"negative_slope": 0.01},
     "elu": {"alpha": 1.0},
     "gelu": {"approximate": "none"},
@@ -23,22 +32,22 @@ _GATES = {("sigmoid",): "silu", ("softplus", "tanh"): "mish"}
 
 
 def match(site: Site, memory: Memory) -> Site | None:
-    if site.activation != NO_ACTIVATION:
-        return None
     found = _gated(site.last) or _named(site.follower())
     if found is None:
         return None
-    nodes, activation = found
+    nodes, step = found
+    whole = step if site.activation == NO_ACTIVATION else rectified(site.activation) if step == RELU else None
+    if whole is None:
+        return None
+    _require_stock(nodes, step, site.last)
+    return site.joined(*nodes, activation=whole)
+
+
+def _require_stock(nodes: list[fx.Node], activation: Activation, source: fx.Node) -> None:
     if patch := replaced_part(name_of(activation)):
         raise Mismatch(f"{patch} is patched")
     for node in nodes:
-        require_alike(node, site.last)
-    return site.joined(*nodes, activation=activation)
-
-
-def name_of(activation: Activation) -> str:
-    """GELU's approximation is the one kind that has no name of its own."""
-    return next((name for name in _MODULES if parse_activation(name)[0] == activation[0]), "gelu")
+        require_alike(node, source)
 
 
 def _named(node: fx.Node) -> tuple[list[fx.Node], Activation] | None:
@@ -47,6 +56,8 @@ def _named(node: fx.Node) -> tuple[list[fx.Node], Activation] | None:
     if given is None:
         return None
     settings = [given[key] if isinstance(given[key], str) else number(given[key]) for key in _SETTINGS[name]]
+    if name in SATURATING:
+        return [node], SATURATING[name]
     if name == "hardtanh":
         return ([node], parse_activation("relu6")) if settings == [0, 6] else None
     # In place, PyTorch takes the gradient from the result, which is another matter if signs are lost.

@@ -11,6 +11,7 @@ from fusedbn._batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from fusedbn._batch_renorm import AnyBatchRenorm, BatchRenorm1d, BatchRenorm2d, BatchRenorm3d, RenormSchedule
 from fusedbn._convert import convert, explain, revert
 from fusedbn._graph.registration import register_backend as _register_backend
+from fusedbn._graph.source import fused
 from fusedbn._sync import SyncBatchNorm
 
 _released.provide_old_modules()
@@ -32,5 +33,6 @@ __all__ = [
     "convert",
     "explain",
     "functional",
+    "fused",
     "revert",
 ]

@@ -221,6 +221,8 @@ def watch_process_group(report: Callable[[bool], object]) -> None:
 
 
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# Beside them, the dictionary that holds a module's children.
+CHILD_TABLE = "_modules"
 
 
 def global_hook_tables() -> list[dict[int, Any]]:
@@ -325,6 +327,17 @@ def as_compiling() -> Iterator[None]:
 
 def is_fake(value: Any) -> bool:
     return type(value) is _TRACING_TENSORS[0]
+
+
+def new_fake_mode() -> contextlib.AbstractContextManager[Any]:
+    """Within it, new tensors are stand-ins that hold no memory."""
+    return private("torch._subclasses.fake_tensor.FakeTensorMode")()
+
+
+def needs_values(error: BaseException) -> bool:
+    """Whether an operation on stand-ins has failed because its result depends on their values."""
+    kinds = "DataDependentOutputException", "DynamicOutputShapeException"
+    return isinstance(error, tuple(private(f"torch._subclasses.fake_tensor.{kind}") for kind in kinds))
 
 
 def operator_name(target: Any) -> str | None:

@@ -217,6 +217,21 @@ def test_hook_tables():
         assert [hook for table in _torch.global_hook_tables() for hook in table.values()] == [repr]
 
 
+def test_child_table():
+    layer = nn.ReLU()
+    assert vars(nn.Sequential(layer))[_torch.CHILD_TABLE] == {"0": layer}
+
+
+def test_new_fake_mode_and_needs_values():
+    with _torch.new_fake_mode():
+        x = torch.empty(2**40)
+    assert _torch.is_fake(x)
+    for work, depends in ((x.nonzero, True), (x[0].item, True), (lambda: x + x[:2], False)):
+        with pytest.raises(RuntimeError) as caught:
+            work()
+        assert _torch.needs_values(caught.value) == depends
+
+
 @pytest.mark.parametrize("name", ["__call__", "_call_impl"])
 def test_has_plain_call(name):
     assert _torch.has_plain_call(nn.ReLU)

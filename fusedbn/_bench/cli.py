@@ -21,8 +21,10 @@ from fusedbn._bench.reporting.results import Document
 from fusedbn._bench.running import ranks, selection
 from fusedbn._bench.running.jobs import Session
 from fusedbn._bench.running.prepare import Say
+from fusedbn._bench.running.problem_run import ProblemRun
 from fusedbn._bench.running.runner import Options
 from fusedbn._bench.suites.case import UsageError
+from fusedbn._bench.suites.problems import Problem, find_problems
 from fusedbn._bench.suites.tasks import TASKS
 from fusedbn._bench.timing.contenders import COMPILE_MODES, PEERS
 
@@ -82,7 +84,15 @@ def _parser() -> argparse.ArgumentParser:
     judge = parser.add_argument_group("judging your own model (it runs with your rights: this is no sandbox)")
     judge.add_argument("--candidate", type=Path, metavar="FILE", help="a file that defines ModelNew")
     judge.add_argument(
-        "--reference", type=Path, metavar="FILE", help="a KernelBench problem, in place of --task"
+        "--reference",
+        type=Path,
+        metavar="PATH",
+        help="a KernelBench problem. Without --candidate, its ModelNew is written; it may then be a folder",
+    )
+    judge.add_argument("--batch", type=int, metavar="N", help="shrink a problem's batch_size to N")
+    several(judge, "--only", "a folder's problems whose paths hold one of these", "TEXT")
+    judge.add_argument(
+        "--budget", type=float, metavar="SECONDS", help="after this long, time only what is ready, and end"
     )
     judge.add_argument(
         "--timeout", type=float, default=600, metavar="SECONDS", help="per case (default: 600)"
@@ -94,7 +104,10 @@ def _parser() -> argparse.ArgumentParser:
     files.add_argument(
         "--from-json", type=Path, metavar="FILE", help="show stored results; --task and --grid pick"
     )
-    files.add_argument("--export", type=Path, metavar="FILE", help="write the task's ModelNew as one file")
+    files.add_argument(
+        "--export", type=Path, metavar="PATH", help="write a task's or a problem's ModelNew as one file"
+    )
+    files.add_argument("--short", action="store_true", help="let a problem's exported file import fusedbn")
     files.add_argument("--force", action="store_true", help="let --export overwrite the file")
     return parser
 
@@ -105,8 +118,10 @@ def _run(args: argparse.Namespace) -> int:
         report.print_list(console)
         return EXIT_CORRECT
     _validate(args)
-    if args.export:
+    if args.export and not _writes_models(args):
         return _export(args, console)
+    if args.export and not args.json:
+        return _export_problems(args, console)
     document = _stored(args) if args.from_json else _measure(args)
     if _is_first_rank():
         report.print_document(console, document)
@@ -114,11 +129,37 @@ def _run(args: argparse.Namespace) -> int:
             console.print(Text(f"Nothing was timed, so {args.plot} was not drawn.", "yellow"))
     statuses = {result["status"] for result in document["results"]}
     if statuses == {results.SKIPPED}:
-        raise UsageError("no case fits in memory")
+        raise UsageError("nothing was ready within --budget" if args.budget else "no case fits in memory")
     return EXIT_WRONG if statuses & {results.WRONG, results.ERROR} else EXIT_CORRECT
 
 
+def _writes_models(args: argparse.Namespace) -> bool:
+    return bool(args.reference) and not args.candidate
+
+
+def _validate_problems(args: argparse.Namespace) -> None:
+    if any(value is not None and not value > 0 for value in (args.batch, args.budget)):
+        raise UsageError("--batch and --budget must be positive")
+    if not _writes_models(args):
+        if args.short or args.only or args.budget or (args.batch and not args.reference):
+            raise UsageError(
+                "--batch applies to --reference; --short, --only and --budget apply to --reference alone"
+            )
+        return
+    of_others = args.task, args.grid, args.network, args.accuracy, args.size, args.layout, args.from_json
+    if any(of_others) or args.compile_mode != "default":
+        raise UsageError(
+            "--reference without --candidate goes with none of --task, --grid, --network, --accuracy, "
+            "--size, --layout, --compile-mode and --from-json"
+        )
+    if args.short and (not args.export or args.json):
+        raise UsageError("--short applies to --export, without --json")
+    if args.export and args.plot and not args.json:
+        raise UsageError("--export runs nothing unless --json is given, so there is nothing to plot")
+
+
 def _validate(args: argparse.Namespace) -> None:
+    _validate_problems(args)
     if args.jobs < 1 or not args.timeout > 0 or not 0 <= args.seed < 2**63:
         raise UsageError("--jobs and --timeout must be positive, and --seed from 0 to 2**63 - 1")
     if args.peers and "none" in args.peers and len(args.peers) > 1:
@@ -129,7 +170,7 @@ def _validate(args: argparse.Namespace) -> None:
         raise UsageError("--from-json runs nothing, so it goes with none of --json, --candidate and --export")
     taken = {"--candidate": args.candidate, "--reference": args.reference, "--from-json": args.from_json}
     for flag, path in {"--json": args.json, "--plot": args.plot, "--export": args.export}.items():
-        if path is None:
+        if path is None or (flag == "--export" and _writes_models(args) and args.reference.is_dir()):
             continue
         if (
             path.is_dir()
@@ -172,6 +213,41 @@ def _export(args: argparse.Namespace, console: Console) -> int:
     return EXIT_CORRECT
 
 
+def _destinations(args: argparse.Namespace, problems: Sequence[Problem]) -> dict[Problem, Path]:
+    """Where --export puts each problem's ModelNew. A folder's problems keep their paths."""
+    if not args.export:
+        return {}
+    paths = dict.fromkeys(problems, args.export)
+    if args.reference.is_dir():
+        if args.export.is_file():
+            raise UsageError(
+                f"{args.export} is a file, but the problems of a folder are exported to a folder"
+            )
+        paths = {
+            problem: args.export / problem.path.relative_to(args.reference.absolute()) for problem in problems
+        }
+    for problem, path in paths.items():
+        if _is_same_file(path, problem.path):
+            raise UsageError(f"--export would overwrite {path}, the problem itself")
+        if path.exists() and not args.force:
+            raise UsageError(f"{path} exists; add --force to overwrite it")
+    return paths
+
+
+def _export_problems(args: argparse.Namespace, console: Console) -> int:
+    status = EXIT_CORRECT
+    for problem, path in _destinations(args, find_problems(args.reference, args.only, args.batch)).items():
+        try:
+            results.write_into_folder(problem.written() if args.short else problem.exported(), path)
+            console.print(Text(f"Wrote {path}"), soft_wrap=True)
+        except UsageError as error:
+            if not args.reference.is_dir():
+                raise
+            console.print(Text(str(error), "bold red"), soft_wrap=True)
+            status = EXIT_WRONG
+    return status
+
+
 def _stored(args: argparse.Namespace) -> Document:
     document = results.load(args.from_json)
     names = [*(args.task or ()), *(args.grid or ()), *(args.network or ()), *["accuracy"] * args.accuracy]
@@ -188,7 +264,8 @@ def _measure(args: argparse.Namespace) -> Document:
         device = ranks.device_of(device, int(os.environ.get("LOCAL_RANK", 0)))
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    jobs = selection.select(args, device)
+    problems = find_problems(args.reference, args.only, args.batch) if _writes_models(args) else []
+    jobs = [] if problems else selection.select(args, device)
     peers = args.peers or (PEERS if device.type == "cuda" else ["eager"])
     options = Options(
         args.seed, tuple(peer for peer in PEERS if peer in peers), args.timeout, args.compile_mode
@@ -197,7 +274,13 @@ def _measure(args: argparse.Namespace) -> Document:
     if args.candidate:
         print(f"{args.candidate} runs with your rights: the subprocess is no sandbox.", file=sys.stderr)
     with _progress() as say:
-        for result in Session(device, options, args.jobs, say).run(jobs):
+        if problems:
+            cases = [selection.case_of(problem, (), args, device) for problem in problems]
+            run = ProblemRun(device, options, args.jobs, say, _destinations(args, problems))
+            arriving = run.results(cases, args.budget)
+        else:
+            arriving = Session(device, options, args.jobs, say).run(jobs)
+        for result in arriving:
             results.add(document, result)
             if args.json and _is_first_rank():
                 results.save(document, args.json)

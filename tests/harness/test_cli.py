@@ -45,7 +45,12 @@ def test_list_names_everything(capsys):
         ("--grid layers --size 0", "apply to --task"),
         ("--task batch_norm --candidate missing.py", "no such file"),
         ("--task all --candidate missing.py", "exactly one --task"),
-        ("--reference problem.py", "needs --candidate"),
+        ("--reference problem.py", "no such file"),
+        ("--reference .", "no problem with a BatchNorm"),
+        ("--reference . --task batch_norm", "goes with none of"),
+        ("--reference . --batch 0", "must be positive"),
+        ("--task batch_norm --batch 2", "apply to --reference"),
+        ("--task batch_norm --export model.py --short", "apply to --reference"),
         ("--task all --export model.py", "exactly one --task"),
         (
             "--task batch_norm --json out.svg --plot ./out.svg",

@@ -49,6 +49,11 @@ def export_task(name: str) -> str:
     return export_module(f"fusedbn.models.{name}", reserved=own_names)
 
 
+def export_written(text: str, problem_names: Collection[str] = ()) -> str:
+    """The same for a ModelNew that has been written for a problem, which defines these names."""
+    return export_module("model_new", text, problem_names)
+
+
 def export_module(module: str, text: str | None = None, reserved: Collection[str] = ()) -> str:
     """The same for any module. `text` takes the place of its file; no `reserved` name is defined."""
     stand_ins = {"fusedbn.extensions.fallback": _FALLBACK} | ({} if text is None else {module: text})
@@ -68,7 +73,9 @@ def export_module(module: str, text: str | None = None, reserved: Collection[str
     reserved = {*reserved, *_PROBLEM_NAMES} - {_ROOT}
     draft = select("", {})
     cpp = _cpp_sources(_extensions(draft))
-    digest = hashlib.sha256(repr((inline(draft, _ROOT, reserved), cpp)).encode()).hexdigest()[:8]
+    # Of the library alone, so that models which need the same kernels share a build.
+    library = {part.name: [s.text for s in part.statements] for part in draft.statements if part.is_library}
+    digest = hashlib.sha256(repr((sorted(library.items()), cpp)).encode()).hexdigest()[:8]
     label = re.sub(r"\W", "_", module.rpartition(".")[2], flags=re.ASCII)
     selection = select(f"fusedbn_{label}_{digest}", cpp)
     return _with_header(inline(selection, _ROOT, reserved), module, selection, builds=bool(cpp))

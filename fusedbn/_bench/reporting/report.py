@@ -8,13 +8,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fusedbn._bench.reporting import results
+from fusedbn._bench.reporting import results, scores
 from fusedbn._bench.reporting.results import Document, Result
 from fusedbn._bench.suites.case import format_shape
 from fusedbn._bench.suites.grids import GRIDS
 from fusedbn._bench.suites.networks import NETWORKS
 from fusedbn._bench.suites.tasks import TASKS
-from fusedbn._bench.timing.contenders import PEERS, TRAINING_STEP
+from fusedbn._bench.timing.contenders import EXPORTED, PEERS, TRAINING_STEP
 
 _STYLES = {
     results.CORRECT: "green",
@@ -59,7 +59,11 @@ def print_list(console: Console) -> None:
 
 def print_document(console: Console, document: Document) -> None:
     versions = document["versions"]
+    if problems := [result for result in document["results"] if result["kind"] == "problem"]:
+        _print_problems(console, problems)
     for name, members in results.groups(document).items():
+        if not (members := [member for member in members if member["kind"] != "problem"]):
+            continue
         console.rule(Text(name, "bold"), align="left")
         if members[0]["kind"] == "accuracy":
             _print_accuracy(console, members)
@@ -72,11 +76,7 @@ def print_document(console: Console, document: Document) -> None:
                 _print_times(console, members, mode, results.summarise(members).get(mode, {}))
         if name in GRIDS and GRIDS[name].paired:
             _print_growth(console, members)
-        for note in dict.fromkeys(note for member in members for note in member["notes"]):
-            console.print(Text(note, "yellow"))
-        for member in members:
-            for failure in member["failures"]:
-                console.print(Text.assemble((f"{member['name']}: ", "bold red"), failure))
+        _print_remarks(console, members)
     console.rule()
     setting = f"{document['hardware']['name']}, torch {versions['torch']}, fusedbn {versions['fusedbn']}"
     console.print(Text(f"{setting}, seed {document['seed']}"))
@@ -91,6 +91,44 @@ def print_document(console: Console, document: Document) -> None:
         if status in statuses
     ]
     console.print(Text(", ").join(counts))
+
+
+def _print_remarks(console: Console, members: Sequence[Result]) -> None:
+    for note in dict.fromkeys(note for member in members for note in member["notes"]):
+        console.print(Text(note, "yellow"))
+    for member in members:
+        for failure in member["failures"]:
+            console.print(Text.assemble((f"{member['name']}: ", "bold red"), failure))
+
+
+def _print_problems(console: Console, members: Sequence[Result]) -> None:
+    names = ("eager", "compile", "ours", "backend_alone", "backend", EXPORTED)
+    headers = ["eager", "compile", "convert", "backend\nalone", "backend", "exported"]
+    rows: list[list[Cell]] = []
+    for member in sorted(members, key=scores.natural_order):
+        times = [scores.wall_time(member, name) for name in names]
+        rows.append(
+            [
+                f"{member['group']}/{member['name']}"[:40],
+                Text(member["status"], _STYLES[member["status"]]),
+                *(f"{value:.0f}" if value else "" for value in times),
+                *(_ratio(scores.speedup(member, forms)) for forms in scores.FORMS),
+            ]
+        )
+    groups = {
+        name: [m for m in members if m["group"] == name] for name in sorted({m["group"] for m in members})
+    }
+    for name, group in [*groups.items(), *[("all", list(members))] * (len(groups) > 1)]:
+        if len(members) > 1 and (timed := sum(bool(member["timing"]) for member in group)):
+            means = [_ratio(scores.mean_speedup(group, forms)) for forms in scores.FORMS]
+            rows.append([f"{name}: geometric mean of {timed}", *[""] * (len(names) + 1), *means])
+    speedups = ["backend or convert\n/ best peer", "exported\n/ best peer"]
+    title = "Forward in training mode, under no_grad: wall time in µs, and speedups"
+    console.print(_table(["problem", "exported\nfile", *headers, *speedups], rows, title))
+    thresholds = (0, 1, 1.5, 2) if any(scores.wall_time(member, "eager") for member in members) else (0,)
+    shares = ", ".join(f"fast_{p} = {scores.fast_p(members, p):.0%}" for p in thresholds)
+    console.print(Text(f"Exported files that are correct, and over p times as fast as eager: {shares}"))
+    _print_remarks(console, members)
 
 
 def _table(

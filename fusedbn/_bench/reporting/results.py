@@ -16,7 +16,7 @@ import torch
 import fusedbn
 from fusedbn._bench.reporting import schema
 from fusedbn._bench.suites.case import UsageError
-from fusedbn._bench.timing.contenders import BACKENDS, PEERS
+from fusedbn._bench.timing.contenders import BACKENDS, EXPORTED, PEERS
 
 FORMAT_VERSION = 1
 CORRECT, WRONG, ERROR, SKIPPED = "correct", "wrong", "error", "skipped"
@@ -97,7 +97,9 @@ def ratios(contenders: dict[str, Any]) -> dict[str, float]:
         found["speedup"] = min(found.values())
         best = found["speedup"] * ours
         found |= {
-            f"{name}_speedup": best / median(contenders[name]) for name in BACKENDS if name in contenders
+            f"{name}_speedup": best / median(contenders[name])
+            for name in (*BACKENDS, EXPORTED)
+            if name in contenders
         }
     if "floor" in contenders:
         found["over_floor"] = ours / median(contenders["floor"])
@@ -149,6 +151,15 @@ def write_whole(text: str, path: Path) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     partial.write_text(text, "utf-8")
     partial.replace(path)
+
+
+def write_into_folder(text: str, path: Path) -> None:
+    """Makes the folder too."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(text, path)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from error
 
 
 def load(path: Path) -> Document:

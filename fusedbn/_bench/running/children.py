@@ -66,6 +66,17 @@ class Children:
                     raise self._death(index)
         return [answers[index] for index in sorted(answers)]
 
+    def send_signal(self, number: int) -> None:
+        """To them and to what they have started. Their watchdogs are never left stopped."""
+        for index, process in enumerate(self._processes):
+            assert process.pid is not None
+            for send in (os.kill, os.killpg):  # It has no group until it has started.
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    send(process.pid, number)
+            if number == signal.SIGSTOP:
+                with contextlib.suppress(OSError, ValueError):
+                    os.kill(int(self._log(index).with_suffix(".pid").read_text()), signal.SIGCONT)
+
     def close(self) -> None:
         for process, pipe in zip(self._processes, self._pipes, strict=True):
             assert process.pid is not None
@@ -112,8 +123,9 @@ def _serve(pipe: multiprocessing.connection.Connection, log: Path) -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
     # In the background, so that it is no child of this process: the user's code may wait for all of those.
+    script = f'exec 3<&0; ({_WATCHDOG}) <&3 & echo $! > "$2"'
     subprocess.run(
-        ["sh", "-c", f"exec 3<&0; ({_WATCHDOG}) <&3 &", "sh", log.parent], stdin=parent.sentinel, check=True
+        ["sh", "-c", script, "sh", log.parent, log.with_suffix(".pid")], stdin=parent.sentinel, check=True
     )
     while True:
         try:

@@ -113,8 +113,12 @@ def _start_worker(device: torch.device, lock: Any) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    autotune_in_turn(lock)
 
-    # Inductor caches which kernel was fastest. Workers that measured at once would handicap the peer.
+
+def autotune_in_turn(lock: Any) -> None:
+    """Inductor caches which kernel was fastest. Workers that measured at once would handicap the peer."""
+
     def one_at_a_time(benchmark: Callable[..., Any]) -> Callable[..., Any]:
         def benchmark_alone(*args: Any, **kwargs: Any) -> Any:
             with lock:

@@ -17,7 +17,7 @@ class Remote:
     def __init__(self, name: str, device: torch.device, seconds: float) -> None:
         """`name` is for messages. All calls together may take `seconds`."""
         self._children = Children(1, name)
-        self.folder = self._children.folder
+        self.folder, self.send_signal = self._children.folder, self._children.send_signal
         self._device = device
         self._limit = seconds, time.monotonic()
         self._window = parcels.open_window(self.folder / "window", parcels.WINDOW_BYTES)

@@ -37,7 +37,7 @@ def run_case(case: Case, options: Options) -> Result:
             verdict = check(case, options.seed, make, create=create)
             if case.task.distributed:
                 verdict.failures = ranks.all_failures(verdict.failures)
-            result.update(_record(verdict), status=results.WRONG if verdict.failures else results.CORRECT)
+            result.update(record_of(verdict), status=results.WRONG if verdict.failures else results.CORRECT)
             untimed = ranks.why_untimed(case.device) if case.task.distributed else None
             if untimed:
                 result["notes"].append(untimed)
@@ -96,7 +96,7 @@ def compile_peer(case: Case, options: Options) -> Any:
     return compiled
 
 
-def _record(verdict: Verdict) -> dict[str, Any]:
+def record_of(verdict: Verdict) -> dict[str, Any]:
     return {
         "failures": verdict.failures,
         "allclose": verdict.allclose,
@@ -130,7 +130,7 @@ def _time(case: Case, options: Options, result: Result, create: Create) -> None:
     with_tf32 = on_gpu and "eager" in peers and case.task.has_matrix_product and case.dtype == torch.float32
     if with_tf32:
         stock = dataclasses.replace(case, candidate=None)
-        result["tf32"] = _record(check(stock, options.seed, case.reference, contenders.tf32, STEPS[:1]))
+        result["tf32"] = record_of(check(stock, options.seed, case.reference, contenders.tf32, STEPS[:1]))
     for mode in contenders.modes(case):
         calls = {name: contenders.model_call(case, contender, mode) for name, contender in models.items()}
         if with_tf32:

@@ -12,6 +12,7 @@ from fusedbn._bench.suites.accuracy import Accuracy, accuracy_cases
 from fusedbn._bench.suites.case import Case, Shape, Task, UsageError, format_shape
 from fusedbn._bench.suites.grids import GRIDS
 from fusedbn._bench.suites.networks import NETWORKS, Network
+from fusedbn._bench.suites.problems import Problem
 from fusedbn._bench.suites.tasks import TASKS, ProblemFile
 
 Job = Case | Network | Accuracy
@@ -25,8 +26,6 @@ def select(args: argparse.Namespace, device: torch.device) -> list[Job]:
         raise UsageError("--dtype and --forward-only apply to --task and --reference")
     if args.compile_mode != "default" and (tasks or args.grid or not args.network):
         raise UsageError("--compile-mode applies to --network alone")
-    if args.reference and not args.candidate:
-        raise UsageError("--reference needs --candidate: the file with the ModelNew to judge")
     if args.candidate and (
         len(tasks) + bool(args.reference) != 1 or args.grid or args.network or args.accuracy
     ):
@@ -34,9 +33,11 @@ def select(args: argparse.Namespace, device: torch.device) -> list[Job]:
     for path in (args.candidate, args.reference):
         if path and not path.is_file():
             raise UsageError(f"no such file: {path}")
-    cases = [_case(task, shape, args, device) for task in tasks for shape in _shapes(task, args.size, device)]
+    cases = [
+        case_of(task, shape, args, device) for task in tasks for shape in _shapes(task, args.size, device)
+    ]
     if args.reference:
-        cases.append(_case(ProblemFile(args.reference.absolute()), (), args, device))
+        cases.append(case_of(Problem(args.reference.absolute(), args.batch), (), args, device))
     if "all" not in (args.size or ()):
         for case in cases:
             if reason := too_large(case, device):
@@ -86,7 +87,7 @@ def is_problem_file(job: Job) -> bool:
     return isinstance(job, Case) and isinstance(job.task, ProblemFile)
 
 
-def _case(task: Task, shape: Shape, args: argparse.Namespace, device: torch.device) -> Case:
+def case_of(task: Task, shape: Shape, args: argparse.Namespace, device: torch.device) -> Case:
     is_image = len(shape) >= 4
     if args.layout == "channels_last" and not is_image:
         raise UsageError(f"{task.name} {format_shape(shape)} has no channels-last layout")

@@ -7,22 +7,34 @@ import importlib.machinery
 import importlib.util
 import linecache
 import random
+import re
 import sys
 from pathlib import Path
 from types import ModuleType
 
 import torch
 
+_BATCH_SIZE = re.compile(r"^batch_size *= *([^#;=\n]*[^#;=\s])(?= *(#|;|$))", re.MULTILINE)
 _folders: list[str] = []  # of the files that this process has run
 
 
-def load_file(path: Path, *required: str) -> ModuleType:
+def load_file(path: Path, *required: str, batch: int | None = None) -> ModuleType:
     """Runs the file, once per process, and checks that it defines the `required` names."""
-    module = _execute(path.resolve())
+    module = _execute(path.resolve(), batch)
     missing = [name for name in required if not hasattr(module, name)]
     if missing:
         raise ImportError(f"{path.name} does not define {' or '.join(missing)}")
     return module
+
+
+def read_file(path: Path, batch: int | None = None) -> str:
+    """The file's text. With `batch`, its `batch_size` is at most that; every line keeps its number."""
+    text = _decode(path.read_bytes())
+    if batch is None:
+        return text
+    if not _BATCH_SIZE.search(text):
+        raise ImportError(f"{path.name} has no line `batch_size = ...`, so its batch cannot be shrunk")
+    return _BATCH_SIZE.sub(rf"batch_size = min({batch}, \1)", text)
 
 
 def seed_everything(seed: int) -> None:
@@ -44,10 +56,10 @@ def _decode(raw: bytes) -> str:
 
 
 @functools.cache
-def _execute(path: Path) -> ModuleType:
-    text = _decode(path.read_bytes())
+def _execute(path: Path, batch: int | None) -> ModuleType:
+    text = read_file(path, batch)
     # The same name in every process, so that instances of its classes can be pickled between them.
-    module = ModuleType(f"fusedbn_user_{hashlib.sha256(bytes(path)).hexdigest()[:16]}")
+    module = ModuleType(f"fusedbn_user_{hashlib.sha256(repr((path, batch)).encode()).hexdigest()[:16]}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
     _import_from(str(path.parent))

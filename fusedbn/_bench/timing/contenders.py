@@ -13,6 +13,8 @@ from fusedbn._bench.suites.case import Case, Data, is_float
 PEERS = ("eager", "compile")
 # The forms of fusedbn's torch.compile backend, which networks run beside `ours`.
 BACKENDS = ("backend_alone", "backend")
+# The file that is written for a KernelBench problem.
+EXPORTED = "exported"
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 FORWARD, FORWARD_BACKWARD, TRAINING_STEP = "forward", "forward_backward", "training_step"
 

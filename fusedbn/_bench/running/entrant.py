@@ -1,0 +1,135 @@
+"""Some of a problem's contenders, in a process of their own: written, checked, compiled and timed."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from torch import Tensor, nn
+
+import fusedbn
+from fusedbn._bench.checking.check import check
+from fusedbn._bench.checking.compare import Comparison
+from fusedbn._bench.checking.stepping import widened
+from fusedbn._bench.reporting import results
+from fusedbn._bench.running.memory import release_memory
+from fusedbn._bench.running.prepare import autotune_in_turn
+from fusedbn._bench.running.runner import record_of
+from fusedbn._bench.suites.case import Case, Data
+from fusedbn._bench.suites.problems import Problem, without_dropout
+from fusedbn._bench.suites.user_files import read_file, seed_everything
+from fusedbn._bench.timing import contenders, timers
+from fusedbn._bench.timing.contenders import EXPORTED, FORWARD, PEERS
+from fusedbn._torch import inductor_settings
+
+_FORMS: dict[str, Callable[[Any], Any]] = {
+    "eager": lambda model: model,
+    "compile": functools.partial(torch.compile, dynamic=False),
+    "ours": fusedbn.convert,
+    "backend": functools.partial(torch.compile, dynamic=False, backend="fusedbn"),
+    "backend_alone": functools.partial(
+        torch.compile, dynamic=False, backend="fusedbn", options={"inductor": False}
+    ),
+}
+
+
+class _Judged(Problem):
+    """The problem as the check runs it, perhaps at a smaller batch."""
+
+    def reference(self, case: Case) -> nn.Module:
+        return without_dropout(super().reference(case))
+
+
+class Entrant:
+    """Between its methods it holds only its models, so that other processes can have the device's memory."""
+
+    def __init__(self, case: Case, seed: int, autotuning: Path, compile_threads: int) -> None:
+        assert isinstance(case.task, Problem)
+        self._problem, self._case, self._seed = case.task, case, seed
+        self._forward_case = dataclasses.replace(case, gradients=False)
+        self._compile_threads = compile_threads
+        self._autotuning: Path | None = autotuning
+        self._models: dict[str, Any] = {}
+        self._samples: list[contenders.Sample] = []
+
+    def write(self) -> str:
+        """Runs the file as KernelBench does: as text, in the namespace that the problem has run in."""
+        text, context = self._problem.exported(), dict[str, Any]()
+        exec(read_file(self._problem.path), context)
+        exec(text, context)
+        self._model_new = context["ModelNew"]
+        return text
+
+    def check(self, batch: int | None) -> dict[str, Any]:
+        """The verdict on the exported file, as the keys of a result."""
+        case = dataclasses.replace(self._case, task=_Judged(self._problem.path, batch or self._problem.batch))
+        notes = [f"{self._problem.name} was checked at a batch of {batch}, to fit in memory."] * bool(batch)
+        if case.differentiable and (refusal := _why_no_backward(case, self._seed)):
+            notes.append(f"{self._problem.name} has no backward itself, so none was checked: {refusal}")
+            case = dataclasses.replace(case, gradients=False)
+        verdict = check(case, self._seed, lambda: without_dropout(self._exported(case)))
+        release_memory(case.device)
+        return record_of(verdict) | {"notes": notes}
+
+    def _exported(self, case: Case) -> nn.Module:
+        return self._model_new(*case.task.init_inputs(case))
+
+    def enter(self, name: str) -> None:
+        """Makes the contender and calls it once, which compiles it."""
+        case = self._forward_case
+        if name == EXPORTED:
+            model = case.build(lambda: self._exported(case), self._seed)
+        else:
+            model = _FORMS[name](case.build(case.reference, self._seed))
+        if name in ("compile", "backend") and self._autotuning:
+            autotune_in_turn(FileLock(self._autotuning))
+            self._autotuning = None
+        with inductor_settings(compile_threads=self._compile_threads), torch.no_grad():
+            case.run(model, case.inputs(Data.UNIFORM))
+        self._models[name] = model
+        release_memory(case.device)
+
+    @torch.no_grad()
+    def output_errors(self) -> dict[str, float]:
+        """The errors of fusedbn's forms at the size that is timed, as shares of the check's limit."""
+        case, shares = self._forward_case, {}
+        inputs = case.inputs(Data.UNIFORM)
+
+        def outputs(model: Any, inputs: Sequence[Any]) -> list[Tensor]:
+            seed_everything(self._seed)
+            return case.run(model, inputs)
+
+        reference = case.build(case.reference, self._seed)
+        expected = outputs(reference, inputs)
+        exact = outputs(reference.double(), widened(inputs))
+        for name in (name for name in self._models if name not in PEERS):
+            comparison = Comparison("training", "output")
+            for tensors in zip(outputs(self._models[name], inputs), expected, exact, strict=True):
+                comparison.add(*tensors)
+            shares[name] = comparison.share_of_limit
+        inputs = expected = exact = tensors = []  # type: ignore[assignment]
+        release_memory(case.device)
+        return shares
+
+    def stopwatch(self, name: str, wakes: bool) -> timers.Stopwatch:
+        case, model = self._forward_case, self._models[name]
+        self._samples = self._samples or contenders.draw_samples(case, model)
+        call = contenders.model_call(case, model, FORWARD)
+        with inductor_settings(compile_threads=self._compile_threads):
+            for _ in range(2):
+                call(self._samples[0])
+        return timers.stopwatches({name: call}, self._samples, case.device, wakes)[name]
+
+
+def _why_no_backward(case: Case, seed: int) -> str | None:
+    """Some problems overwrite a tensor that their own backward needs."""
+    on_meta = dataclasses.replace(case, device=torch.device("meta"))
+    try:
+        outputs = on_meta.run(on_meta.build(on_meta.reference, seed), on_meta.inputs(Data.UNIFORM))
+        torch.autograd.backward([output.sum() for output in outputs if output.requires_grad])
+    except Exception as error:  # Whatever else it is, the check will meet it.
+        return results.brief(error).partition(": [")[0] if "inplace operation" in str(error) else None
+    return None

@@ -1,0 +1,124 @@
+"""KernelBench problems, with the ModelNew that is written for each."""
+
+import ast
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fusedbn._bench.export.modules import ExportError
+from fusedbn._bench.export.single_file import export_written
+from fusedbn._bench.suites.case import UsageError
+from fusedbn._bench.suites.tasks import ProblemFile
+from fusedbn._bench.suites.user_files import load_file, read_file
+from fusedbn._torch import BatchNormBase
+
+_REQUIRED = ("Model", "get_inputs", "get_init_inputs")
+
+
+class Footprint(NamedTuple):
+    """What a forward holds, in elements. All zero where that cannot be told without running it."""
+
+    norms: int = 0
+    batch: int = 0
+    parameters: int = 0
+    largest: int = 0  # of its inputs and results
+    total: int = 0
+
+
+class Problem(ProblemFile):
+    def __init__(self, path: Path, batch: int | None = None) -> None:
+        super().__init__(path)
+        self.batch = batch
+
+    def load(self) -> Any:
+        return load_file(self.path, *_REQUIRED, batch=self.batch)
+
+    def written(self) -> str:
+        """The text of a ModelNew that imports fusedbn."""
+        # These take seconds to import, which no other command needs.
+        from fusedbn._graph.source.model_file import write_model
+        from fusedbn._graph.source.tracer import CaptureError
+
+        try:
+            return write_model(self.load(), read_file(self.path))
+        except CaptureError as error:
+            raise UsageError(f"cannot write a ModelNew: {error}") from error
+        except Exception as error:
+            raise UsageError(f"{self.path} gives no ModelNew: {type(error).__name__}: {error}") from error
+
+    def exported(self) -> str:
+        """The same as one file that does not."""
+        text, tree = self.written(), ast.parse(read_file(self.path))
+        own = [node.name for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)]
+        stores = [target for node in tree.body if isinstance(node, ast.Assign) for target in node.targets]
+        own += [node.id for target in stores for node in ast.walk(target) if isinstance(node, ast.Name)]
+        try:
+            return export_written(text, own)
+        except ExportError as error:
+            raise UsageError(f"{self.path}: {error}") from error
+
+    def footprint(self) -> Footprint:
+        try:
+            with torch.device("meta"):
+                problem = self.load()
+                model, inputs = problem.Model(*problem.get_init_inputs()), problem.get_inputs()
+                with _Sizes(inputs) as sizes:
+                    model(*inputs)
+        except Exception:  # It needs values, or is faulty, which its run will report.
+            return Footprint()
+        norms = sum(isinstance(layer, BatchNormBase) for layer in model.modules())
+        parameters = sum(parameter.numel() for parameter in model.parameters())
+        batch = getattr(problem, "batch_size", 0)
+        return Footprint(norms, batch, parameters, max(sizes.found, default=0), sum(sizes.found))
+
+
+class _Sizes(TorchFunctionMode):
+    def __init__(self, inputs: Sequence[Any]) -> None:
+        super().__init__()
+        self.found = [value.numel() for value in inputs if isinstance(value, Tensor)]
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and not any(result is argument for argument in args):
+            self.found.append(result.numel())
+        return result
+
+
+def without_dropout(model: nn.Module) -> nn.Module:
+    """Two models would draw different masks, and could not be compared."""
+    for layer in model.modules():
+        if "Dropout" in type(layer).__name__ and type(layer).__module__.startswith("torch.nn."):
+            layer.p = 0.0  # type: ignore[assignment]
+    return model
+
+
+def find_problems(path: Path, only: Sequence[str] | None, batch: int | None) -> list[Problem]:
+    """A file, or those of a folder's problems that have a BatchNorm. None is run."""
+    if not path.is_dir():
+        if not path.is_file():
+            raise UsageError(f"no such file: {path}")
+        if only:
+            raise UsageError("--only picks among the problems of a folder")
+        return [Problem(path.absolute(), batch)]
+    files = [
+        file for file in sorted(path.rglob("*.py")) if file.is_file() and _has_batch_norm(read_file(file))
+    ]
+    if not files:
+        raise UsageError(f"{path} holds no problem with a BatchNorm")
+    names = {file: f"/{file.relative_to(path).as_posix()}" for file in files}
+    for part in only or ():
+        if not any(part in name for name in names.values()):
+            raise UsageError(f"--only {part} matches none of the {len(files)} problems in {path}")
+    return [
+        Problem(file.absolute(), batch) for file in files if any(part in names[file] for part in only or [""])
+    ]
+
+
+def _has_batch_norm(text: str) -> bool:
+    is_problem = all(re.search(rf"^(class|def) {name}\b", text, re.MULTILINE) for name in _REQUIRED)
+    return is_problem and re.search(r"BatchNorm\w*\b(?! \w)|\bbatch_norm\(", text) is not None

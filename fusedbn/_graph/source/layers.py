@@ -1,0 +1,79 @@
+"""Reads layers, as they are at the time of a call, into the arguments of `call.fused_batch_norm`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from fusedbn._batch_norm import running_state
+from fusedbn._ops.activations import (
+    ACTIVATION_MODULES,
+    NO_ACTIVATION,
+    SATURATING,
+    Activation,
+    parse_activation,
+    rectified,
+)
+
+# A name, or a name with its slope or alpha.
+ActivationSpelling = str | tuple[str, float] | None
+
+NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+NORM_FIELDS = ("weight", "bias", "running", "training", "eps")
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+PRODUCTS = (nn.Linear, *_CONVOLUTIONS, *_TRANSPOSED)
+
+_SINGLE = {name: parse_activation(name) for name in ACTIVATION_MODULES.values()}
+_SINGLE |= {"gelu_tanh": parse_activation(nn.GELU("tanh")), **SATURATING}
+ACTIVATIONS: dict[str | None, Activation] = {None: NO_ACTIVATION, **_SINGLE}
+ACTIVATIONS |= {
+    f"{name} + relu": both for name, one in _SINGLE.items() if (both := rectified(one) or one) != one
+}
+
+
+def norm_from(norm: Any) -> tuple[Any, ...]:
+    """The values of `NORM_FIELDS`, from a layer or from what `functional.layer_arguments` gives."""
+    if type(norm) in NORMS:
+        running, training = running_state(norm)
+        return norm.weight, norm.bias, running, training, norm.eps
+    if not isinstance(norm, Mapping):
+        raise TypeError(f"norm must be PyTorch's BatchNorm1d, 2d or 3d, not {type(norm).__name__}")
+    buffers = norm["running_mean"], norm["running_var"], norm["num_batches_tracked"], norm["momentum"]
+    return norm["weight"], norm["bias"], buffers, norm["training"], norm["eps"]
+
+
+def product_from(product: Any, input: Tensor) -> tuple[Any, ...] | None:
+    kind = type(product)
+    if product is None or kind is tuple:
+        return product
+    if kind not in PRODUCTS:
+        raise TypeError(f"product must be PyTorch's Linear or one of its convolutions, not {kind.__name__}")
+    weight = product.weight
+    if input.dim() != weight.dim():  # The norm's channels would not be the product's.
+        raise ValueError(f"a fused {kind.__name__} needs {weight.dim()}-D input, not shape {input.shape}")
+    if kind is nn.Linear:
+        return weight, product.bias, ()
+    if product.padding_mode != "zeros":
+        raise ValueError(f"a fused {kind.__name__} pads with zeros, not in the mode {product.padding_mode!r}")
+    stride, padding, dilation, groups = product.stride, product.padding, product.dilation, product.groups
+    if kind in _TRANSPOSED:
+        return weight, product.bias, (stride, padding, product.output_padding, groups, dilation)
+    return weight, product.bias, (stride, padding, dilation, groups)
+
+
+def activation_from(spelling: ActivationSpelling) -> Activation:
+    name, parameter = spelling if isinstance(spelling, tuple) else (spelling, None)
+    if name not in ACTIVATIONS:
+        known = ", ".join(filter(None, ACTIVATIONS))
+        raise ValueError(f"unknown activation {name!r}; choose from {known}")
+    return ACTIVATIONS[name] if parameter is None else (ACTIVATIONS[name][0], float(parameter))
+
+
+def spelling_of(activation: Activation) -> ActivationSpelling:
+    for name, known in ACTIVATIONS.items():
+        if known == activation:
+            return name
+    return next(
+        name for name, known in ACTIVATIONS.items() if name and known[0] == activation[0]
+    ), activation[1]

@@ -14,10 +14,6 @@ from fusedbn._graph.source.program import fused_program
 from fusedbn._graph.source.spelling import literal
 from fusedbn._graph.source.tracer import CaptureError
 
-_ONE_MODE = (
-    "fused.require(all(layer.training == self.training for layer in self.modules()), "
-    '"all layers are in one mode")'
-)
 _KNOWN_MODE = {
     f"fused.require({condition}, {literal(condition)})"
     for condition in ("self.training", "not self.training")
@@ -87,10 +83,7 @@ def _for_any_size(own: list[str], general: list[str], names: list[str], shapes: 
 
 def _for_both_modes(training: list[str], evaluating: list[str]) -> list[str]:
     training, evaluating = ([s for s in both if s not in _KNOWN_MODE] for both in (training, evaluating))
-    merged = _merged("self.training", training, evaluating)
-    # A call in one branch may not suit a layer that is in the other mode.
-    depends = any("fused.batch_norm(" in statement for statement in {*training} ^ {*evaluating})
-    return [_ONE_MODE, *merged] if depends else merged
+    return _merged("self.training", training, evaluating)
 
 
 def _merged(condition: str, first: list[str], second: list[str]) -> list[str]:

@@ -13,8 +13,7 @@ from torch import fx, nn
 from fusedbn._graph.call import fused_batch_norm
 from fusedbn._graph.nodes import example
 from fusedbn._graph.site import Site
-from fusedbn._graph.source import layers
-from fusedbn._graph.source.fused import require
+from fusedbn._graph.source import fused, layers
 from fusedbn._graph.source.program import LiveFactor, is_scalar
 from fusedbn._graph.source.spelling import function_name, literal, member
 from fusedbn._graph.source.tracer import LayerCall, Place, Tracer, call_layer, form_of
@@ -67,7 +66,7 @@ class Printer:
         call = node.meta.get("layer")
         if node.op == "output":
             text = f"return {self._value(node.args[0])}"
-        elif node.target is require:
+        elif node.target is fused.require:
             condition = self._condition(*node.args)
             text = f"fused.require({condition}, {literal(condition)})"
         elif node.target is operator.setitem:
@@ -161,12 +160,15 @@ class Printer:
             return f"{self._operand(args[0])} {sign} {self._operand(args[1])}"
         if isinstance(target, str):
             return self._call(f"{self._operand(args[0])}.{target}", args[1:], node.kwargs)
-        return self._call(self._function(target), args, _without_defaults(target, node.kwargs))
+        arguments = _without_last_defaults(target, args), _without_defaults(target, node.kwargs)
+        return self._call(self._function(target), *arguments)
 
     def _function(self, function: Any) -> str:
         home = getattr(function, "__module__", None) or ""
         if not home.startswith("fusedbn."):
             return function_name(function)
+        if function.__name__ in fused.__all__:
+            return f"fused.{function.__name__}"
         self.imports.add(f"from {home} import {function.__name__}")
         return function.__name__
 
@@ -201,11 +203,12 @@ class Printer:
         weight, bias, (mean, variance, counter, momentum), training, eps = fields
 
         def matches(call: LayerCall) -> bool:
-            own_weight, own_bias, running, own_training, own_eps = layers.norm_from(call.layer)
-            own = own_weight, own_bias, *running[:3]
-            same = self._are_nodes_of(own, (weight, bias, mean, variance, counter))
+            layer: Any = call.layer
+            buffers = layer.running_mean, layer.running_var, layer.num_batches_tracked
+            own = layer.weight, layer.bias, *(buffers if layer.track_running_stats else [None] * 3)
             same_momentum = counter is None or momentum == call.settings["momentum"]
-            return same and same_momentum and (own_training, own_eps) == (training, eps)
+            same_settings = training and eps == layer.eps and same_momentum
+            return same_settings and self._are_nodes_of(own, (weight, bias, mean, variance, counter))
 
         tensors = {"running_mean": mean, "running_var": variance, "weight": weight, "bias": bias}
         settings = {"training": training, "momentum": momentum, "eps": eps, "num_batches_tracked": counter}
@@ -264,3 +267,10 @@ def _without_defaults(function: Any, kwargs: Any, defaults: dict[str, Any] | Non
         for name, value in kwargs.items()
         if name not in defaults or type(value) is not type(defaults[name]) or value != defaults[name]
     }
+
+
+def _without_last_defaults(function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    names = list(inspect.signature(function).parameters) if inspect.isfunction(function) else []
+    while 0 < len(args) <= len(names) and not _without_defaults(function, {names[len(args) - 1]: args[-1]}):
+        args = args[:-1]
+    return args

@@ -19,7 +19,12 @@ from fusedbn._graph.rewrite import Settings, rewrite
 from fusedbn._graph.source.fused import require
 from fusedbn._graph.source.spelling import Unwritable, is_literal
 from fusedbn._graph.source.tracer import CaptureError, Place, Tracer, users_line
+from fusedbn._ops.dispatch import kernels_serve
+from fusedbn._ops.normalize import layer_kernels
 from fusedbn._torch import needs_values
+from fusedbn.extensions.loader import Backend
+
+_ASKING_FOR_KERNELS = ("fusedbn._graph.", "fusedbn._ops.")
 
 
 class LiveFactor(float):
@@ -87,8 +92,10 @@ def _fuse(tracer: Tracer) -> None:
     graph = tracer.graph
     _drop_unused_scalars(graph)
     factors = list(_give_numbers(tracer))
+    lenders = [node for node in graph.nodes if node.target == "new_empty"]
     with _as_if_served():
         rewrite(fx.GraphModule(nn.Module(), graph), (), Settings(inductor=False))
+    _lend_types_again(lenders)
     kept: set[int] = set()
     for node in graph.nodes:
         fx.node.map_aggregate((node.args, node.kwargs), lambda value: kept.add(id(value)))
@@ -148,8 +155,22 @@ def _replace_input(node: fx.Node, source: fx.Node, value: Any) -> None:
 @contextlib.contextmanager
 def _as_if_served() -> Iterator[None]:
     """A written call chooses between the kernels and the portable form when it runs. None is built now."""
-    modules = [module for module in vars(patterns).values() if inspect.ismodule(module)]
     with contextlib.ExitStack() as stack:
-        for module in (module for module in modules if hasattr(module, "kernels_serve")):
-            stack.enter_context(mock.patch.object(module, "kernels_serve", lambda *_: True))
+        stack.enter_context(mock.patch.object(Backend, "on_cpu", False))
+        for path, module in list(sys.modules.items()):
+            for name, value in vars(module).items() if path.startswith(_ASKING_FOR_KERNELS) else ():
+                is_extension = getattr(value, "__qualname__", None) == layer_kernels.__qualname__
+                if is_extension or (value is kernels_serve and path.startswith(patterns.__name__)):
+                    stack.enter_context(mock.patch.object(module, name, lambda *_: True))
         yield
+
+
+def _lend_types_again(lenders: list[fx.Node]) -> None:
+    """A pattern that defers a result gives its `new_empty` the type and device that were traced."""
+    for node in (node for node in lenders if node.target is torch.empty):
+        source = node.prev
+        while not source.kwargs.get("defer_for"):
+            source = source.prev
+        with node.graph.inserting_before(node):
+            value = node.graph.call_function(getattr, (source, "value"))
+        node.op, node.target, node.args, node.kwargs = "call_method", "new_empty", (value, *node.args), {}

@@ -280,6 +280,7 @@ class Tracer(TorchFunctionMode):
         with self._within(layer):
             result = call(*plain[0], **plain[1])
             names = [name for name in getattr(layer, "__constants__", ()) if name != "inplace"]
+            names += ["training"] * (type(layer) in NORMS and bool(layer.track_running_stats))
             settings = {name: getattr(layer, name) for name in names}
         work = []
         for node in reversed(self.graph.nodes):
@@ -307,10 +308,11 @@ class Tracer(TorchFunctionMode):
         self._inside_layer = True
         try:
             with contextlib.ExitStack() as stack:
-                for part in layer.modules():
-                    # The cumulative average would read the counter. The written call reads the layer itself.
-                    if type(part) in NORMS and part.momentum is None:
-                        stack.enter_context(mock.patch.object(part, "momentum", 0.1))
+                # The written call reads the layer itself, and is right in either mode. Training lets the
+                # patterns fuse the most, and the cumulative average would read the counter's value.
+                for norm in (part for part in layer.modules() if type(part) in NORMS):
+                    momentum = 0.1 if norm.momentum is None else norm.momentum
+                    stack.enter_context(mock.patch.multiple(norm, training=True, momentum=momentum))
                 yield
         finally:
             self._inside_layer = False

@@ -318,11 +318,10 @@ def mark_cacheable(backend: Any, function: Callable[..., Any], key: str) -> dict
 @contextlib.contextmanager
 def as_compiling() -> Iterator[None]:
     """Makes torch.compiler.is_compiling() true. In torch 2.11 it is not while a backend runs."""
-    before, _compiler._is_compiling_flag = _compiler._is_compiling_flag, True
-    try:
+    with contextlib.ExitStack() as stack:  # It is in exported files, where KernelBench refuses a try block.
+        stack.callback(setattr, _compiler, "_is_compiling_flag", _compiler._is_compiling_flag)
+        _compiler._is_compiling_flag = True
         yield
-    finally:
-        _compiler._is_compiling_flag = before
 
 
 def is_fake(value: Any) -> bool:

@@ -9,19 +9,23 @@ EXTENSIONS = {
     "sync_batch_norm": ["ops/sync_batch_norm.cpp"],
     "linear": ["ops/linear.cpp", "gemm/balance.cu", "gemm/guard.cu", "gemm/hopper.cu", "gemm/split.cu"],
     "pointwise": ["ops/pointwise.cpp", "pointwise/tiling.cpp", "pointwise/launch.cu"],
+    "planes": ["ops/planes.cpp", "planes/launch.cu"],
     "inspection": ["ops/inspection.cpp"],
 }
 
 # The emulator cannot run these.
 NEEDS_NVCC = ["linear"]
 
+_SCALARS = ("Half", "BFloat16", "float", "double")
+
 # Files that are compiled once for each set of macros, so that the build runs in parallel.
 VARIANTS = {
     "kernels/launch.cu": [
         f"-DFUSEDBN_SCALAR={scalar} -DFUSEDBN_DIRECTION={direction}"
-        for scalar in ("Half", "BFloat16", "float", "double")
+        for scalar in _SCALARS
         for direction in ("Backward", "Forward")
     ],
+    "planes/launch.cu": [f"-DFUSEDBN_SCALAR={scalar}" for scalar in _SCALARS],
     "pointwise/launch.cu": [
         f"-DFUSEDBN_SCALAR={scalar} -DFUSEDBN_DEPTH={depth}"
         for scalar in ("Half", "BFloat16")

@@ -26,7 +26,7 @@ struct Problem {
   bool planar;
   int element_bytes;
   int tensors;     // read in both phases: x, and in backward dy
-  int side_bytes;  // per chunk, read in one phase only: a residual or a mask
+  int side_bytes;  // per chunk, read in one phase only: a residual or a mask, and a second dy
   bool reduces, applies;
 };
 

@@ -24,6 +24,7 @@ enum Phases { kReduce = 1, kFinish = 2, kApply = 4 };
 
 struct Forward {
   const void *x, *residual;
+  const void* residual_stats;  // with which the residual is yet to be normalised, or null
   void* y;
   uint8_t* mask;  // a byte per chunk: which lanes a ReLU after a residual let through
   ChannelVector weight, bias, pre_scale, pre_bias, running_mean, running_spread;
@@ -45,9 +46,12 @@ struct Forward {
 };
 
 struct Backward {
-  const void *dy, *x, *residual;
+  const void* dy;
+  const void* second_dy;  // of an output that was used twice, or null
+  const void *x, *residual;
   const uint8_t* mask;
-  void *dx, *dresidual;
+  void* dx;
+  void* dresidual;  // the whole gradient before the activation; needed with a mask, a residual or a second dy
   ChannelVector stats[kStatsRows], weight, pre_scale, pre_bias;
   Spread spread;  // of stats[kInvstd]
   bool training;
@@ -56,6 +60,9 @@ struct Backward {
   ChannelVector dweight, dbias, dpre_scale, dpre_bias;
   double* totals;  // the rows of both sums, then the count: from finishing, for a later launch that applies
 };
+
+// What backward loads for each chunk to gate a residual layer's gradient: the mask's word, or the residual.
+constexpr int gating_bytes(int kind) { return kind == kIdentity ? 0 : kind == kRelu ? 4 : kChunkBytes; }
 
 // False if the device refused a cluster or cooperative launch, as it may when it is shared.
 template <class T, class Direction>

@@ -12,11 +12,27 @@ namespace fusedbn {
 
 template <class R>
 struct Coefficients {
-  R center, scale, shift, grad_mean, along_x;
+  R center, scale, shift;
+  // Forward has the room for a residual's own normalisation. Its shift is part of the one above.
+  union {
+    R grad_mean, residual_center;
+  };
+  union {
+    R along_x, residual_scale;
+  };
 };
 
 FUSEDBN_INLINE double to_invstd(double value, Spread spread, double eps) {
   return spread == Spread::kInvstd ? value : spread == Spread::kStd ? 1 / value : inverse_sqrt(value + eps);
+}
+
+template <class R>
+FUSEDBN_INLINE Coefficients<R> with_residual(Coefficients<R> own, const Forward& f, int64_t channels,
+                                             int channel) {
+  if (!f.residual_stats) return own;
+  const R* const stats = static_cast<const R*>(f.residual_stats) + channel;
+  return {own.center, own.scale, own.shift + stats[kShift * channels], stats[kMean * channels],
+          stats[kScale * channels]};
 }
 
 template <class T, class Direction>
@@ -55,7 +71,9 @@ struct Channel<T, Forward> {
   FUSEDBN_INLINE Coefficients<R> finish(const Forward& f, const Plan& plan, int channel, bool owner,
                                         Sums<Wide<T>> sums) const {
     const Moments moments = moments_about(pivot, sums, plan.count);
-    if (!f.own_moments) return from_batch(f, plan, channel, owner, moments, plan.count);
+    if (!f.own_moments)
+      return with_residual(from_batch(f, plan, channel, owner, moments, plan.count), f, plan.channels,
+                           channel);
     if (owner) {
       const int64_t row = plan.channels;
       f.own_moments[channel] = moments.mean;
@@ -68,6 +86,11 @@ struct Channel<T, Forward> {
 
   // For a launch that only applies.
   FUSEDBN_INLINE Coefficients<R> given(const Forward& f, const Plan& plan, int channel, bool owner) const {
+    return with_residual(from_given(f, plan, channel, owner), f, plan.channels, channel);
+  }
+
+  FUSEDBN_INLINE Coefficients<R> from_given(const Forward& f, const Plan& plan, int channel,
+                                            bool owner) const {
     const int64_t row = plan.channels;
     if (!f.training) return from_running(f, plan, channel, owner);
     if (!f.ranks_moments) {

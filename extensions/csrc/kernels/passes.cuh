@@ -11,6 +11,12 @@ struct Slot {
   Chunk* dy;
 };
 
+// The same in the shorter ring of what only one phase reads.
+struct SideSlot {
+  void* residual;  // or its mask
+  Chunk* second_dy;
+};
+
 template <class T, class Walker, int Kind, class Direction>
 struct Pass;
 
@@ -18,6 +24,7 @@ template <class T, class Walker, int Kind>
 struct Pass<T, Walker, Kind, Forward> {
   static constexpr int kTensors = 1, kChannels = Walker::kChannels;
   static constexpr Phases kSidePhase = kApply;
+  static constexpr int kResidualBytes = kChunkBytes;
   using Lanes = Coefficients<Real<T>>[kChannels];
 
   const Forward& f;
@@ -28,15 +35,14 @@ struct Pass<T, Walker, Kind, Forward> {
   FUSEDBN_INLINE explicit Pass(const Forward& arguments) : f(arguments) {}
 
   FUSEDBN_INLINE bool has_side() const { return f.residual; }
-  FUSEDBN_INLINE int side_bytes() const { return kChunkBytes; }
-  FUSEDBN_INLINE void load_side(const Plan&, void* side, const Item& item, uint64_t policy) const {
-    start_load<T>(static_cast<Chunk*>(side), f.residual, item, policy);
+  FUSEDBN_INLINE void load_side(const Plan&, SideSlot side, const Item& item, uint64_t policy) const {
+    start_load<T>(static_cast<Chunk*>(side.residual), f.residual, item, policy);
   }
   FUSEDBN_INLINE void load(Slot slot, const Item& item, Phases, uint64_t policy) const {
     start_load<T>(slot.x, f.x, item, policy);
   }
 
-  FUSEDBN_INLINE void reduce(const Lanes& lanes, Slot slot, const void*, const Item& item, int step, bool) {
+  FUSEDBN_INLINE void reduce(const Lanes& lanes, Slot slot, SideSlot, const Item& item, int step, bool) {
     Values<T> x(*slot.x);
     if (seen == 0) {
       FUSEDBN_UNROLL
@@ -67,7 +73,7 @@ struct Pass<T, Walker, Kind, Forward> {
     return sums[channel].total(lanes[channel].center, channel < last_end ? seen : seen - 1);
   }
 
-  FUSEDBN_INLINE void apply(const Lanes& lanes, Slot slot, const void* side, const Item& item, bool) const {
+  FUSEDBN_INLINE void apply(const Lanes& lanes, Slot slot, SideSlot side, const Item& item, bool) const {
     Values<T> z(*slot.x);
     FUSEDBN_UNROLL
     for (int lane = 0; lane < kLanes<T>; ++lane) {
@@ -75,7 +81,14 @@ struct Pass<T, Walker, Kind, Forward> {
       z[lane] = fma(c.scale, z[lane] - c.center, c.shift);
     }
     if (f.residual) {
-      Values<T> residual(*static_cast<const Chunk*>(side));
+      Values<T> residual(*static_cast<const Chunk*>(side.residual));
+      if (f.residual_stats) {
+        FUSEDBN_UNROLL
+        for (int lane = 0; lane < kLanes<T>; ++lane) {
+          const auto& c = lanes[lane % kChannels];
+          residual[lane] = c.residual_scale * (residual[lane] - c.residual_center);
+        }
+      }
       uint32_t open = 0;
       FUSEDBN_UNROLL
       for (int lane = 0; lane < kLanes<T>; ++lane) {
@@ -90,11 +103,13 @@ struct Pass<T, Walker, Kind, Forward> {
   }
 };
 
-// With a residual, reducing writes the gated gradient, which is the residual's, and applying reads that.
+// With a residual or a second dy, reducing writes the whole gated gradient, which is the residual's, and
+// applying reads that.
 template <class T, class Walker, int Kind>
 struct Pass<T, Walker, Kind, Backward> {
   static constexpr int kTensors = 2, kChannels = Walker::kChannels;
   static constexpr Phases kSidePhase = kReduce;
+  static constexpr int kResidualBytes = gating_bytes(Kind);
   using Lanes = Coefficients<Real<T>>[kChannels];
 
   const Backward& b;
@@ -102,16 +117,16 @@ struct Pass<T, Walker, Kind, Backward> {
 
   FUSEDBN_INLINE explicit Pass(const Backward& arguments) : b(arguments) {}
 
-  FUSEDBN_INLINE bool has_side() const { return Kind != kIdentity && b.dresidual; }
-  FUSEDBN_INLINE int side_bytes() const { return Kind == kRelu ? 4 : kChunkBytes; }
-  FUSEDBN_INLINE void load_side(const Plan& plan, void* side, const Item& item, uint64_t policy) const {
-    if constexpr (Kind == kRelu) {
+  FUSEDBN_INLINE bool has_side() const { return b.dresidual; }
+  FUSEDBN_INLINE void load_side(const Plan& plan, SideSlot side, const Item& item, uint64_t policy) const {
+    if (b.second_dy) start_load<T>(side.second_dy, b.second_dy, item, policy);
+    if (Kind == kRelu && b.mask) {
       // Four bytes are the smallest asynchronous copy, and the mask may end before four do.
       if (item.mask_index < plan.whole_mask_bytes)
-        return start_copy<4>(side, b.mask + (item.mask_index & ~3u), policy);
-      static_cast<uint8_t*>(side)[item.mask_index & 3] = b.mask[item.mask_index];
-    } else {
-      start_load<T>(static_cast<Chunk*>(side), b.residual, item, policy);
+        return start_copy<4>(side.residual, b.mask + (item.mask_index & ~3u), policy);
+      static_cast<uint8_t*>(side.residual)[item.mask_index & 3] = b.mask[item.mask_index];
+    } else if (kResidualBytes == kChunkBytes && b.residual) {
+      start_load<T>(static_cast<Chunk*>(side.residual), b.residual, item, policy);
     }
   }
   FUSEDBN_INLINE void load(Slot slot, const Item& item, Phases phase, uint64_t policy) const {
@@ -142,17 +157,22 @@ struct Pass<T, Walker, Kind, Backward> {
     for (int lane = 0; lane < kLanes<T>; ++lane) g[lane] = gate<T, Kind>(g[lane], z[lane], b.activation);
   }
 
-  FUSEDBN_INLINE void reduce(const Lanes& lanes, Slot slot, const void* side, const Item& item, int step,
+  FUSEDBN_INLINE void reduce(const Lanes& lanes, Slot slot, SideSlot side, const Item& item, int step,
                              bool stays) {
     Values<T> x(*slot.x), g(*slot.dy);
-    if (Kind == kRelu && has_side()) {
-      const uint32_t open = static_cast<const uint8_t*>(side)[int(item.mask_index) & 3];
+    if (b.second_dy) {
+      Values<T> second(*side.second_dy);
+      FUSEDBN_UNROLL
+      for (int lane = 0; lane < kLanes<T>; ++lane) g[lane] += second[lane];
+    }
+    if (Kind == kRelu && b.mask) {
+      const uint32_t open = static_cast<const uint8_t*>(side.residual)[int(item.mask_index) & 3];
       FUSEDBN_UNROLL
       for (int lane = 0; lane < kLanes<T>; ++lane) g[lane] = open & (1u << lane) ? g[lane] : 0;
     } else if (Kind != kIdentity) {
-      gate_by_input(lanes, g, x, has_side() ? side : nullptr);
+      gate_by_input(lanes, g, x, b.residual ? side.residual : nullptr);
     }
-    if (Kind != kIdentity && (stays || has_side())) {
+    if ((Kind != kIdentity && stays) || has_side()) {
       const Chunk gated = g.rounded();
       if (stays) *slot.dy = gated;
       if (has_side()) store<T>(b.dresidual, item, gated);
@@ -175,7 +195,7 @@ struct Pass<T, Walker, Kind, Backward> {
 
   FUSEDBN_INLINE Sums<Wide<T>> total(const Lanes&, int channel) const { return sums[channel].total(0, 0); }
 
-  FUSEDBN_INLINE void apply(const Lanes& lanes, Slot slot, const void*, const Item& item, bool stayed) const {
+  FUSEDBN_INLINE void apply(const Lanes& lanes, Slot slot, SideSlot, const Item& item, bool stayed) const {
     Values<T> x(*slot.x), g(*slot.dy);
     if (Kind != kIdentity && !stayed && !has_side()) gate_by_input(lanes, g, x, nullptr);
     if (b.training) {

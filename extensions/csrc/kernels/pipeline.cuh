@@ -20,9 +20,11 @@ struct Pipeline {
         reinterpret_cast<Chunk*>(shared_memory()) + index * Work::kTensors * plan.threads + thread_index();
     return {x, x + plan.threads};
   }
-  FUSEDBN_INLINE void* side_at(int step) const {
+  FUSEDBN_INLINE SideSlot side_at(int step) const {
     const int index = (step & (plan.depth - 1)) * plan.threads + thread_index();
-    return shared_memory() + plan.scratch_offset + index * work.side_bytes();
+    char* const residuals = shared_memory() + plan.scratch_offset;
+    char* const gradients = residuals + plan.depth * plan.threads * Work::kResidualBytes;
+    return {residuals + index * Work::kResidualBytes, reinterpret_cast<Chunk*>(gradients) + index};
   }
   FUSEDBN_INLINE bool has_side(Phases phase) const { return Work::kSidePhase == phase && work.has_side(); }
   FUSEDBN_INLINE int next(int index) const { return index + 1 == plan.slots ? 0 : index + 1; }

@@ -17,6 +17,7 @@ struct Layer {
   bool training;
   double eps;
   at::ArrayRef<double> limits;
+  bool twice;  // it gives its output under two names, so that their gradients reach the kernel apart
 };
 
 struct Kernels {
@@ -54,9 +55,8 @@ OptionalTensor if_defined(const Tensor& tensor) {
 
 // The bias and the residual matter to backward only through the activation.
 bool backward_needs(const Operands& operands, int operand) {
-  const bool activates = operands.activation.kind != kIdentity;
-  if (operand == kResidual) return activates && !operands.saves_mask();
-  return operand != kBias || activates;
+  if (operand == kResidual) return !operands.gating_needs_no_residual();
+  return operand == kBias ? operands.activation.kind != kIdentity : operand != kResidualStats;
 }
 
 // PyTorch's operators keep neither bias, so a program may change one in place before backward. No gradient
@@ -85,7 +85,7 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
 
   // The layer's tensors follow it once more, one by one, for autograd to see.
   template <class... Tensors>
-  static Tensor forward(AutogradContext* context, const Layer& layer, const Tensors&...) {
+  static variable_list forward(AutogradContext* context, const Layer& layer, const Tensors&...) {
     const Operands& operands = layer.operands;
     auto [y, stats, mask] = run_forward(layer, true);
     variable_list saved(kSaved);
@@ -105,7 +105,7 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
     context->save_for_backward(std::move(saved));
     context->saved_data["settings"] = std::make_tuple(
         layer.training, layer.eps, int64_t(operands.activation.kind), operands.activation.parameter, given);
-    return y;
+    return layer.twice ? variable_list{y, y.detach()} : variable_list{y};
   }
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
@@ -119,7 +119,10 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
     }
     const auto [training, eps, activation, parameter, given] =
         context->saved_data["settings"].to<std::tuple<bool, double, int64_t, double, int64_t>>();
-    const Tensor& grad = grads[0];
+    Tensor grad = grads[0];
+    OptionalTensor second = grads.size() > 1 ? OptionalTensor(grads[1]) : std::nullopt;
+    const bool by_aten = std::ranges::any_of(grads, needs_more_than_kernels);
+    if (second && by_aten) grad = grad + *std::exchange(second, std::nullopt);
     variable_list results(1 + kOperands);  // the first is the layer's
     Tensor* const gradients = results.data() + 1;
     std::array<bool, kOperands> wanted;
@@ -129,17 +132,18 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
       wanted[operand] = (given >> operand & 1) && context->needs_input_grad(edge++);
       operands.push_back(if_defined(saved[operand]));
     }
-    if (activation == kIdentity && std::exchange(wanted[kResidual], false)) gradients[kResidual] = grad;
+    if (activation == kIdentity && !second && std::exchange(wanted[kResidual], false))
+      gradients[kResidual] = grad;
     if (std::ranges::count(wanted, true) == 0) return results;
 
     const auto run_kernels = [&](const Tensor& of, at::ArrayRef<bool> flags) {
       const at::AutoDispatchBelowADInplaceOrView below;
       return kernels_for(saved[kProjection].defined())
-          .backward.call(operands, activation, parameter, of, saved[kStats], if_defined(saved[kMask]),
+          .backward.call(operands, activation, parameter, of, second, saved[kStats], if_defined(saved[kMask]),
                          training, eps, c10::List<bool>(flags));
     };
     std::vector<Tensor> computed;
-    if (needs_more_than_kernels(grad)) {
+    if (by_aten) {
       OptionalTensor gate;
       if (saved[kMask].defined()) {
         std::array<bool, kOperands> only_residual = {};
@@ -148,7 +152,7 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
       }
       // Straight to the function: a transform has no rule for it, but has one for each operation in it.
       computed = differentiable.redispatch(c10::DispatchKeySet(c10::DispatchKey::CPU), operands, activation,
-                                           parameter, grad, saved[kStats], gate, training, eps,
+                                           parameter, grad, second, saved[kStats], gate, training, eps,
                                            c10::List<bool>(at::ArrayRef<bool>(wanted)));
     } else {
       computed = run_kernels(grad, wanted);
@@ -162,7 +166,7 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
 
 bool requires_grad(const OptionalTensor& tensor) { return present(tensor) && tensor->requires_grad(); }
 
-Tensor run_with_autograd(Layer& layer) {
+variable_list run_with_autograd(Layer& layer) {
   for (int operand = 0; operand < kOperands; ++operand) {
     if (needs_own_copy(layer, operand)) layer.operands.tensors[operand] = layer.operands[operand]->clone();
   }
@@ -170,28 +174,35 @@ Tensor run_with_autograd(Layer& layer) {
                     layer.operands.tensors);
 }
 
-Tensor normalize(const OperandList& list, int64_t activation, double parameter, const OptionalTensor& mean,
-                 const OptionalTensor& spread, const OptionalTensor& counter, std::optional<double> momentum,
-                 bool training, double eps, at::ArrayRef<double> limits) {
-  Layer layer = {list,  {list, activation, parameter}, {mean, spread, counter, momentum}, training, eps,
-                 limits};
+template <bool Twice>
+auto normalize(const OperandList& list, int64_t activation, double parameter, const OptionalTensor& mean,
+               const OptionalTensor& spread, const OptionalTensor& counter, std::optional<double> momentum,
+               bool training, double eps, at::ArrayRef<double> limits) {
+  Layer layer = {
+      list, {list, activation, parameter}, {mean, spread, counter, momentum}, training, eps, limits, Twice};
   if (at::GradMode::is_enabled()) {
     TORCH_CHECK(!requires_grad(mean), "normalisation is not differentiable with respect to running_mean");
     TORCH_CHECK(!requires_grad(spread), "normalisation is not differentiable with respect to ",
                 limits.empty() ? "running_var" : "running_std");
-    if (std::ranges::any_of(layer.operands.tensors, requires_grad)) {
-      return run_with_autograd(layer);
-    }
   }
-  return std::get<0>(run_forward(layer, false));
+  const bool records =
+      at::GradMode::is_enabled() && std::ranges::any_of(layer.operands.tensors, requires_grad);
+  const variable_list outputs =
+      records ? run_with_autograd(layer) : variable_list{std::get<0>(run_forward(layer, false))};
+  if constexpr (Twice) {
+    return std::tuple(outputs.front(), outputs.back());
+  } else {
+    return outputs.front();
+  }
 }
 
 }  // namespace
 
 FUSEDBN_LIBRARY(library) {
-  library.def("normalize(" FUSEDBN_OPERANDS ", " FUSEDBN_MOVED_STATS
-              ", bool training, float eps, float[] limits) -> Tensor",
-              normalize);
+#define FUSEDBN_LAYER \
+  "(" FUSEDBN_OPERANDS ", " FUSEDBN_MOVED_STATS ", bool training, float eps, float[] limits)"
+  library.def("normalize" FUSEDBN_LAYER " -> Tensor", normalize<false>);
+  library.def("_normalize_twice" FUSEDBN_LAYER " -> (Tensor, Tensor)", normalize<true>);
   library.def("_differentiable_backward" FUSEDBN_BACKWARD_SCHEMA);
 }
 

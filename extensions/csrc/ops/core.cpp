@@ -43,17 +43,9 @@ void* handle_of(const Stream& stream) {
   }
 }
 
-Tensor dense_and_aligned(const Tensor& tensor, at::ScalarType type, at::MemoryFormat format) {
-  const bool aligned = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kChunkBytes == 0;
-  if (aligned && tensor.scalar_type() == type && tensor.is_contiguous(format)) return tensor;
-  return at::empty(tensor.sizes(), tensor.options().dtype(type), format).copy_(tensor);
-}
-
 template <class Direction>
 auto launcher_for(at::ScalarType type) {
-  if (type == at::kHalf) return launch_kernels<Half, Direction>;
-  if (type == at::kBFloat16) return launch_kernels<BFloat16, Direction>;
-  return type == at::kFloat ? launch_kernels<float, Direction> : launch_kernels<double, Direction>;
+  return with_element_type(type, []<class T>(T) { return &launch_kernels<T, Direction>; });
 }
 
 // A bound with no case for odd planes, so that torch.compile needs no guard to follow it.
@@ -64,10 +56,24 @@ int64_t mask_bytes(const Tensor& x, at::MemoryFormat format) {
 
 }  // namespace
 
+at::MemoryFormat rows_format(const Tensor& input) {
+  if (input.dim() == 2) return at::MemoryFormat::Contiguous;
+  return input.dim() == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::ChannelsLast3d;
+}
+
+bool is_aligned(const Tensor& tensor) {
+  return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kChunkBytes == 0;
+}
+
+Tensor dense_and_aligned(const Tensor& tensor, at::ScalarType type, at::MemoryFormat format) {
+  if (is_aligned(tensor) && tensor.scalar_type() == type && tensor.is_contiguous(format)) return tensor;
+  return at::empty(tensor.sizes(), tensor.options().dtype(type), format).copy_(tensor);
+}
+
 std::optional<at::MemoryFormat> format_of_mask(const Tensor& input, const OptionalTensor& mask) {
   if (!present(mask) || (input.dim() != 4 && input.dim() != 5)) return std::nullopt;
   if (mask->numel() == mask_bytes(input, at::MemoryFormat::Contiguous)) return at::MemoryFormat::Contiguous;
-  return input.dim() == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::ChannelsLast3d;
+  return rows_format(input);
 }
 
 void bind_limits(Forward& arguments, at::ArrayRef<double> limits) {
@@ -111,7 +117,7 @@ const void* Call::like_input(const char* name, const OptionalTensor& tensor) {
 
 void* Call::saved_buffer(const char* name, const Tensor& tensor, at::ScalarType type, int64_t size) {
   check_buffer(name, tensor, x_, type, size);
-  return copies_.emplace_back(dense_and_aligned(tensor, type, at::MemoryFormat::Contiguous)).data_ptr();
+  return copies_.emplace_back(dense_and_aligned(tensor, type)).data_ptr();
 }
 
 ChannelVector Call::per_channel(const char* name, const OptionalTensor& vector) const {
@@ -141,11 +147,16 @@ ForwardResults Call::new_results(const Operands& operands, bool for_backward) co
           new_tensor({for_backward && operands.saves_mask() ? mask_bytes(x_, format_) : 0}, at::kByte)};
 }
 
+void* Call::saved_stats(const char* name, const OptionalTensor& stats) {
+  return present(stats) ? saved_buffer(name, *stats, real_type(x_), kStatsRows * x_.size(1)) : nullptr;
+}
+
 Forward Call::forward_arguments(const Operands& operands, const ForwardResults& results, bool training,
                                 double eps) {
   const auto& [y, stats, mask] = results;
   return {.x = x(),
           .residual = like_input("residual", operands[kResidual]),
+          .residual_stats = saved_stats("residual_stats", operands[kResidualStats]),
           .y = y.data_ptr(),
           .mask = mask.numel() > 0 ? mask.data_ptr<uint8_t>() : nullptr,
           .weight = per_channel("weight", operands[kWeight]),
@@ -170,7 +181,7 @@ Backward Call::backward_arguments(const Operands& operands, const Tensor& grad, 
                         .training = training,
                         .eps = eps,
                         .activation = operands.activation};
-  char* const rows = static_cast<char*>(saved_buffer("stats", stats, real_type(x_), kStatsRows * x_.size(1)));
+  char* const rows = static_cast<char*>(saved_stats("stats", stats));
   const int bytes = int(stats.element_size());
   for (int row = 0; row < kStatsRows; ++row) {
     arguments.stats[row] = {rows + row * x_.size(1) * bytes, uint32_t(bytes), bytes};
@@ -198,7 +209,10 @@ void Call::run(const Forward& arguments, int phases) const {
 }
 
 void Call::run(Backward arguments, int phases) const {
-  const int side_bytes = arguments.mask ? 4 : arguments.residual ? kChunkBytes : 0;
+  const int gating = gating_bytes(arguments.activation.kind);
+  const int side_bytes = arguments.second_dy                    ? gating + kChunkBytes
+                         : arguments.mask || arguments.residual ? gating
+                                                                : 0;
   Tensor gated;
   if (side_bytes > 0 && !arguments.dresidual) arguments.dresidual = (gated = new_like_input()).data_ptr();
   launch(arguments, phases, 2, side_bytes);

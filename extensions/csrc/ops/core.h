@@ -22,6 +22,7 @@ class Call {
   const void* like_input(const char* name, const OptionalTensor& tensor);
   // For a tensor that one of our operators made for another. Hooks may have given it any strides or offset.
   void* saved_buffer(const char* name, const Tensor& tensor, at::ScalarType type, int64_t size);
+  void* saved_stats(const char* name, const OptionalTensor& stats);
   ChannelVector per_channel(const char* name, const OptionalTensor& vector) const;
 
   Tensor new_like_input() const;
@@ -59,6 +60,22 @@ class Call {
 // A mask follows the memory format that the input had in forward, which hooks on saved tensors do not keep.
 // Its size tells which that was.
 std::optional<at::MemoryFormat> format_of_mask(const Tensor& input, const OptionalTensor& mask);
+
+// The memory format in which the channels of a position lie together.
+at::MemoryFormat rows_format(const Tensor& input);
+
+bool is_aligned(const Tensor& tensor);
+// The tensor itself if it is all that already, and otherwise a copy.
+Tensor dense_and_aligned(const Tensor& tensor, at::ScalarType type,
+                         at::MemoryFormat format = at::MemoryFormat::Contiguous);
+
+// Calls `use` with a value of the kernels' type for these elements.
+template <class Use>
+auto with_element_type(at::ScalarType type, const Use& use) {
+  if (type == at::kHalf) return use(Half{});
+  if (type == at::kBFloat16) return use(BFloat16{});
+  return type == at::kFloat ? use(float{}) : use(double{});
+}
 
 // None for BatchNorm. For Renorm they are rmax, dmax, then the steps of any schedule.
 void bind_limits(Forward& arguments, at::ArrayRef<double> limits);

@@ -16,11 +16,13 @@ using ForwardOperator = std::tuple<Tensor, Tensor, Tensor>(const OperandList&, i
   ", float eps, float[] limits) -> (Tensor, Tensor, Tensor)"
 
 // Takes the operands that forward kept, and a flag for each operand. Gives the gradients that are flagged.
+// An output that was used twice has a second gradient.
 using BackwardOperator = std::vector<Tensor>(const OperandList&, int64_t, double, const Tensor&,
-                                             const Tensor&, const OptionalTensor&, bool, double,
-                                             c10::List<bool>);
-#define FUSEDBN_BACKWARD_SCHEMA \
-  "(" FUSEDBN_OPERANDS          \
-  ", Tensor grad, Tensor stats, Tensor? mask, bool training, float eps, bool[] wanted) -> Tensor[]"
+                                             const OptionalTensor&, const Tensor&, const OptionalTensor&,
+                                             bool, double, c10::List<bool>);
+#define FUSEDBN_BACKWARD_SCHEMA                                                                       \
+  "(" FUSEDBN_OPERANDS                                                                                \
+  ", Tensor grad, Tensor? second_grad, Tensor stats, Tensor? mask, bool training, float eps, bool[] " \
+  "wanted) -> Tensor[]"
 
 }  // namespace fusedbn

@@ -9,8 +9,19 @@
 namespace fusedbn {
 
 // activation(norm((project(input) + pre_bias) * pre_scale) * weight + bias + residual), where `project` is
-// the 1x1 convolution with the weight `projection`, or without one does nothing.
-enum Operand { kInput, kWeight, kBias, kPreScale, kPreBias, kResidual, kProjection, kOperands };
+// the 1x1 convolution with the weight `projection`, or without one does nothing. With `residual_stats`, the
+// residual is another BatchNorm's input, and is normalised with those statistics as it is added.
+enum Operand {
+  kInput,
+  kWeight,
+  kBias,
+  kPreScale,
+  kPreBias,
+  kResidual,
+  kProjection,
+  kResidualStats,
+  kOperands
+};
 
 // Every operator's schema starts with these three arguments, which make an Operands.
 #define FUSEDBN_OPERANDS "Tensor?[] operands, int activation, float activation_parameter"
@@ -25,6 +36,8 @@ struct Operands {
     TORCH_CHECK_VALUE(list.size() == kOperands, "expected ", int(kOperands), " operands, got ", list.size());
     for (int operand = 0; operand < kOperands; ++operand) tensors[operand] = list.get(operand);
     TORCH_CHECK_VALUE(has(kInput), "input must be a tensor");
+    TORCH_CHECK_VALUE(!has(kResidualStats) || (has(kResidual) && gating_needs_no_residual()),
+                      "a residual can be normalised only as it is added before a ReLU or no activation");
   }
 
   const OptionalTensor& operator[](int operand) const { return tensors[operand]; }
@@ -32,6 +45,7 @@ struct Operands {
   const Tensor& input() const { return *tensors[kInput]; }
   // A ReLU after a residual saves a bit for each element, in place of the residual.
   bool saves_mask() const { return activation.kind == kRelu && has(kResidual); }
+  bool gating_needs_no_residual() const { return activation.kind == kIdentity || saves_mask(); }
 };
 
 struct RunningStats {

@@ -12,15 +12,6 @@ namespace {
 
 constexpr int64_t kMaxRows = INT32_MAX - (1 << 20);  // the kernels count rows in int, a tile past the last
 
-bool is_aligned(const Tensor& tensor) {
-  return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kChunkBytes == 0;
-}
-
-at::MemoryFormat rows_format(const Tensor& input) {
-  if (input.dim() == 2) return at::MemoryFormat::Contiguous;
-  return input.dim() == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::ChannelsLast3d;
-}
-
 // Whether each position's channels are whole chunks in memory.
 bool has_chunked_rows(const Tensor& input) {
   for (int dimension = 0; dimension < input.dim(); ++dimension) {
@@ -91,8 +82,7 @@ class Factors {
   // Copies whichever of them has to be.
   Product product() {
     if (!has_chunked_rows(input_)) input_ = new_rows(shape.inputs).copy_(input_);
-    if (!weight_.is_contiguous() || !is_aligned(weight_))
-      weight_ = weight_.clone(at::MemoryFormat::Contiguous);
+    weight_ = dense_and_aligned(weight_, weight_.scalar_type());
     return {shape,
             describe_rows(input_),
             weight_.const_data_ptr(),
@@ -146,32 +136,32 @@ ForwardResults forward(const OperandList& list, int64_t activation, double param
 }
 
 std::vector<Tensor> backward(const OperandList& list, int64_t activation, double parameter,
-                             const Tensor& grad, const Tensor& stats, const OptionalTensor& mask,
-                             bool training, double eps, c10::List<bool> wanted) {
+                             const Tensor& grad, const OptionalTensor& second_grad, const Tensor& stats,
+                             const OptionalTensor& mask, bool training, double eps, c10::List<bool> wanted) {
   const Operands operands(list, activation, parameter);
   Factors factors(operands);
   Shape& shape = factors.shape;
   shape.side = present(mask) ? Side::kMask : operands.has(kResidual) ? Side::kResidual : Side::kNone;
   shape.replays = activation != kIdentity && !present(mask);
   shape.covariance = training;
-  const bool has_side = shape.side != Side::kNone;
+  shape.two_gradients = present(second_grad) && !shape.replays;  // replaying leaves no registers for it
+  const bool has_side = shape.side != Side::kNone || shape.two_gradients;
   TORCH_CHECK(wanted.size() == kOperands && (!wanted[kResidual] || has_side), "invalid gradient flags");
   TORCH_CHECK(grad.dim() == operands.input().dim() && grad.size(1) == shape.outputs &&
                   grad.numel() == int64_t(shape.rows) * shape.outputs,
               "grad_out does not have the output's shape: ", grad.sizes());
-  Call call(grad.to(operands.input().scalar_type()), rows_format(grad));
+  const Tensor dy = present(second_grad) && !shape.two_gradients ? grad.add(*second_grad) : grad;
+  Call call(dy.to(operands.input().scalar_type()), rows_format(grad));
   BackwardWork work = {
       .product = factors.product(),
       .layer = call.backward_arguments(operands, call.dense_input(), stats, {}, training, eps),
       .sums = factors.tiling(kGradientSums),
       .input_gradient = factors.tiling(kInputGradient)};
-  Tensor bits, gated, packed, partials, totals;
-  if (present(mask)) {
-    bits = mask->is_contiguous() && is_aligned(*mask) ? *mask : mask->clone(at::MemoryFormat::Contiguous);
-    check_buffer("mask", bits, grad, at::kByte, shape.mask_bytes());
-    work.layer.mask = bits.const_data_ptr<uint8_t>();
-  }
+  if (shape.two_gradients) work.layer.second_dy = call.like_input("grad_out", second_grad);
+  if (present(mask))
+    work.layer.mask = static_cast<uint8_t*>(call.saved_buffer("mask", *mask, at::kByte, shape.mask_bytes()));
 
+  Tensor gated, packed, partials, totals;
   std::vector<Tensor> results;
   if (wanted[kInput]) {
     work.layer.dx = results.emplace_back(factors.new_rows(shape.inputs)).data_ptr();

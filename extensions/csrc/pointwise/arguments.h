@@ -39,7 +39,8 @@ struct BackwardWork {
   float *partials, *totals;  // the sums of each stripe and of all; null if no gradient needs them
   char* packed;              // null without dx
   void* dweight;
-  // What the second pass reads: dy, or with a mask or a residual the gated gradient that the first wrote.
+  // What the second pass reads: dy, or with a mask, a residual or a second dy the gated gradient that the
+  // first wrote.
   const void* gradient;
   bool gates_again;
 

@@ -28,7 +28,7 @@ struct alignas(kChunkBytes) Role {
 
   FUSEDBN_INLINE int slice() const { return first_channel >> 5; }
   FUSEDBN_INLINE bool gates(const Tiling& tiling) const { return copies(tiling) && channels_left > 0; }
-  // A slice's two warps each copy half of its rows, and with a mask gate and store them.
+  // A slice's two warps each copy half of its rows, and with a mask or a second dy complete and store them.
   FUSEDBN_INLINE bool copies(const Tiling& tiling) const { return offset >= tiling.wide_offset; }
   FUSEDBN_INLINE Share own_rows(const Tiling& tiling) const {
     const int half = tiling.rows >> 1;
@@ -36,6 +36,9 @@ struct alignas(kChunkBytes) Role {
   }
   FUSEDBN_INLINE int residual_offset(const Tiling& tiling) const {
     return offset - tiling.wide_offset + tiling.side_offset;
+  }
+  FUSEDBN_INLINE int second_offset(const Tiling& tiling) const {
+    return offset - tiling.wide_offset + tiling.second_offset;
   }
   FUSEDBN_INLINE int mask_offset(const Tiling& tiling) const {
     return tiling.side_offset + band * slice_bytes(tiling.rows >> 5);

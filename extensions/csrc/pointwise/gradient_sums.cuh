@@ -83,6 +83,7 @@ FUSEDBN_INLINE void start_gradient_tile(char* stage, const BackwardWork& work, i
                    role.slice());
   };
   start(role.offset, work.layer.dy);
+  if (shape.two_gradients) start(role.second_offset(tiling), work.layer.second_dy);
   if (shape.side == Side::kResidual) start(role.residual_offset(tiling), work.layer.residual);
   if (const Lane lane = fresh_lane(); shape.side == Side::kMask && lane.row < tiling.rows >> 5) {
     const int group = ((first_row + rows.first) >> 4) + lane.row;
@@ -93,8 +94,18 @@ FUSEDBN_INLINE void start_gradient_tile(char* stage, const BackwardWork& work, i
   }
 }
 
-// Gates the rows that this warp copied, in place. They are also the residual's gradient.
-FUSEDBN_INLINE void apply_mask(char* stage, const BackwardWork& work, int first_row) {
+template <class T>
+FUSEDBN_INLINE Chunk rounded_sum(const Chunk& first, const Chunk& second) {
+  Values<T> sum(first), added(second);
+  FUSEDBN_UNROLL
+  for (int i = 0; i < kChunkChannels; ++i) sum[i] += added[i];
+  return sum.rounded();
+}
+
+// Adds the second dy to the rows that this warp copied, and gates them, in place. They are also the
+// residual's gradient.
+template <class T>
+FUSEDBN_INLINE void complete_gradient(char* stage, const BackwardWork& work, int first_row) {
   const Shape& shape = work.product.shape;
   const Role role = WarpState::own(work.sums).role;
   if (!role.copies(work.sums)) return;
@@ -106,7 +117,12 @@ FUSEDBN_INLINE void apply_mask(char* stage, const BackwardWork& work, int first_
   for (int row = rows.first; row < rows.end; row += kGroupRows, bits += 32) {
     char* const group = stage + role.offset + row * kSliceRowBytes;
     Chunk g[2] = {lane.in(group, 0), lane.in(group, 1)};
-    gate_by_mask(g, *bits);
+    if (shape.two_gradients) {
+      char* const second = stage + role.second_offset(work.sums) + row * kSliceRowBytes;
+      FUSEDBN_UNROLL
+      for (int half = 0; half < 2; ++half) g[half] = rounded_sum<T>(g[half], lane.in(second, half));
+    }
+    if (shape.side == Side::kMask) gate_by_mask(g, *bits);
     lane.in(group, 0) = g[0], lane.in(group, 1) = g[1];
     if (work.layer.dresidual)
       store_group({work.layer.dresidual, shape.outputs, shape.rows}, lane, first_row + row, role.slice(), g);
@@ -186,7 +202,8 @@ __global__ void __launch_bounds__(32 * resident_warps(kGradientSums, Depth), 1)
       const int first_row = first_row_of<false>(tiling, tile), rows = rows_in_tile(tiling, shape, first_row);
       char* const stage = ring.wait();
       if (pivoted) subtract_pivots<T, Depth>(stage, tiling, own_warp(), rows, pivots);
-      if (!replays && shape.side == Side::kMask) apply_mask(stage, work, first_row);
+      if (!replays && (shape.side == Side::kMask || shape.two_gradients))
+        complete_gradient<T>(stage, work, first_row);
       publish_to_warp_groups();
       block_barrier();
       ring.refill(fill);

@@ -38,7 +38,6 @@ FUSEDBN_INLINE Sums16x32 project(const Lane& lane, const char* group, int bytes_
 template <class T>
 FUSEDBN_INLINE Coefficients<float> output_coefficients(const Forward& layer, const Plan& plan, int channel,
                                                        bool owner) {
-  if (channel >= plan.channels) return {};
   if (!layer.training) {
     const auto loading = Channel<T, Forward>::Loading::start(layer, plan, channel);
     return loading.get(layer, plan).from_running(layer, plan, channel, owner);
@@ -80,7 +79,14 @@ __global__ void __launch_bounds__(32 * resident_warps(kOutput, Depth), 1)
       shared_memory() + tiling.ring_bytes + place.own_slice * kOutputConstants * kConstantBytes;
   if (place.row_warp == 0) {
     const int channel = place.slice * kSliceChannels + lane.index;
-    const auto coefficients = output_coefficients<T>(layer, product.channels, channel, place.stripe == 0);
+    Coefficients<float> coefficients = {};
+    if (channel < outputs) {
+      coefficients =
+          with_residual(output_coefficients<T>(layer, product.channels, channel, place.stripe == 0), layer,
+                        outputs, channel);
+    }
+    write_constant(table, kResidualCenter, lane.index, coefficients.residual_center);
+    write_constant(table, kResidualScale, lane.index, coefficients.residual_scale);
     write_constant(table, kCenter, lane.index, coefficients.center);
     write_constant(table, kOutputScale, lane.index, coefficients.scale);
     write_constant(table, kOutputShift, lane.index, coefficients.shift);
@@ -108,6 +114,13 @@ __global__ void __launch_bounds__(32 * resident_warps(kOutput, Depth), 1)
       if (layer.residual) {
         Values<T> added[2] = {Values<T>(lane.in(group + residual_offset, 0)),
                               Values<T>(lane.in(group + residual_offset, 1))};
+        if (layer.residual_stats) {  // read where they are used, since the weights take the registers
+          const Constants from = read_constants(table, kResidualCenter, fresh_lane()),
+                          by = read_constants(table, kResidualScale, fresh_lane());
+          FUSEDBN_UNROLL
+          for (int i = 0; i < 2 * kChunkChannels; ++i)
+            added[i / 8][i % 8] = by[i % 8] * (added[i / 8][i % 8] - from[i % 8]);
+        }
         FUSEDBN_UNROLL
         for (int i = 0; i < 2 * kChunkChannels; ++i) y[i / 8][i % 8] += added[i / 8][i % 8];
       }

@@ -31,7 +31,8 @@ TilingChoice choose(Kernel kernel, const Shape& shape, int sms) {
   const int rows = std::min(long_rows, 128);
   if (kernel == kMoments)
     return {.slices = 8, .rows = depth <= 64 ? long_rows : 128, .stages = 3, .sharing = 6};
-  if (kernel == kGradientSums) return {.slices = 8, .rows = 128, .stages = 3, .sharing = 6};
+  if (kernel == kGradientSums)
+    return {.slices = 8, .rows = shape.two_gradients ? 64 : 128, .stages = 3, .sharing = 6};
   if (kernel == kInputGradient) {
     return {.slices = shape.slices(),
             .row_warps = warps_for_even_rounds(shape, warps, sms),
@@ -109,7 +110,8 @@ void lay_out_shared(Tiling& tiling, Kernel kernel, const Shape& shape) {
   const int after_ring[kKernels] = {0, tiling.slices * kOutputConstants * kConstantBytes,
                                     kOnesBytes + kWarpStateBytes * resident_warps(kernel, depth) + depth * 2,
                                     int(std::min<int64_t>(kept, 1 << 30))};
-  tiling.stage_bytes = tiling.side_offset + beside[kernel];
+  tiling.second_offset = tiling.side_offset + beside[kernel];
+  tiling.stage_bytes = tiling.second_offset + (kernel == kGradientSums && shape.two_gradients ? wide : 0);
   tiling.ring_bytes = tiling.stages * tiling.stage_bytes;
   tiling.shared_bytes = tiling.ring_bytes + after_ring[kernel];
 }

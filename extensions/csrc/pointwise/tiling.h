@@ -36,10 +36,17 @@ constexpr int kOnesBytes = 512;       // of a second factor with which the tenso
 constexpr int slice_bytes(int rows) { return rows * kSliceRowBytes; }
 
 // What the output's kernel knows of each channel: y = scale * (z - center) + shift.
-enum OutputConstant { kCenter, kOutputScale, kOutputShift, kOutputConstants };
-// The input gradient's knows these too: dz = scale * g + slope * z + offset, or with z - center for z
-// the centred offset. The rest is padding.
-enum PackedConstant { kSlope = kOutputConstants, kOffset, kCenteredOffset, kPackedConstants = 8 };
+enum OutputConstant {
+  kCenter,
+  kOutputScale,
+  kOutputShift,
+  kResidualCenter,
+  kResidualScale,
+  kOutputConstants
+};
+// The input gradient's knows the first three too: dz = scale * g + slope * z + offset, or with z - center for
+// z the centred offset. The rest is padding.
+enum PackedConstant { kSlope = kOutputShift + 1, kOffset, kCenteredOffset, kPackedConstants = 8 };
 constexpr int kConstantBytes = kSliceChannels * sizeof(float);
 
 // A slice's weights and constants, as the input gradient's kernel copies them to shared memory.
@@ -58,8 +65,9 @@ enum class Side { kNone, kResidual, kMask };
 struct Shape {
   int rows, inputs, outputs;
   Side side;
-  bool replays;     // backward computes the activation's argument again
-  bool covariance;  // backward also sums the input's own products, as training needs
+  bool replays;        // backward computes the activation's argument again
+  bool covariance;     // backward also sums the input's own products, as training needs
+  bool two_gradients;  // backward adds a second dy
 
   int depth() const;  // 0 if there are too many inputs
   constexpr int slices() const { return (outputs + kSliceChannels - 1) >> 5; }
@@ -81,8 +89,8 @@ struct Tiling {
   int threads, slices, input_bands, row_warps, rows, stages;
   int tiles, stripes, blocks_across;
   Divider by_blocks_across, by_sms;
-  // Bytes. The first two are within a stage, which starts with the input's tile.
-  int wide_offset, side_offset, stage_bytes;
+  // Bytes. The offsets are within a stage, which starts with the input's tile.
+  int wide_offset, side_offset, second_offset, stage_bytes;
   bool streams_weights;  // the input gradient has no room for all of them at once
   int ring_bytes, shared_bytes;
 

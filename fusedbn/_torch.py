@@ -5,7 +5,7 @@ import functools
 import importlib.metadata
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -193,15 +193,13 @@ _dispatch_modes = private("torch._C._len_torch_dispatch_stack")
 _is_batched_gradient = private("torch._C._functorch.is_legacy_batchedtensor")
 
 
+def is_transformed(tensor: Tensor) -> bool:
+    return functorch_is_active() or forward_ad_is_active() or _is_batched_gradient(tensor)
+
+
 def is_plain_eager(tensor: Tensor) -> bool:
     """Whether operations on this tensor simply run: no subclass, mode or transform sees them."""
-    return (
-        type(tensor) is Tensor
-        and not _dispatch_modes()
-        and not functorch_is_active()
-        and not forward_ad_is_active()
-        and not _is_batched_gradient(tensor)
-    )
+    return type(tensor) is Tensor and not _dispatch_modes() and not is_transformed(tensor)
 
 
 def watch_process_group(report: Callable[[bool], object]) -> None:
@@ -309,10 +307,11 @@ def inductor_setting(backend: Any, name: str) -> Any:
     return backend.config[name] if name in backend.config else private(f"torch._inductor.config.{name}")
 
 
-def mark_cacheable(backend: Any, function: Callable[..., Any], key: str) -> dict[str, Any]:
-    """Settings that let AOTAutograd cache a graph which calls `function`. Each cache's key holds `key`."""
+def mark_cacheable(backend: Any, functions: Iterable[Callable[..., Any]], key: str) -> dict[str, Any]:
+    """Settings that let AOTAutograd cache a graph which calls these functions, with `key` in its key."""
     setting = "unsafe_marked_cacheable_functions"
-    return {setting: inductor_setting(backend, setting) | {f"{function.__module__}.{function.__name__}": key}}
+    keys = {f"{function.__module__}.{function.__name__}": key for function in functions}
+    return {setting: inductor_setting(backend, setting) | keys}
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from fusedbn._ops.batch_norm_backward import (
 from fusedbn._ops.conv_batch_norm import Geometry, normalize_convolution
 from fusedbn._ops.linear import linear
 from fusedbn._ops.linear_batch_norm import normalize_linear
+from fusedbn._ops.max_pool import Pooling, normalize_and_pool
 from fusedbn._ops.normalize import normalize
 from fusedbn._ops.operands import Operands, Running
 from fusedbn._torch import BatchNormBase
@@ -24,6 +25,7 @@ from fusedbn._torch import BatchNormBase
 __all__ = [
     "batch_norm",
     "batch_norm_backward",
+    "batch_norm_max_pool2d",
     "batch_renorm",
     "channel_dot",
     "channel_sum",
@@ -89,6 +91,40 @@ def batch_norm(
     running = _running(running_mean, running_var, momentum, num_batches_tracked, training)
     operands = Operands(input, weight, bias, residual=residual, activation=parse_activation(activation))
     return normalize(operands, running, training, eps)
+
+
+def batch_norm_max_pool2d(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float | None = 0.1,
+    eps: float = 1e-5,
+    *,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    ceil_mode: bool = False,
+    activation: ActivationLike = None,
+    num_batches_tracked: Tensor | None = None,
+) -> Tensor:
+    """`max_pool2d(activation(batch_norm(input, ...)), kernel_size, stride, padding, dilation, ceil_mode)`."""
+    tensors = (input, running_mean, running_var, weight, bias)
+    pooling = Pooling(kernel_size, stride, padding, dilation, ceil_mode)
+    if has_torch_function_variadic(*tensors):
+        fused: dict[str, Any] = pooling._asdict() | {
+            "activation": activation,
+            "num_batches_tracked": num_batches_tracked,
+        }
+        return handle_torch_function(
+            batch_norm_max_pool2d, tensors, *tensors, training, momentum, eps, **fused
+        )
+    running = _running(running_mean, running_var, momentum, num_batches_tracked, training)
+    operands = Operands(input, weight, bias, activation=parse_activation(activation))
+    return normalize_and_pool(operands, running, training, eps, pooling)
 
 
 def batch_renorm(

@@ -321,7 +321,7 @@ def test_inductor_backend_and_its_settings():
     backend = _torch.inductor_backend("reduce-overhead", {})
     assert _torch.inductor_setting(backend, "triton.cudagraphs")
     assert _torch.inductor_setting(backend, "layout_optimization")
-    with _torch.inductor_settings(**_torch.mark_cacheable(backend, inspect.unwrap, "key")):
+    with _torch.inductor_settings(**_torch.mark_cacheable(backend, [inspect.unwrap], "key")):
         assert {"inspect.unwrap": "key"} in torch._inductor.config.save_config_portable().values()
 
 

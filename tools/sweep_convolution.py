@@ -107,7 +107,7 @@ def sweep_tilings(problem: Problem) -> Iterator[dict[str, Any]]:
         tensors = tensors_of(Operands(sample.x, gamma, beta, projection=sample.weight))
         wanted = [True, True, True, False, False, problem.residual, True]
         saved = stats, mask if problem.residual else None
-        return OPS._pointwise_backward(tensors, *activation, sample.dy, *saved, True, 1e-5, wanted)
+        return OPS._pointwise_backward(tensors, *activation, sample.dy, None, *saved, True, 1e-5, wanted)
 
     def run_with(place: int, tiling: tuple[int, ...], sample: Sample) -> Any:
         OPS._force_tilings([-1] * 5 * place + list(tiling) + [-1] * 5 * (len(_TILINGS) - 1 - place))

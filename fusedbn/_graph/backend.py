@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from fusedbn._graph.call import fused_batch_norm
+from fusedbn._graph.call import fused_batch_norm, gated, plane_mean
 from fusedbn._graph.eager import run_as_it_is
 from fusedbn._graph.report import Outcome, Report
 from fusedbn._graph.rewrite import Settings, rewrite
@@ -67,7 +67,7 @@ def _cache_settings(inductor: Any, outcomes: Sequence[Outcome]) -> dict[str, Any
     """PyTorch's caches see a call's name, but not its code, nor the operators that it chooses."""
     operators = [outcome.operators for outcome in outcomes]
     key = hashlib.sha256(repr((source_digest(), operators)).encode()).hexdigest()
-    return mark_cacheable(inductor, fused_batch_norm, key)
+    return mark_cacheable(inductor, (fused_batch_norm, gated, plane_mean), key)
 
 
 @functools.cache

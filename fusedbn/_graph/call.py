@@ -1,4 +1,4 @@
-"""The function that takes a site's place in the graph."""
+"""The function that takes a site's place in the graph, and the two that use a deferred result."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,8 +10,10 @@ from torch import Tensor, fx
 from fusedbn._ops.activations import Activation
 from fusedbn._ops.checks import real_type
 from fusedbn._ops.conv_batch_norm import Geometry, normalize_convolution, normalize_transposed_convolution
+from fusedbn._ops.deferred import Deferred, apply_gate, defer
 from fusedbn._ops.linear_batch_norm import normalize_linear
-from fusedbn._ops.normalize import normalize
+from fusedbn._ops.max_pool import Pooling, normalize_and_pool
+from fusedbn._ops.normalize import Finish, normalize, normalize_twice
 from fusedbn._ops.operands import Operands, Running
 from fusedbn._ops.recomputation import step_then_move
 from fusedbn._torch import as_compiling, suggest_memory_format
@@ -32,45 +34,84 @@ def fused_batch_norm(
     product: tuple[Any, ...] | None,
     before: Steps,
     after: Steps,
-    residual: Tensor | None,
+    residual: Tensor | Deferred | None,
     activation: Activation,
+    max_pool: tuple[Any, ...] | None = None,
+    defer_for: str | None = None,
+    twice: bool = False,
     traced: bool = False,
     recomputed: bool = False,
-) -> Tensor:
-    """`activation(after(norm(before(product(input)))) + residual)`.
+) -> Any:
+    """`max_pool(activation(after(norm(before(product(input)))) + residual))`.
 
     `product` is a weight, a bias, and a convolution's settings or nothing. `traced` says that the graph goes
-    on to Inductor, and `recomputed` that this part of it is checkpointed.
+    on to Inductor, and `recomputed` that this part of it is checkpointed. With `defer_for` the result is a
+    `Deferred`, and with `twice` a pair of names for it.
     """
     pre_scale, pre_bias = None, None if product is None else product[1]
     if before or after:
         filled = functools.partial(input.new_full, (_channels(input, product),), dtype=real_type(input))
         weight, bias = _fold(after, weight, bias, filled)
         pre_scale, pre_bias = _fold_before(before, pre_bias, filled)
-    operands = Operands(input, weight, bias, pre_scale, pre_bias, residual, None, activation)
+    added, stats = (residual.value, residual.stats) if isinstance(residual, Deferred) else (residual, None)
+    operands = Operands(
+        input, weight, bias, pre_scale, pre_bias, added, residual_stats=stats, activation=activation
+    )
+    finish: Finish = normalize_twice if twice else normalize
+    if max_pool is not None:
+        finish = functools.partial(normalize_and_pool, pooling=Pooling(*max_pool), twice=twice)
+    elif defer_for is not None:
+        finish = functools.partial(defer, use=defer_for)
     buffers = Running(*running) if training else Running(running[0], running[1], None, 0.0)
 
-    def step(buffers: Running) -> Tensor:
+    def step(buffers: Running) -> Any:
         if product is None:
-            return normalize(operands, buffers, training, eps)
+            return finish(operands, buffers, training, eps)
         if _is_transposed(product):
-            return normalize_transposed_convolution(operands, product[0], product[2], buffers, training, eps)
+            return normalize_transposed_convolution(
+                operands, product[0], product[2], buffers, training, eps, finish
+            )
         if product[2]:
-            return normalize_convolution(operands, product[0], Geometry(*product[2]), buffers, training, eps)
-        return normalize_linear(operands, product[0], buffers, training, eps)
+            return normalize_convolution(
+                operands, product[0], Geometry(*product[2]), buffers, training, eps, finish
+            )
+        return normalize_linear(operands, product[0], buffers, training, eps, finish)
 
     if not traced:
         return step(buffers)
     with as_compiling():
         moves_apart = recomputed and training and buffers.mean is not None
         output = step_then_move(step, buffers, input) if moves_apart else step(buffers)
+    if defer_for is None:
+        for name in output if twice else [output]:
+            _ask_for_format(name)
+    return output
+
+
+def plane_mean(deferred: Deferred, rank: int, channels_last: bool) -> Tensor:
+    """The mean that was taken with the statistics, as a tensor of this rank."""
+    assert deferred.mean is not None
+    (batch, channels), planes = deferred.mean.shape, [1] * (rank - 2)
+    if channels_last:
+        return deferred.mean.view(batch, *planes, channels).movedim(-1, 1)
+    return deferred.mean.view(batch, channels, *planes)
+
+
+def gated(deferred: Deferred, gate: Tensor, residual: Tensor | None = None, traced: bool = False) -> Tensor:
+    """`deferred * gate + residual`."""
+    output = apply_gate(deferred, gate, residual)
+    if traced:
+        _ask_for_format(output)
+    return output
+
+
+def _ask_for_format(output: Tensor) -> None:
+    """Inductor then writes the gradient as the kernel reads it, and saves the kernel a copy."""
     if output.requires_grad:
-        # Inductor then writes the gradient as the kernel reads it, and saves the kernel a copy.
         memory_format = suggest_memory_format(output)
         output.register_hook(
             lambda grad: None if grad is None else grad.contiguous(memory_format=memory_format)
         )
-    return output
 
 
 def _is_transposed(product: tuple[Any, ...]) -> bool:

@@ -11,6 +11,7 @@ from fusedbn._graph import operations
 from fusedbn._graph.nodes import (
     CHECKPOINT,
     FUSED,
+    GATED,
     OWN_LAYER,
     describe,
     example,
@@ -53,7 +54,7 @@ def written(node: fx.Node) -> list[fx.Node] | None:
         return []
     if (statistics := running_statistics(node)) is not None:
         return statistics
-    if name in operations.QUERIES:
+    if name in operations.QUERIES or name == GATED:
         return []
     gives_values = isinstance(value, (Tensor, tuple, list, *_NUMBERS)) or name == "setitem"
     if name in (None, CHECKPOINT) or name.startswith("_") or not gives_values:
@@ -102,6 +103,12 @@ class Memory:
         for storage in storages(node):
             self.holders[storage].remove(node)
 
+    def erase(self, nodes: Sequence[fx.Node]) -> None:
+        """From the graph too. They are given in order."""
+        for node in reversed(nodes):
+            self.forget(node)
+            node.graph.erase_node(node)
+
     def note(self, node: fx.Node) -> None:
         for storage in storages(node):
             self.holders[storage].append(node)
@@ -110,6 +117,13 @@ class Memory:
         """In order, the nodes that take this value or an alias of it."""
         aliases = [alias for storage in storages(value) for alias in self.holders[storage]]
         return sorted({user for alias in aliases for user in alias.users})
+
+    def is_only_read(self, value: fx.Node) -> bool:
+        """Whether no later node changes this value, or hands it out."""
+        changes = [
+            None if user.op == "output" else written(user) for user in self.users(value) if user > value
+        ]
+        return all(changed is not None and not storages(changed) & storages(value) for changed in changes)
 
     def ends_at(self, value: fx.Node, user: fx.Node) -> bool:
         """Whether nothing can see or change `value` after `user`, but through that node's result."""

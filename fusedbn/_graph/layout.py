@@ -9,9 +9,17 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from fusedbn._graph.effects import Memory, storages, written
+from fusedbn._graph.effects import Memory, storages
 from fusedbn._graph.nodes import FUSED, OWN_LAYER, example, is_in_place, operation, tensor, usual_size
 from fusedbn._graph.operations import FOR_ANY_FORMAT, FOR_SHAPE_ALONE
+from fusedbn._torch import suggest_memory_format
+
+_MOVED = "fusedbn_channels_last"
+
+
+def runs_channels_last(node: fx.Node) -> bool:
+    """A node that was moved keeps the stand-in that it was traced with."""
+    return _MOVED in node.meta or suggest_memory_format(example(node)) != torch.contiguous_format
 
 
 def gains_from_channels_last(graph: fx.Graph, inductor: bool) -> bool:
@@ -53,6 +61,7 @@ def move_to_channels_last(graph: fx.Graph) -> None:
             node.replace_input_with(factors[0], _copy("contiguous", factors[0], torch.channels_last, node))
         if not (given or starts) or (is_in_place(node) and node.args[0] not in moved):
             continue
+        node.meta[_MOVED] = True
         if _copies_are_safe(node, memory):
             moved[node] = None
         else:
@@ -99,8 +108,7 @@ def _copies_are_safe(node: fx.Node, memory: Memory) -> bool:
     users = list(node.users)
     if len(users) == 1 and is_in_place(users[0]) and _takes_any_format(users[0], memory):
         return memory.obstacle([node, *users]) is None  # The same is then asked of that node's result.
-    changes = [None if user.op == "output" else written(user) for user in memory.users(node) if user > node]
-    return all(changed is not None and not storages(changed) & storages(node) for changed in changes)
+    return memory.is_only_read(node)
 
 
 def _restored(source: fx.Node) -> fx.Node:

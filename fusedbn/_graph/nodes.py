@@ -8,13 +8,15 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false, has_free_unbacked_symbols
 
-from fusedbn._graph.call import fused_batch_norm
+from fusedbn._graph.call import fused_batch_norm, gated, plane_mean
 from fusedbn._torch import FUNCTION_HOMES, is_checkpoint, is_fake, operator_name
 from fusedbn.extensions.sources import NAMESPACE
 
 REQUIRED: Any = object()
 # The operations of fusedbn's own layers, of the call that replaces a site, and of a checkpointed region.
 OWN_LAYER, FUSED, CHECKPOINT = f"{NAMESPACE}::normalize", "a fused BatchNorm", "checkpoint"
+GATED = "a fused gate"
+_CALLS = ((fused_batch_norm, FUSED), (gated, GATED), (plane_mean, "mean"))
 _AUGMENTED = {f"i{name}": f"{name}_" for name in dir(operator) if hasattr(operator, f"__i{name}__")}
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"}
 
@@ -25,8 +27,9 @@ def _spelling(node: fx.Node) -> str | None:
         return str(target)
     if node.op != "call_function":
         return None
-    if target is fused_batch_norm:
-        return FUSED
+    for function, name in _CALLS:
+        if target is function:
+            return name
     if is_checkpoint(target):
         return CHECKPOINT
     if isinstance(target, BuiltinFunctionType) and target.__module__ in (*FUNCTION_HOMES, "builtins"):

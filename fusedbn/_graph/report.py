@@ -15,6 +15,7 @@ class Outcome(report.Site):
     fused: bool = False
     before: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
+    ending: tuple[str, ...] = ()
     stores_product: bool = True
     operators: tuple[str, ...] = ()
 
@@ -22,7 +23,14 @@ class Outcome(report.Site):
     def pattern(self) -> str:
         if not self.fused:
             return "not fused"
-        parts = [*self.before, "BatchNorm", *self.after, *["add"] * self.residual, self.activation]
+        parts = [
+            *self.before,
+            "BatchNorm",
+            *self.after,
+            *["add"] * self.residual,
+            self.activation,
+            *self.ending,
+        ]
         if not self.stores_product:
             parts[0] = f"{parts[0]} (never stored)"
         return " + ".join(filter(None, parts))

@@ -11,6 +11,7 @@ from fusedbn._graph.call import fused_batch_norm
 from fusedbn._graph.effects import Memory, tidy
 from fusedbn._graph.nodes import CHECKPOINT, FUSED, OWN_LAYER, describe, operation, sees_functions
 from fusedbn._graph.patterns.batch_norm import is_batch_norm, start
+from fusedbn._graph.patterns.fused_call import FusedCall
 from fusedbn._graph.report import Outcome, layer_name
 from fusedbn._graph.site import Mismatch, Site
 from fusedbn._graph.trial import Trial, try_out
@@ -29,7 +30,8 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -
     for input in inputs:
         if sees_functions(input):
             return _leave(module, f"the graph is given a {type(input).__name__}, which sees each function")
-    graph, outcomes = module.graph, []
+    graph = module.graph
+    outcomes: list[Outcome | FusedCall] = []
     if any(map(is_batch_norm, graph.nodes)):
         tidy(graph)
     memory, regions = Memory(graph), set()
@@ -42,9 +44,20 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -
             outcomes += _rewrite_region(getattr(module, node.target, None), node, settings)
     if moves and any(operation(node) in (FUSED, OWN_LAYER) for node in graph.nodes):
         layout.move_to_channels_last(graph)
+    _add_endings(graph, [call for call in outcomes if isinstance(call, FusedCall)])
     graph.lint()
     module.recompile()
-    return outcomes
+    return [found.outcome if isinstance(found, FusedCall) else found for found in outcomes]
+
+
+def _add_endings(graph: fx.Graph, calls: Sequence[FusedCall]) -> None:
+    memory = Memory(graph)
+    for ending in patterns.ENDINGS:
+        for call in calls:
+            try:
+                ending(call, memory)
+            except Mismatch as mismatch:
+                call.outcome = dataclasses.replace(call.outcome, reason=str(mismatch))
 
 
 def _rewrite_region(region: Any, node: fx.Node, settings: Settings) -> list[Outcome]:
@@ -62,7 +75,7 @@ def _leave(module: fx.GraphModule, reason: str) -> list[Outcome]:
     return [Outcome(layer_name(node), reason=reason) for node in norms]
 
 
-def _fuse(node: fx.Node, memory: Memory, settings: Settings, moves: bool) -> Outcome:
+def _fuse(node: fx.Node, memory: Memory, settings: Settings, moves: bool) -> Outcome | FusedCall:
     name = layer_name(node)
     try:
         alone = start(node)
@@ -78,12 +91,15 @@ def _fuse(node: fx.Node, memory: Memory, settings: Settings, moves: bool) -> Out
     elif reason is None:
         reason = f"followed by {describe(next(iter(site.last.users)))}"
     # The operator of a fusedbn layer is closed to Inductor as it is.
-    if settings.inductor and operation(node) != OWN_LAYER and (cause := why_inductor(site, trial)):
+    if (
+        settings.inductor
+        and operation(node) != OWN_LAYER
+        and (cause := why_inductor(site, trial, memory, moves))
+    ):
         return Outcome(name, reason=f"left to Inductor: {cause}")
     outcome = _outcome(name, site, trial)
-    _replace(site, memory, settings)
     reasons = "; ".join(filter(None, [refusal or upstream_reason, reason]))
-    return dataclasses.replace(outcome, reason=reasons or None)
+    return FusedCall(_replace(site, memory, settings), dataclasses.replace(outcome, reason=reasons or None))
 
 
 def _grow(site: Site, steps: Sequence[patterns.Pattern], memory: Memory) -> tuple[list[Site], str | None]:
@@ -110,16 +126,15 @@ def _largest_that_holds(sizes: list[Site], moves: bool) -> tuple[Site, Trial, st
     return sizes[0], try_out(sizes[0], moves), refusal
 
 
-def _replace(site: Site, memory: Memory, settings: Settings) -> None:
+def _replace(site: Site, memory: Memory, settings: Settings) -> fx.Node:
     graph, flags = site.last.graph, {"traced": settings.inductor, "recomputed": settings.checkpointed}
     with graph.inserting_before(site.last):
         call = graph.call_function(fused_batch_norm, (), site.arguments() | flags)
     call.meta.update(site.last.meta)
     site.last.replace_all_uses_with(call)
-    for member in reversed(site.members):
-        memory.forget(member)
-        graph.erase_node(member)
+    memory.erase(site.members)
     memory.note(call)
+    return call
 
 
 def _outcome(name: str, site: Site, trial: Trial) -> Outcome:

@@ -45,18 +45,22 @@ class Site:
         return dataclasses.replace(self, members=tuple(sorted([*self.members, *nodes])), **changes)
 
     def follower(self) -> fx.Node:
-        """The one node that uses the result."""
-        users = list(self.last.users)
-        if not users or (len(users) == 1 and users[0].op == "output"):
-            raise Mismatch("nothing follows it in this graph")
-        if len(users) > 1:
-            raise Mismatch(f"its result is used by {' and by '.join(map(describe, users))}")
-        return users[0]
+        return follower(self.last)
 
     def leader(self) -> fx.Node | None:
         """The node that gives the input, if it serves this site alone."""
         is_own = self.input.op.startswith("call_") and len(self.input.users) == 1
         return self.input if is_own and self.residual is not self.input else None
+
+
+def follower(node: fx.Node) -> fx.Node:
+    """The one node that uses the result."""
+    users = list(node.users)
+    if not users or (len(users) == 1 and users[0].op == "output"):
+        raise Mismatch("nothing follows it in this graph")
+    if len(users) > 1:
+        raise Mismatch(f"its result is used by {' and by '.join(map(describe, users))}")
+    return users[0]
 
 
 def require_alike(node: fx.Node, source: Any) -> None:

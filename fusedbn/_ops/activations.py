@@ -96,6 +96,14 @@ def _is_rectified(activation: Activation) -> bool:
     return activation[0] in _RECTIFIABLE and activation[1] != 0
 
 
+def never_falls(activation: Activation) -> bool:
+    """Whether the largest argument always gives the largest result."""
+    name = _NAMES.get(activation[0])
+    return name in (None, "relu", "relu6", *SATURATING) or (
+        name in ("leaky_relu", "elu") and activation[1] >= 0
+    )
+
+
 def add_and_activate(z: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
     """`activation(z + residual)` in ATen operations."""
     if residual is not None:

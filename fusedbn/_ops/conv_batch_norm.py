@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fusedbn._ops.normalize import normalize
+from fusedbn._ops.normalize import Finish, normalize
 from fusedbn._ops.operands import Operands, Running
 from fusedbn._ops.pointwise import pointwise_serves, with_projection
 from fusedbn._ops.products import check_before_product, product_dtype
@@ -25,8 +25,14 @@ class Geometry(NamedTuple):
 
 
 def normalize_convolution(
-    operands: Operands, weight: Tensor, geometry: Geometry, running: Running, training: bool, eps: float
-) -> Tensor:
+    operands: Operands,
+    weight: Tensor,
+    geometry: Geometry,
+    running: Running,
+    training: bool,
+    eps: float,
+    finish: Finish = normalize,
+) -> Any:
     """`operands.input` is the convolution's input, and `pre_bias` its bias."""
     input, bias = operands.input, operands.pre_bias
     if weight.dim() not in (3, 4, 5):
@@ -37,24 +43,30 @@ def normalize_convolution(
     shape = None if dtype is None or is_exporting() else _output_shape(input, weight, geometry)
     if dtype is None or shape is None:  # PyTorch raises, or knows what to make of it
         product = convolve(input, weight, bias, *geometry)
-        return normalize(operands._replace(input=product, pre_bias=None), running, training, eps)
+        return finish(operands._replace(input=product, pre_bias=None), running, training, eps)
 
     check_before_product(operands, shape, dtype, running, training, eps)
     rows = math.prod([shape[0], *shape[2:]])
     if _is_pointwise(input, weight, geometry) and pointwise_serves(operands, weight, dtype, rows, training):
         operands = operands._replace(input=_subsample(input, _per_dimension(geometry.stride, weight)))
-        return normalize(with_projection(operands, weight, dtype), running, training, eps)
+        return finish(with_projection(operands, weight, dtype), running, training, eps)
     product = convolve(input, weight, None, *geometry)
-    return normalize(operands._replace(input=product), running, training, eps)
+    return finish(operands._replace(input=product), running, training, eps)
 
 
 def normalize_transposed_convolution(
-    operands: Operands, weight: Tensor, settings: Sequence[Any], running: Running, training: bool, eps: float
-) -> Tensor:
+    operands: Operands,
+    weight: Tensor,
+    settings: Sequence[Any],
+    running: Running,
+    training: bool,
+    eps: float,
+    finish: Finish = normalize,
+) -> Any:
     """For arguments that PyTorch has accepted. `settings` are those of its function, after the bias."""
     convolve: Any = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[weight.dim() - 3]
     product = convolve(operands.input, weight, None, *settings)
-    return normalize(operands._replace(input=product), running, training, eps)
+    return finish(operands._replace(input=product), running, training, eps)
 
 
 def _per_dimension(setting: Any, weight: Tensor) -> list[int]:

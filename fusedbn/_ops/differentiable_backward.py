@@ -10,7 +10,8 @@ from fusedbn._ops.operands import STATS_ROWS, Operands, operands_from, tensors_o
 from fusedbn._ops.wide_math import finish_output, per_channel, standardize, standardize_with
 
 
-def _replay(operands: Operands, stats: Tensor, training: bool, eps: float) -> Tensor:
+def replay(operands: Operands, stats: Tensor, training: bool, eps: float) -> Tensor:
+    """Forward's result, from what it saved."""
     if operands.projection is not None:
         rows = operands.input.movedim(1, -1)
         product = rows @ operands.projection.flatten(1).to(rows.dtype).T
@@ -39,6 +40,7 @@ def differentiable_backward(
     activation: int,
     parameter: float,
     grad: Tensor,
+    _second_grad: None,  # the caller has added it
     stats: Tensor,
     gate: Tensor | None,
     training: bool,
@@ -57,7 +59,7 @@ def differentiable_backward(
             operands = operands._replace(residual=operands.input.new_zeros(grad.shape, requires_grad=True))
         if wants["bias"] and operands.bias is None:
             operands = operands._replace(bias=stats.new_zeros(grad.size(1), requires_grad=True))
-        output = _replay(operands, stats, training, eps)
+        output = replay(operands, stats, training, eps)
         pairs = zip(tensors_of(operands), wanted, strict=True)
         leaves = [tensor for tensor, want in pairs if want and tensor is not None]
         grad = grad if gate is None else grad * gate

@@ -1,7 +1,7 @@
 """The operator behind every layer: BatchNorm or Batch Renormalization, with what is fused around it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from fusedbn._ops.differentiable_backward import differentiable_backward
 from fusedbn._ops.dispatch import is_foreign, kernels_serve, lazy_extension
 from fusedbn._ops.ensembles import as_one_layer
 from fusedbn._ops.on_cpu import cpu_serves, normalize_on_cpu
-from fusedbn._ops.operands import STATS_ROWS, Operands, Running, operands_from, saves_mask, tensors_of
+from fusedbn._ops.operands import STATS_ROWS, Operands, Running, arguments_of, operands_from, saves_mask
 from fusedbn._ops.recomputation import compiler_may_recompute, renorm_step, step_then_move
 from fusedbn._ops.wide_math import (
     along_channels,
@@ -35,6 +35,9 @@ from fusedbn._ops.wide_math import (
 )
 from fusedbn._torch import functorch_is_active, is_exporting, outside_compile, suggest_memory_format
 from fusedbn.extensions.loader import OPS
+
+# `normalize`, or a function that does more in its place.
+Finish = Callable[[Operands, Running, bool, float], Any]
 
 
 def normalize(
@@ -55,6 +58,19 @@ def normalize(
             check_operands(operands, running, training, renorm=True)
         return renorm_step(lambda moved: _serve(operands, moved, True, eps, limits), running, operands.input)
     return _serve(operands, running, training, eps, limits)
+
+
+def normalize_twice(
+    operands: Operands, running: Running, training: bool, eps: float
+) -> tuple[Tensor, Tensor]:
+    """The result under two names, whose gradients the kernels add. Neither may be changed in place."""
+    if not kernels_serve(operands.input, layer_kernels) or (
+        torch.compiler.is_compiling() and compiler_may_recompute()
+    ):
+        output = normalize(operands, running, training, eps)
+        return output, output
+    check_eps(eps, training)
+    return OPS._normalize_twice.default(*arguments_of(operands), *running, training, eps, ())
 
 
 def _serve(
@@ -94,7 +110,7 @@ def _are_numbers(*settings: object) -> bool:
 def _call_operator(
     operands: Operands, running: Running, training: bool, eps: float, limits: Sequence[float]
 ) -> Tensor:
-    return OPS.normalize.default(tensors_of(operands), *operands.activation, *running, training, eps, limits)
+    return OPS.normalize.default(*arguments_of(operands), *running, training, eps, limits)
 
 
 _call_operator_outside_graph = outside_compile(_call_operator)
@@ -179,7 +195,7 @@ def _fake_forward(
     return dense_like(input), stats, input.new_empty(_mask_bytes(input) if masked else 0, dtype=torch.uint8)
 
 
-def _fake_backward(
+def fake_gradients(
     tensors: list[Tensor | None], activation: int, parameter: float, *rest: Any
 ) -> list[Tensor]:
     operands, wanted = operands_from(tensors, activation, parameter), rest[-1]
@@ -195,6 +211,11 @@ def _fake_backward(
 
 layer_kernels = lazy_extension(
     "batch_norm",
-    fakes={"_train": _fake_forward, "_evaluate": _fake_forward, "_backward": _fake_backward},
+    fakes={
+        "_measure": lambda tensors, *_: new_real(tensors[0], len(STATS_ROWS), tensors[0].size(1)),
+        "_train": _fake_forward,
+        "_evaluate": _fake_forward,
+        "_backward": fake_gradients,
+    },
     in_python={"_differentiable_backward": differentiable_backward},
 )

@@ -188,7 +188,9 @@ def _differentiable_gradients(
     stats = torch.stack([rows.get(name, zeros) for name in STATS_ROWS])
     tensors = tensors_of(Operands(x, weight))
     wanted = [*ctx.needs_input_grad[:3], *[False] * (len(tensors) - 3)]
-    found = differentiable_backward(tensors, *NO_ACTIVATION, grad, stats, None, ctx.training, ctx.eps, wanted)
+    found = differentiable_backward(
+        tensors, *NO_ACTIVATION, grad, None, stats, None, ctx.training, ctx.eps, wanted
+    )
     return [found.pop(0) if want else None for want in wanted[:3]]
 
 

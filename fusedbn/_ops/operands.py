@@ -24,6 +24,8 @@ class Operands(NamedTuple):
     residual: Tensor | None = None
     # Before all the rest. Only the kernels of pointwise.py take it.
     projection: Tensor | None = None
+    # With these, the residual is another BatchNorm's input, and the kernels normalise it. See deferred.py.
+    residual_stats: Tensor | None = None
     activation: Activation = NO_ACTIVATION
 
 
@@ -31,8 +33,13 @@ def tensors_of(operands: Operands) -> list[Tensor | None]:
     return list(operands[:-1])  # type: ignore[arg-type]
 
 
+def arguments_of(operands: Operands) -> tuple[list[Tensor | None], int, float]:
+    """The three arguments that every operator starts with."""
+    return tensors_of(operands), *operands.activation
+
+
 def operands_from(tensors: list[Tensor | None], activation: int, parameter: float) -> Operands:
-    """The operands, from the three arguments that every operator starts with."""
+    """The reverse."""
     return Operands(*tensors, activation=(activation, parameter))  # type: ignore[arg-type, misc]
 
 

@@ -28,7 +28,7 @@ from fusedbn.extensions.loader import OPS
 from fusedbn.extensions.sources import NAMESPACE
 
 # A training call, with everything given but its buffers.
-Step = Callable[[Running], Tensor]
+Step = Callable[[Running], Any]
 
 # For each checkpointed region, the buffers as each of its Renorm calls found them, in order.
 _first_runs: WeakKeyDictionary[Any, list[list[Tensor]]] = WeakKeyDictionary()
@@ -40,7 +40,7 @@ def compiler_may_recompute() -> bool:
     return activation_memory_budget() < 1 or compiling_a_region()
 
 
-def step_then_move(step: Step, running: Running, input: Tensor) -> Tensor:
+def step_then_move(step: Step, running: Running, input: Tensor) -> Any:
     """BatchNorm's step on buffers of its own, which it fills with the batch's statistics."""
     assert running.mean is not None
     mean, spread = (torch.zeros_like(running.mean, dtype=real_type(input)) for _ in range(2))

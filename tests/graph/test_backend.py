@@ -68,10 +68,10 @@ def test_the_report(kernels, capsys):
     model = small_resnet().to(kernels, torch.float64)
     torch.compile(model, backend="fusedbn", options={"inductor": False, "report": print})(batch(kernels))
     lines = [re.split("  +", line) for line in capsys.readouterr().out.splitlines()]
-    assert lines[0] == ["1", "conv + BatchNorm + relu"]
-    assert lines[3] == ["3.body.7", "conv + BatchNorm + add + relu"]
-    assert lines[4][:2] == ["3.shortcut.1", "conv + BatchNorm"] and "a fused BatchNorm" in lines[4][2]
-    assert lines[-1][0].startswith("5 x conv + BatchNorm + relu, 2 x")
+    assert lines[0] == ["1", "conv + BatchNorm + relu + two gradients"]
+    assert lines[4] == ["3.shortcut.1", "conv + BatchNorm + the BatchNorm that adds it"]
+    assert lines[7][:2] == ["4.body.7", "conv + BatchNorm + add + relu"] and "after an add" in lines[7][2]
+    assert lines[-1][0].startswith("4 x conv + BatchNorm + relu, 1 x")
 
 
 def plain(m, x):

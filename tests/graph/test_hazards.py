@@ -107,7 +107,7 @@ def graph_break(m, x):
 @pytest.mark.parametrize(
     ("function", "expected", "reason"),
     [
-        (used_twice, "bn", "used by relu and by mul"),
+        (used_twice, "bn + two gradients", "used by relu and by mul"),
         (product_used_twice, "bn + relu", "conv2d has other uses"),
         (changed_through_a_view, "bn", "used by getitem and by relu"),
         (residual_changed_after_the_add, "bn + add", "setitem comes between"),

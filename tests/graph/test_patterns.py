@@ -63,10 +63,10 @@ def shifted_in_place(m, x):
 CASES = [
     (in_place, "bn + add + relu"),
     (into_the_residual, "bn + add + relu"),
-    (projection_shortcut, "conv + bn + add + relu, conv + bn"),
+    (projection_shortcut, "conv + bn + add + relu, conv + bn + the bn that adds it"),
     (swish, "bn + silu"),
     (mish, "bn + mish"),
-    (sharper_mish, "bn"),
+    (sharper_mish, "bn + two gradients"),
     (builtin, "bn + relu"),
     (shifted_in_place, "conv + scale + bn + shift + scale"),
     (lambda m, x: F.silu(torch.add(x, other=m.bn(x))), "bn + add + silu"),
@@ -161,7 +161,7 @@ def test_fusedbn_layers_gain_the_other_patterns(own, momentum, kernels):
     compiled = Compiled(model if own == "layers" else fusedbn.convert(model), fullgraph=True)
     for _ in range(2):
         assert_same_step(stock, compiled, batch(kernels))
-    assert sorted(compiled.patterns) == ["conv + bn", "conv + bn + add + relu"]
+    assert sorted(compiled.patterns) == ["conv + bn + add + relu", "conv + bn + the bn that adds it"]
     assert sorted(site.name for site in compiled.sites) == ["bn", "other"]
 
 

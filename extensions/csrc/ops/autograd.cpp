@@ -122,7 +122,7 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
     Tensor grad = grads[0];
     OptionalTensor second = grads.size() > 1 ? OptionalTensor(grads[1]) : std::nullopt;
     const bool by_aten = std::ranges::any_of(grads, needs_more_than_kernels);
-    if (second && by_aten) grad = grad + *std::exchange(second, std::nullopt);
+    if (second && by_aten) grad = grad.add(*std::exchange(second, std::nullopt));
     variable_list results(1 + kOperands);  // the first is the layer's
     Tensor* const gradients = results.data() + 1;
     std::array<bool, kOperands> wanted;

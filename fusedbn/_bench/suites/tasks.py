@@ -110,6 +110,19 @@ class BnAddRelu(Task):
         return [case.random(data), case.random(Data.VARIED if data is Data.LARGE_MEAN else data)]
 
 
+class BnReluMaxpool(Task):
+    name = "bn_relu_maxpool"
+    summary = "max_pool2d(relu(bn(x)), 3, 2, 1)"
+    sizes: ClassVar[Sizes] = {"default": (256, 64, 112, 112), "small": (32, 64, 112, 112)}
+    dtype = torch.bfloat16
+    channels_last = True
+    extensions = ("batch_norm", "planes")
+
+    def floor(self, case: Case) -> Floor | None:
+        """Its result is smaller than its input, so a copy would be too slow a floor."""
+        return None
+
+
 class SyncBatchNorm(BnAddRelu):
     name = "sync_batch_norm"
     summary = "relu(bn(x) + residual) across ranks; a size is the pooled batch"
@@ -176,5 +189,6 @@ TASKS: dict[str, Task] = {
         SyncBatchNorm(),
         ConvBnAddRelu(),
         ConvBnSilu(),
+        BnReluMaxpool(),
     )
 }

@@ -1,6 +1,7 @@
 """Runs exported files in a process that cannot import fusedbn."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -45,3 +46,12 @@ def run_as_user(folder, jobs, device="cpu", emulator=None):
     result = subprocess.run([python, "-c", USER, "jobs.pt"], cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout.split()
+
+
+def assert_suits_kernelbench(text):
+    code = re.sub(r"(#|//).*", "", text)
+    assert not re.search(
+        r"\b(pass\b|try\s*:|except\s+\w|except\s*:|threading|__future__)|(?<!torch\.)__file__", code
+    )
+    assert "__global__" in code and "cpp_extension" in code
+    assert not re.search(r"^\s*(from|import) fusedbn", text, re.MULTILINE)

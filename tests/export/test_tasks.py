@@ -11,7 +11,7 @@ from fusedbn._bench.suites.tasks import TASKS
 from fusedbn.extensions.build import compiled_sources
 from fusedbn.extensions.sources import read_sources
 from tests.backends import HAS_GPU, emulator_target
-from tests.export.support import job_of, run_as_user
+from tests.export.support import assert_suits_kernelbench, job_of, run_as_user
 from tests.harness.support import ROOT, case_of
 
 exported = functools.cache(export_task)
@@ -48,13 +48,7 @@ def test_two_exports_share_a_process(tmp_path):
 
 @pytest.mark.parametrize("name", TASKS)
 def test_text_suits_kernelbench(name):
-    text = exported(name)
-    code = re.sub(r"(#|//).*", "", text)
-    assert not re.search(
-        r"\b(pass\b|try\s*:|except\s+\w|except\s*:|threading|__future__)|(?<!torch\.)__file__", code
-    )
-    assert "__global__" in code and "cpp_extension" in code
-    assert not re.search(r"^\s*(from|import) fusedbn", text, re.MULTILINE)
+    assert_suits_kernelbench(exported(name))
 
 
 @pytest.mark.parametrize("name", TASKS)

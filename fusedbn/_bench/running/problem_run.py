@@ -32,7 +32,7 @@ from fusedbn.extensions.catalogue import EXTENSIONS
 # From so many BatchNorms on, each compilation takes long enough to deserve a process, or several threads.
 _SPLIT_FROM, _THREADS_FROM = 30, 8
 _BYTES_OF_A_PROCESS = 700 << 20
-_ANY_MODEL = "from fusedbn import fused\nModelNew = fused.Assumptions, fused.require, fused.batch_norm\n"
+ANY_MODEL = "from fusedbn import fused\nModelNew = fused.Assumptions, fused.require, fused.batch_norm\n"
 
 
 @dataclasses.dataclass(eq=False)
@@ -289,7 +289,7 @@ def _in_order(contests: Sequence[_Contest]) -> list[_Share]:
 def _build(dtype: torch.dtype, for_exported: bool) -> None:
     """The package's kernels, or the copy that all exported files share: at once, which is faster."""
     context: dict[str, Any] = {}
-    exec(export_written(_ANY_MODEL), context)
+    exec(export_written(ANY_MODEL), context)
     unneeded = {"pointwise"} if dtype.itemsize > 2 else set()
     names = [
         name for name, paths in EXTENSIONS.items() if paths[0] in context["SOURCES"] and name not in unneeded

@@ -42,7 +42,7 @@ def _contents(value: Any, depth: int = 4) -> Any:
         return value
     if depth == 0 or isinstance(value, Tensor | nn.Module):
         return None
-    if isinstance(value, FunctionType) and not value.__module__.startswith("torch."):
+    if isinstance(value, FunctionType) and not str(value.__module__).startswith("torch."):
         value = _name(value), value.__defaults__, [cell.cell_contents for cell in value.__closure__ or ()]
     elif isinstance(value, functools.partial):
         value = value.func, value.args, value.keywords

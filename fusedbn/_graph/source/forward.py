@@ -72,10 +72,14 @@ def _resized(tensor: Tensor, resize: Any) -> Tensor:
 
 
 def _for_any_size(own: list[str], general: list[str], names: list[str], shapes: list[Any]) -> list[str]:
-    def fusions(statements: list[str]) -> list[str]:
-        return [statement for statement in statements if not statement.startswith("fused.require(")]
+    def checks(statements: list[str]) -> list[str]:
+        return [
+            statement.partition(', "')[2]
+            for statement in statements
+            if statement.startswith("fused.require(")
+        ]
 
-    if fusions(own) == fusions(general):  # Only what is pinned differs.
+    if checks(own) != checks(general):  # The model itself depends on the size, and that is checked.
         return own
     condition = " and ".join(f"{name}.shape == {shape}" for name, shape in zip(names, shapes, strict=True))
     return [f"usual_size = {condition}", *_merged("usual_size", own, general)]

@@ -24,6 +24,9 @@ def batch_norm(
     **more: Any,
 ) -> Any:
     """`activation(after(norm(before(product(input)))) + residual)`, with the layers as they are now."""
+    for name, _ in (*before, *after):
+        if name not in ("add", "sub", "mul", "div"):
+            raise ValueError(f"unknown step {name!r}; choose from add, sub, mul, div")
     weight, bias, running, training, eps = norm_from(norm)
     return fused_batch_norm(
         input=input,

@@ -26,7 +26,7 @@ from fusedbn._torch import HOOK_TABLES, new_fake_mode
 
 _READS_VALUES = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
 _READS_VALUES |= {f"__{name}__" for name in ("bool", "int", "float", "index", "array", "repr", "format")}
-_INDEXING = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
+_FUNCTIONS = {"__len__": len, "__getitem__": operator.getitem, "__setitem__": operator.setitem}
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), sysconfig.get_path("stdlib"))
 
@@ -188,7 +188,7 @@ class Tracer(TorchFunctionMode):
             name = getattr(function.__self__, "__name__", None) or function.__self__.fget.__name__
             target, nodes = getattr, (*nodes, name)
         elif getattr(Tensor, name, None) is function:
-            target = _INDEXING.get(name, name)
+            target = _FUNCTIONS.get(name, name)
         if result is not None and not _holds_tensor(result):
             return result if self._inside_layer else self._query(name, target, nodes, keywords, result)
         self._ranks_vary |= name.rstrip("_") == "squeeze"

@@ -1,0 +1,104 @@
+"""`--reference` without a candidate."""
+
+import json
+import signal
+import time
+
+import pytest
+
+from fusedbn._bench.cli import main
+from fusedbn._bench.reporting import scores
+from fusedbn._bench.running.children import Children
+from fusedbn._bench.suites.problems import Problem, find_problems
+from tests.harness.support import bench
+from tests.source.support import problem_file
+
+PLAIN, UNWRITABLE = "return self.bn(self.conv(x)).relu()", "return self.bn(x) * x.max().item()"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    problem_file(
+        tmp_path, "return self.drop(self.bn(x))", "self.drop = nn.Dropout()", name="in/level1/2_a.py"
+    )
+    problem_file(tmp_path, UNWRITABLE, name="in/level2/10_b.py")
+    other = problem_file(tmp_path, PLAIN, name="in/level2/11_c.py")
+    other.write_text(other.read_text().replace("nn.BatchNorm2d(", "nn.GroupNorm(1, "))
+    (tmp_path / "in" / "script.py").write_text("raise SystemExit(nn.BatchNorm2d)")
+    return tmp_path / "in"
+
+
+def test_a_folder_gives_its_problems_with_a_batch_norm(folder):
+    assert [problem.name for problem in find_problems(folder, None, None)] == ["2_a.py", "10_b.py"]
+    assert [problem.name for problem in find_problems(folder, ["level2/"], None)] == ["10_b.py"]
+
+
+@pytest.mark.parametrize(("batch", "expected"), [(None, 3), (2, 2), (9, 3)])
+def test_the_batch_only_shrinks(batch, expected, tmp_path):
+    problem = Problem(problem_file(tmp_path, PLAIN), batch)
+    assert len(problem.load().get_inputs()[0]) == problem.footprint().batch == expected
+
+
+def test_export_keeps_what_exists_and_goes_on_after_a_refusal(folder, tmp_path, capsys):
+    arguments = ["--reference", str(folder), "--short", "--export"]
+    assert main([*arguments, str(tmp_path / "out")]) == 1
+    assert "10_b.py:" in capsys.readouterr().out
+    assert [path.name for path in (tmp_path / "out").rglob("*.py")] == ["2_a.py"]
+    assert main([*arguments, str(tmp_path / "out")]) == 2
+    assert "add --force" in capsys.readouterr().err
+    assert main([*arguments, str(folder), "--force"]) == 2
+    assert "the problem itself" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_folder_is_written_checked_and_timed(folder, tmp_path, capsys):
+    status, document = bench(tmp_path, "--reference", folder, "--jobs", 2, "--export", tmp_path / "out")
+    good, bad = sorted(document["results"], key=scores.natural_order)
+    assert (status, good["status"], bad["status"]) == (1, "correct", "error")
+    assert "reads a tensor's values" in bad["failures"][0]
+    assert set(good["timing"]["forward"]["contenders"]) == {"eager", "ours", "backend_alone", "exported"}
+    assert any(check["quantity"] == "gradient of bn.weight" for check in good["checks"])
+    assert "fast_0 = 50%" in capsys.readouterr().out
+    assert "class ModelNew" in (tmp_path / "out" / "level1" / "2_a.py").read_text()
+
+
+@pytest.mark.slow
+def test_a_budget_ends_the_run(folder, tmp_path):
+    status, document = bench(tmp_path, "--reference", folder, "--budget", 0.01)
+    assert (status, [result["status"] for result in document["results"]]) == (2, ["skipped"] * 2)
+
+
+def stored(name, status, **times):
+    entries = {key: {"wall_us": {"median": value, "q1": value, "q3": value}} for key, value in times.items()}
+    timing = {"forward": {"method": "wall", "contenders": entries, "ratios": {}}}
+    identity = {"kind": "problem", "group": "level2", "name": name}
+    return identity | {"status": status, "failures": [], "notes": [], "timing": timing}
+
+
+def test_the_table_has_the_means_and_fast_p(tmp_path, capsys):
+    results = [
+        stored("10_b", "correct", eager=90, compile=40, ours=80, backend=10, exported=50),
+        stored("9_a", "wrong", eager=30, compile=60, ours=30),
+    ]
+    about = {"hardware": {"device": "cuda", "name": "GPU"}, "versions": {"fusedbn": "0", "torch": "2"}}
+    (tmp_path / "r.json").write_text(json.dumps({"format_version": 1, "seed": 0, "results": results} | about))
+    assert main(["--from-json", str(tmp_path / "r.json")]) == 1
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "level2/9_a wrong 30 60 30 1.00x level2/10_b correct 90 40 80 10 50 4.00x 0.80x" in printed
+    assert "geometric mean of 2 2.00x 0.80x" in printed
+    assert "fast_0 = 50%, fast_1 = 50%, fast_1.5 = 50%, fast_2 = 0%" in printed
+
+
+@pytest.mark.slow
+def test_a_stopped_process_answers_only_once_it_continues():
+    children = Children(1)
+    try:
+        children.call(time.monotonic, [()], 60)
+        children.send_signal(signal.SIGSTOP)
+        with pytest.raises(Exception, match="hangs"):
+            children.call(time.monotonic, [()], 0.5)
+        continued = time.monotonic()
+        children.send_signal(signal.SIGCONT)
+        assert children.call(time.monotonic, [()], 60)[0] > continued
+    finally:
+        children.close()

@@ -1,0 +1,270 @@
+"""A written ModelNew does what its Model does, or says why it cannot."""
+
+import copy
+import re
+
+import pytest
+import torch
+from torch import nn
+
+import fusedbn
+from fusedbn._bench.suites.case import UsageError
+from fusedbn._bench.suites.problems import Problem
+from fusedbn._graph import patterns
+from fusedbn._graph.patterns import activation
+from fusedbn._graph.source.layers import ACTIVATIONS, activation_from, spelling_of
+from tests.source.support import Written, assert_same_in_both_modes, assert_same_step, problem_file
+
+BLOCK = """
+class Block(nn.Module):
+    def __init__(self, channels, adds):
+        super(Block, self).__init__()
+        self.adds = adds
+        self.body = nn.Sequential(nn.Conv2d(channels, channels, 1, bias=False), nn.BatchNorm2d(channels))
+        self.act = nn.LeakyReLU(0.2, inplace=True)
+
+    def forward(self, x):
+        out = self.body(x)
+        if self.adds:
+            out += x
+        return self.act(out)
+"""
+
+
+@pytest.fixture(scope="module")
+def network(tmp_path_factory):
+    constructor = """
+        self.scale = option or 1.5
+        self.blocks = nn.ModuleList(Block(channels, index > 0) for index in range(2 + channels // 16))
+        self.drop = nn.Dropout(0.0)
+        self.fc = nn.Linear(channels, 5)
+    """
+    forward = """
+        x = F.relu(self.bn(self.conv(x)) * self.scale)
+        for block in self.blocks:
+            x = block(x)
+        batch, channels, height, width = x.shape
+        x = x.view(batch, channels, height * width).sum(2) / (height * width)
+        return self.fc(self.drop(x))
+    """
+    return Written(tmp_path_factory.mktemp("network"), forward, constructor, BLOCK)
+
+
+def test_each_norm_is_one_call_that_names_its_layers(network):
+    assert re.findall(
+        r"fused\.batch_norm\((.*?)\)\n", re.sub(r"\n {12}|\n {8}(?=\))", "", network.forward)
+    ) == [
+        'x, self.bn, product=self.conv, after=(("mul", self.scale),), activation="relu"',
+        'x, blocks_0_body[1], product=blocks_0_body[0], activation=("leaky_relu", 0.2)',
+        'x, blocks_1_body[1], product=blocks_1_body[0], residual=x, activation=("leaky_relu", 0.2)',
+    ]
+    assert set(re.findall(r"(?:from|import) fusedbn.*", network.text)) == {"from fusedbn import fused"}
+    assert not re.search(r"compile|\bModel[(,.]|get_inputs|batch_size", network.text)
+
+
+def test_both_modes_and_other_sizes(network, device):
+    reference, ours = network.pair(device=device)
+    assert_same_in_both_modes(reference, ours)
+    assert_same_in_both_modes(reference, ours, (2, 4, 5, 9), channels_last=True)
+
+
+def test_other_constructor_arguments(network):
+    assert_same_in_both_modes(*network.pair(8, -0.25), (3, 8, 6, 6))
+    with pytest.raises(RuntimeError, match="written for other layers"):
+        network.pair(16)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.blocks[1].body[1].eval(),
+        lambda model: setattr(model.bn, "eps", 0.3),
+        lambda model: setattr(model.bn, "momentum", 0.7),
+        lambda model: setattr(model.bn, "momentum", None),
+        lambda model: setattr(model.bn, "track_running_stats", False),
+        lambda model: setattr(model.conv, "stride", (2, 1)),
+        lambda model: setattr(model, "scale", -3.0),
+        lambda model: setattr(model.drop, "p", 0.5),
+        lambda model: setattr(model, "fc", copy.deepcopy(model.fc)),
+    ],
+)
+def test_settings_are_read_at_each_call(network, change):
+    models = network.pair()
+    assert_same_step(*models)
+    for model in models:
+        change(model)
+    assert_same_step(*models)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda model: setattr(model.blocks[0], "adds", True), "blocks.0.adds=False, not True"),
+        (lambda model: setattr(model.blocks[1].act, "negative_slope", 0.3), "negative_slope=0.2, not 0.3"),
+        (lambda model: setattr(model.blocks[1], "act", nn.GELU()), "other layers"),
+        (lambda model: model.blocks[0].body.append(nn.ReLU()), "other layers"),
+        (lambda model: model.blocks[0].register_forward_hook(print), "other layers"),
+        (nn.SyncBatchNorm.convert_sync_batchnorm, "other layers"),
+        (lambda model: setattr(model.conv, "padding_mode", "reflect"), "pads with zeros"),
+    ],
+)
+@pytest.mark.parametrize("copied", [False, True])
+def test_what_forward_cannot_follow_is_refused(network, change, message, copied):
+    original = network.pair()[1]
+    ours = copy.deepcopy(original) if copied else original
+    change(ours)
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        ours(torch.randn(3, 4, 6, 6))
+    assert ours.bn.num_batches_tracked == 0
+
+
+# A constructor, a forward, and what the written forward must hold.
+PROGRAMS = {
+    "mode": ("", "x = self.bn(x)\nreturn x.relu() if self.training else x + 1", "if self.training:"),
+    "dropout": ("", "return F.dropout(self.bn(x), 0.5, self.training) + x", "training=self.training"),
+    "transposed": (
+        "self.up = nn.ConvTranspose2d(4, 4, 3, 2, 1, output_padding=1, groups=2)",
+        "return self.bn(self.up(x)).tanh()",
+        'product=self.up, activation="tanh"',
+    ),
+    "linear": (
+        "self.fc, self.norm = nn.Linear(4, 7), nn.BatchNorm1d(7, affine=False, track_running_stats=False)",
+        "return torch.relu(F.gelu(self.norm(self.fc(x[:, :, 0, 0] + x[..., -1, 1::2].sum(-1)))))",
+        'self.norm, product=self.fc, activation="gelu + relu"',
+    ),
+    "functions": (
+        "self.act = F.silu",
+        "bn = self.bn\nx = F.conv2d(x, self.conv.weight, None, 2)\n"
+        "return self.act(F.batch_norm(x, bn.running_mean, bn.running_var, bn.weight, None, bn.training))",
+        '"running_mean": self.bn.running_mean',
+    ),
+    "reflected": (
+        "self.conv.padding_mode = 'reflect'",
+        "return self.bn(self.conv(x))",
+        "x = self.conv(x)",
+    ),
+    "tuples": (
+        "self.rnn = nn.GRU(2, 3)",
+        "a, b = self.bn(x).chunk(2, 1)\nreturn self.rnn(torch.max(a * b, 3).values.permute(2, 0, 1))[0]",
+        "x, _ = self.rnn(x)",
+    ),
+    "in place": (
+        "self.register_buffer('calls', torch.zeros(()))",
+        "self.calls += 1\ny = self.bn(x)\ny[:, 0] = 2\nreturn 1 - y / self.calls",
+        "self.calls.add_(1)",
+    ),
+    "factory": (
+        "",
+        "return self.bn(x) * torch.arange(x.size(-1), dtype=x.dtype, device=x.device)",
+        "torch.arange(x.size(-1), dtype=x.dtype, device=x.device)",
+    ),
+    "identity test": ("", "return self.bn(x) * (2 if self.training is True else 3)", "if self.training:"),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_program(name, tmp_path):
+    constructor, forward, expected = PROGRAMS[name]
+    written = Written(tmp_path, forward, constructor)
+    assert expected in written.forward
+    for shape in ((3, 4, 6, 6), (5, 4, 7, 9)):
+        assert_same_in_both_modes(*written.pair(), shape)
+
+
+@pytest.mark.parametrize(
+    ("forward", "condition"),
+    [
+        ("return self.bn(x) if x.size(0) < 5 else x", "x.size(0) < 5"),
+        ("return sum(self.bn(x)[row] for row in range(len(x)))", "len(x) == 3"),
+    ],
+)
+def test_a_branch_on_a_size_is_checked(forward, condition, tmp_path):
+    reference, ours = Written(tmp_path, forward).pair()
+    assert_same_step(reference, ours, (3, 4, 2, 2))
+    with pytest.raises(RuntimeError, match=re.escape(condition)):
+        ours(torch.randn(5, 4, 6, 6))
+
+
+@pytest.mark.parametrize(
+    ("constructor", "forward"),
+    [
+        ("self.act = lambda x: x * (option or 2)", "return self.act(self.bn(x))"),
+        (
+            "self.config = type('Config', (), {})()\nself.config.k = option or 2",
+            "return self.bn(x) * self.config.k",
+        ),
+        ("self.sizes = [option or 2]", "return self.bn(x) * self.sizes[0]"),
+        ("if option:\n    self.k = option", "return self.bn(x) * getattr(self, 'k', 2)"),
+    ],
+)
+def test_an_argument_that_forward_holds_as_a_number_is_checked(constructor, forward, tmp_path):
+    written = Written(tmp_path, forward, constructor)
+    assert_same_step(*written.pair())
+    with pytest.raises(RuntimeError, match="forward was written for"):
+        written.classes[1](4, 3)(torch.randn(3, 4, 6, 6))
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("x = x if x.sum() > 0 else -x", "reads a tensor's values"),
+        ("x = x[x > 0]", "depends on a tensor's values"),
+        ("self.last = x", "assigns the attribute last"),
+        ("self.seen.append(1)", "changes a list"),
+        ("x = x * OUTSIDE", "neither an argument nor an attribute"),
+        ("with torch.no_grad(): x = x + 1", "switches autograd"),
+        ("x.register_hook(lambda grad: grad)", "lambda|gradient"),
+        ("x = x.view(7)", "RuntimeError"),
+    ],
+)
+def test_what_cannot_be_captured_is_named_by_its_line(line, cause, tmp_path):
+    path = problem_file(
+        tmp_path, f"x = self.bn(x)\n{line}\nreturn x", "self.seen = []", "OUTSIDE = torch.ones(1)"
+    )
+    number = path.read_text().split("\n").index(" " * 8 + line) + 1
+    with pytest.raises(UsageError, match=rf"{re.escape(f'{path}:{number}: `{line}`')}: .*({cause})"):
+        Problem(path).written()
+    assert "__getattribute__" not in vars(nn.Module)
+
+
+def test_pythons_random_numbers_are_refused(tmp_path):
+    with pytest.raises(UsageError, match="random numbers outside PyTorch"):
+        Written(tmp_path, "return self.bn(x) * (random.random() < 2)", helpers="import random")
+
+
+def test_a_pattern_that_holds_at_one_size_is_used_at_that_size_alone(tmp_path, monkeypatch):
+    def on_even_planes(site, memory):
+        return activation.match(site, memory) if site.output.size(-1) % 2 == 0 else None
+
+    monkeypatch.setattr(patterns, "DOWNSTREAM", (on_even_planes,))
+    written = Written(tmp_path, "return self.bn(x).relu()")
+    assert "x.shape == (3, 4, 6, 6)" in written.forward
+    assert 'activation="relu"' in written.forward and "x.relu()" in written.forward
+    for shape in ((3, 4, 6, 6), (3, 4, 5, 5)):
+        assert_same_step(*written.pair(), shape)
+
+
+def test_no_input_is_allocated(tmp_path):
+    path = problem_file(tmp_path, "return self.bn(self.conv(x))")
+    path.write_text(path.read_text().replace("4, 6, 6", "4, 2**20, 2**20"))
+    assert "product=self.conv" in Problem(path).written()
+
+
+def test_every_activation_has_a_spelling():
+    for known in [*ACTIVATIONS.values(), (ACTIVATIONS["elu"][0], 0.5)]:
+        assert activation_from(spelling_of(known)) == known
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        ({"norm": nn.InstanceNorm2d(4)}, TypeError, "not InstanceNorm2d"),
+        ({"product": nn.ReLU()}, TypeError, "not ReLU"),
+        ({"product": nn.Linear(6, 4)}, ValueError, "needs 2-D input"),
+        ({"activation": "swish"}, ValueError, "unknown activation 'swish'"),
+        ({"after": (("pow", 2),)}, ValueError, "unknown step 'pow'"),
+    ],
+)
+def test_a_bad_edit_is_named(keywords, error, message):
+    with pytest.raises(error, match=message):
+        fusedbn.fused.batch_norm(torch.ones(3, 4, 6, 6), **{"norm": nn.BatchNorm2d(4)} | keywords)

@@ -59,7 +59,7 @@ def test_each_norm_is_one_call_that_names_its_layers(network):
         'x, blocks_1_body[1], product=blocks_1_body[0], residual=x, activation=("leaky_relu", 0.2)',
     ]
     assert set(re.findall(r"(?:from|import) fusedbn.*", network.text)) == {"from fusedbn import fused"}
-    assert not re.search(r"compile|\bModel[(,.]|get_inputs|batch_size", network.text)
+    assert not re.search(r"compile|\bModel[(.]|\(Model\b|get_inputs|batch_size", network.text)
 
 
 def test_both_modes_and_other_sizes(network, device):

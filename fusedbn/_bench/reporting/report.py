@@ -111,6 +111,7 @@ def _print_problems(console: Console, members: Sequence[Result]) -> None:
             [
                 f"{member['group']}/{member['name']}"[:40],
                 Text(member["status"], _STYLES[member["status"]]),
+                _verdict_cells(member)[-1],
                 *(f"{value:.0f}" if value else "" for value in times),
                 *(_ratio(scores.speedup(member, forms)) for forms in scores.FORMS),
             ]
@@ -121,10 +122,12 @@ def _print_problems(console: Console, members: Sequence[Result]) -> None:
     for name, group in [*groups.items(), *[("all", list(members))] * (len(groups) > 1)]:
         if len(members) > 1 and (timed := sum(bool(member["timing"]) for member in group)):
             means = [_ratio(scores.mean_speedup(group, forms)) for forms in scores.FORMS]
-            rows.append([f"{name}: geometric mean of {timed}", *[""] * (len(names) + 1), *means])
+            rows.append([f"{name}: geometric mean of {timed}", *[""] * (len(names) + 2), *means])
     speedups = ["backend or convert\n/ best peer", "exported\n/ best peer"]
     title = "Forward in training mode, under no_grad: wall time in µs, and speedups"
-    console.print(_table(["problem", "exported\nfile", *headers, *speedups], rows, title))
+    console.print(
+        _table(["problem", "exported\nfile", "KernelBench\nallclose", *headers, *speedups], rows, title)
+    )
     thresholds = (0, 1, 1.5, 2) if any(scores.wall_time(member, "eager") for member in members) else (0,)
     shares = ", ".join(f"fast_{p} = {scores.fast_p(members, p):.0%}" for p in thresholds)
     console.print(Text(f"Exported files that are correct, and over p times as fast as eager: {shares}"))

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from fusedbn import fused
 from fusedbn._bench.export.single_file import export_written
 from fusedbn._bench.reporting import results
 from fusedbn._bench.reporting.results import Failure, Result
@@ -32,7 +33,7 @@ from fusedbn.extensions.catalogue import EXTENSIONS
 # From so many BatchNorms on, each compilation takes long enough to deserve a process, or several threads.
 _SPLIT_FROM, _THREADS_FROM = 30, 8
 _BYTES_OF_A_PROCESS = 700 << 20
-ANY_MODEL = "from fusedbn import fused\nModelNew = fused.Assumptions, fused.require, fused.batch_norm\n"
+ANY_MODEL = f"from fusedbn import fused\nModelNew = {', '.join(f'fused.{name}' for name in fused.__all__)}\n"
 
 
 @dataclasses.dataclass(eq=False)

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fusedbn._graph.call import fused_batch_norm
+from fusedbn._graph import call
 from fusedbn._graph.source.assumptions import Assumptions
 from fusedbn._graph.source.layers import ActivationSpelling, activation_from, norm_from, product_from
 
-__all__ = ["Assumptions", "batch_norm", "require"]
+__all__ = ["Assumptions", "batch_norm", "gated", "plane_mean", "require"]
 
 
 def batch_norm(
@@ -19,16 +19,19 @@ def batch_norm(
     product: nn.Module | tuple[Any, ...] | None = None,
     before: Sequence[tuple[str, Any]] = (),
     after: Sequence[tuple[str, Any]] = (),
-    residual: Tensor | None = None,
+    residual: Any = None,
     activation: ActivationSpelling = None,
     **more: Any,
 ) -> Any:
-    """`activation(after(norm(before(product(input)))) + residual)`, with the layers as they are now."""
+    """`activation(after(norm(before(product(input)))) + residual)`, with the layers as they are now.
+
+    `more` are the endings of `call.fused_batch_norm`: `max_pool`, `defer_for` and `twice`.
+    """
     for name, _ in (*before, *after):
         if name not in ("add", "sub", "mul", "div"):
             raise ValueError(f"unknown step {name!r}; choose from add, sub, mul, div")
     weight, bias, running, training, eps = norm_from(norm)
-    return fused_batch_norm(
+    return call.fused_batch_norm(
         input=input,
         weight=weight,
         bias=bias,
@@ -42,6 +45,16 @@ def batch_norm(
         activation=activation_from(activation),
         **more,
     )
+
+
+def plane_mean(deferred: Any, rank: int, channels_last: bool) -> Tensor:
+    """The mean over each plane of what `batch_norm(..., defer_for="mean")` stands for."""
+    return call.plane_mean(deferred, rank, channels_last)
+
+
+def gated(deferred: Any, gate: Tensor, residual: Tensor | None = None) -> Tensor:
+    """`deferred * gate + residual`, for what `batch_norm` gives with `defer_for` "mean" or "gate"."""
+    return call.gated(deferred, gate, residual)
 
 
 def require(condition: object, assumption: str) -> None:

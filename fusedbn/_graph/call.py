@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.nn import functional as F
 
 from fusedbn._ops.activations import Activation
 from fusedbn._ops.checks import real_type
@@ -53,6 +54,10 @@ def fused_batch_norm(
         filled = functools.partial(input.new_full, (_channels(input, product),), dtype=real_type(input))
         weight, bias = _fold(after, weight, bias, filled)
         pre_scale, pre_bias = _fold_before(before, pre_bias, filled)
+    if product is not None and not traced and _is_always_stored(input, product):
+        # Choosing a route, and checking ahead of the product, would take the host longer than a small layer.
+        convolve: Any = (F.conv1d, F.conv2d, F.conv3d)[input.dim() - 3]
+        input, product = convolve(input, product[0], None, *product[2]), None
     added, stats = (residual.value, residual.stats) if isinstance(residual, Deferred) else (residual, None)
     operands = Operands(
         input, weight, bias, pre_scale, pre_bias, added, residual_stats=stats, activation=activation
@@ -112,6 +117,16 @@ def _ask_for_format(output: Tensor) -> None:
         output.register_hook(
             lambda grad: None if grad is None else grad.contiguous(memory_format=memory_format)
         )
+
+
+def _is_always_stored(input: Tensor, product: tuple[Any, ...]) -> bool:
+    """Whether it is a convolution that no kernel here could take: of wide types, and not a network's stem."""
+    return (
+        len(product[2]) == len(Geometry._fields)
+        and input.element_size() > 2
+        and input.size(1) >= 16
+        and (input.is_meta or not torch.is_autocast_enabled("cuda" if input.is_cuda else input.device.type))
+    )
 
 
 def _is_transposed(product: tuple[Any, ...]) -> bool:

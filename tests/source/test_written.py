@@ -55,8 +55,8 @@ def test_each_norm_is_one_call_that_names_its_layers(network):
         r"fused\.batch_norm\((.*?)\)\n", re.sub(r"\n {12}|\n {8}(?=\))", "", network.forward)
     ) == [
         'x, self.bn, product=self.conv, after=(("mul", self.scale),), activation="relu"',
-        'x, blocks_0_body[1], product=blocks_0_body[0], activation=("leaky_relu", 0.2)',
-        'x, blocks_1_body[1], product=blocks_1_body[0], residual=x, activation=("leaky_relu", 0.2)',
+        'x, blocks_0_body[1], product=blocks_0_body[0], activation=("leaky_relu", 0.2), twice=True',
+        'x, blocks_1_body[1], product=blocks_1_body[0], residual=x1, activation=("leaky_relu", 0.2)',
     ]
     assert set(re.findall(r"(?:from|import) fusedbn.*", network.text)) == {"from fusedbn import fused"}
     assert not re.search(r"compile|\bModel[(.]|\(Model\b|get_inputs|batch_size", network.text)
@@ -72,6 +72,41 @@ def test_other_constructor_arguments(network):
     assert_same_in_both_modes(*network.pair(8, -0.25), (3, 8, 6, 6))
     with pytest.raises(RuntimeError, match="written for other layers"):
         network.pair(16)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_wide_convolution_keeps_its_bias_and_type(autocast, tmp_path, device):
+    written = Written(tmp_path, "return (self.bn(self.conv(x) * 2) + x).relu()")
+    reference, ours = written.pair(16, device=device)
+    if not autocast:
+        assert_same_in_both_modes(reference, ours, (2, 16, 3, 3))
+        return
+    x = torch.randn(2, 16, 3, 3, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        expected, output = reference.float()(x.bfloat16()), ours(x.bfloat16())
+    torch.testing.assert_close(output, expected, rtol=0.05, atol=0.05)
+
+
+ENDINGS = {
+    "max_pool=((3, 2)": "return F.max_pool2d(self.bn(x).relu(), (3, 2), 2)",
+    "fused.plane_mean(": "y = F.silu(self.bn(x))\nreturn y * self.conv(y.mean((2, 3), True)).sigmoid()",
+    "fused.gated(": "n = x.size(0)\ny = self.bn(x)\nreturn y * y.new_empty((n, 1, 1, 1)).fill_(2) + x",
+    'defer_for="residual"': "return (self.other(x) + self.bn(self.conv(x))).relu()",
+    "twice=True": "y = self.bn(x).relu()\nreturn self.other(self.conv(y)) + y",
+}
+
+
+@pytest.mark.parametrize("expected", ENDINGS)
+def test_an_ending_serves_both_modes_and_formats(expected, tmp_path, device):
+    written = Written(tmp_path, ENDINGS[expected], "self.other = nn.BatchNorm2d(4)", channels_last=True)
+    assert expected in written.forward
+    assert "fusedbn._" not in written.text and "cpu" not in written.text
+    reference, ours = written.pair(device=device)
+    for channels_last in (True, False):
+        assert_same_in_both_modes(reference, ours, (2, 4, 5, 7), channels_last)
+    for model in (reference, ours):
+        model.bn.train()
+    assert_same_step(reference, ours, channels_last=True)
 
 
 @pytest.mark.parametrize(

@@ -44,14 +44,16 @@ def norm_from(norm: Any) -> tuple[Any, ...]:
 
 
 def product_from(product: Any, input: Tensor) -> tuple[Any, ...] | None:
+    if product is None:
+        return None
     kind = type(product)
-    if product is None or kind is tuple:
-        return product
-    if kind not in PRODUCTS:
+    if kind is not tuple and kind not in PRODUCTS:
         raise TypeError(f"product must be PyTorch's Linear or one of its convolutions, not {kind.__name__}")
-    weight = product.weight
+    weight = product[0] if kind is tuple else product.weight
     if input.dim() != weight.dim():  # The norm's channels would not be the product's.
-        raise ValueError(f"a fused {kind.__name__} needs {weight.dim()}-D input, not shape {input.shape}")
+        raise ValueError(f"this fused product needs {weight.dim()}-D input, not shape {input.shape}")
+    if kind is tuple:
+        return product
     if kind is nn.Linear:
         return weight, product.bias, ()
     if product.padding_mode != "zeros":

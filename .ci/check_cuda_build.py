@@ -42,7 +42,9 @@ def spread_units_over_architectures() -> None:
 
 def main() -> None:
     spread_units_over_architectures()
-    build._FLAGS["host"] = ["-O0", "-fPIC"]  # quicker, and the tests build the same files optimised
+    # Quicker, and the tests build the same code optimised. nvcc's -O is for the host's code alone.
+    build._FLAGS["host"] = ["-O0", "-fPIC"]
+    build._FLAGS["nvcc"] = ["-O0" if flag == "-O3" else flag for flag in build._FLAGS["nvcc"]]
     os.environ["TORCH_CUDA_ARCH_LIST"] = "9.0"
     os.environ["NVCC_APPEND_FLAGS"] = "-Xptxas=-v,--warn-on-spills,--warning-as-error"
     if _build_command.main([]) != 0:

@@ -1,3 +1,6 @@
+import gc
+import multiprocessing
+import multiprocessing.forkserver
 import os
 
 import pytest
@@ -7,6 +10,8 @@ from hypothesis import HealthCheck, settings
 from tests import backends
 
 os.environ["FUSEDBN_STRICT"] = "1"
+# Inductor's own CPU code is not under test. Without vector instructions it compiles several times sooner.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -17,6 +22,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not backends.HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would go through all that has been imported
 
 
 @pytest.hookimpl(wrapper=True)
@@ -56,6 +65,26 @@ def kernels(built, request):
 def device(request):
     """Each backend in turn."""
     return "cpu" if request.param == "portable" else request.getfixturevalue("kernels")
+
+
+@pytest.fixture(scope="session")
+def processes():
+    """A multiprocessing context whose processes need not import torch, which takes seconds.
+
+    They do not see a test's changes to os.environ.
+    """
+    if backends.HAS_GPU:  # CUDA does not survive a fork
+        return multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["pytest", "torch", "torch._dynamo"])
+    multiprocessing.forkserver.ensure_running()
+    return context
+
+
+@pytest.fixture
+def forked_children(processes, monkeypatch):
+    """The harness starts its processes in that context. test_isolation.py has them start as for a user."""
+    monkeypatch.setattr(multiprocessing, "get_context", lambda method=None: processes)
 
 
 @pytest.fixture

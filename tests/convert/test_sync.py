@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import os
 
 import pytest
 import torch
@@ -143,6 +144,7 @@ def whole_batch(stock):
 
 
 def compare_with_the_whole_batch(rank, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.manual_seed(0)
     stock, converted = pair(subclasses(), sync=True)
     expected = whole_batch(stock)
@@ -176,6 +178,6 @@ def compare_with_the_whole_batch(rank, store):
     dist.destroy_process_group()
 
 
-def test_two_ranks(built, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(compare_with_the_whole_batch, ((tmp_path / "store").as_uri(),), nprocs=2)
+def test_two_ranks(built, processes, tmp_path):
+    store, method = (tmp_path / "store").as_uri(), processes.get_start_method()
+    torch.multiprocessing.start_processes(compare_with_the_whole_batch, (store,), 2, start_method=method)

@@ -1,10 +1,9 @@
-"""One rank: python -m tests.distributed.rank FOLDER RANK SIZE BACKEND. It leaves its verdicts in FOLDER."""
+"""One rank's process. It runs every scenario, and leaves its verdicts in a folder."""
 
 import contextlib
 import datetime
 import json
 import os
-import sys
 import traceback
 from pathlib import Path
 
@@ -28,7 +27,7 @@ def outlives_a_dead_rank(device):
         raise AssertionError("no error")
 
 
-def main(folder, rank, size, backend):
+def run_rank(folder, rank, size, backend):
     on_gpu = backend == "kernels" and backends.HAS_GPU
     # NCCL refuses two ranks on one GPU unless they seem to be on different hosts.
     os.environ.update(
@@ -52,7 +51,3 @@ def main(folder, rank, size, backend):
             verdicts["launches"] = backends.launches() if backend == "kernels" else 0
             Path(folder, f"{rank}.json").write_text(json.dumps(verdicts))
     os._exit(0)  # the group has lost a rank, and cannot shut down in order
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])

@@ -15,6 +15,7 @@ import fusedbn
 from fusedbn._ops.sync_batch_norm import NoExchange
 from fusedbn._sync import run_synced
 from tests.backends import HAS_GPU
+from tests.distributed.rank import run_rank
 from tests.distributed.scenarios import SCENARIOS, layer_for
 from tests.oracle import Step, assert_near
 
@@ -27,14 +28,17 @@ WORLDS = [
 
 
 @pytest.mark.parametrize("world", WORLDS, ids=str)
-def test_scenarios(world, tmp_path, request):
+def test_scenarios(world, processes, tmp_path, request):
     size, backend = world
     if backend == "kernels":
         request.getfixturevalue("built")
-    command = [sys.executable, "-m", "tests.distributed.rank", str(tmp_path)]
-    ranks = [subprocess.Popen([*command, str(rank), str(size), backend], cwd=ROOT) for rank in range(size)]
+    ranks = [processes.Process(target=run_rank, args=(tmp_path, rank, size, backend)) for rank in range(size)]
+    for rank in ranks:
+        rank.start()
     try:
-        codes = [rank.wait(timeout=400) for rank in ranks]
+        for rank in ranks:
+            rank.join(timeout=400)
+        codes = [rank.exitcode for rank in ranks]
     finally:
         for rank in ranks:
             rank.kill()

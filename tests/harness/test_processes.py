@@ -16,6 +16,8 @@ from fusedbn._bench.running.runner import Options, run_case
 from fusedbn._bench.suites.user_files import load_file
 from tests.harness.support import ROOT, WRONG_MODELS, bench, case_of, problem_case, write
 
+pytestmark = pytest.mark.usefixtures("forked_children")
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 PROBLEM = """

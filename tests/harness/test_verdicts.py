@@ -33,7 +33,7 @@ def test_every_wrong_model_is_tried():
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.gpu] * (name == "side_stream")) for name in CAUSES]
 )
-def test_wrong_model_is_rejected_with_its_cause(name):
+def test_wrong_model_is_rejected_with_its_cause(name, forked_children):
     if name == "tf32_gemm" and DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this GPU has no TF32")
     task, shape = (

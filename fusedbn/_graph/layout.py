@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from fusedbn._graph.effects import Memory, storages
 from fusedbn._graph.nodes import FUSED, OWN_LAYER, example, is_in_place, operation, tensor, usual_size
-from fusedbn._graph.operations import FOR_ANY_FORMAT, FOR_SHAPE_ALONE
+from fusedbn._graph.operations import FOR_ANY_FORMAT, FOR_SHAPE_ALONE, POOLS
 from fusedbn._torch import suggest_memory_format
 
 _MOVED = "fusedbn_channels_last"
@@ -46,6 +46,7 @@ def _is_grouped(node: fx.Node, input: fx.Node, weight: fx.Node) -> bool:
 def move_to_channels_last(graph: fx.Graph) -> None:
     memory = Memory(graph)
     moved: dict[fx.Node, fx.Node | None] = {}  # with its contiguous copy, once there is one
+    certain: set[fx.Node] = set()  # those that no contiguous operand can have brought back
     for node in list(graph.nodes):
         if operation(node) in FOR_SHAPE_ALONE:
             continue
@@ -57,13 +58,15 @@ def move_to_channels_last(graph: fx.Graph) -> None:
             continue
         factors = _factors(node)
         starts = factors is not None and _is_planar(node)
-        if factors is not None and starts:
+        if factors is not None and starts and factors[0] not in certain:
             node.replace_input_with(factors[0], _copy("contiguous", factors[0], torch.channels_last, node))
         if not (given or starts) or (is_in_place(node) and node.args[0] not in moved):
             continue
         node.meta[_MOVED] = True
         if _copies_are_safe(node, memory):
             moved[node] = None
+            if starts or (operation(node) in POOLS and certain.issuperset(given)):
+                certain.add(node)
         else:
             copy = _restored(node)
             node.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]

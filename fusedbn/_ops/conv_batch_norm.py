@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fusedbn._ops import stem
 from fusedbn._ops.normalize import Finish, normalize
 from fusedbn._ops.operands import Operands, Running
-from fusedbn._ops.pointwise import pointwise_serves, with_projection
+from fusedbn._ops.pointwise import has_tensor_cores_for, kernels_take, pointwise_serves, with_projection
 from fusedbn._ops.products import check_before_product, product_dtype
 from fusedbn._torch import functorch_is_active, is_exporting, suggest_memory_format
 
@@ -50,6 +51,15 @@ def normalize_convolution(
     if _is_pointwise(input, weight, geometry) and pointwise_serves(operands, weight, dtype, rows, training):
         operands = operands._replace(input=_subsample(input, _per_dimension(geometry.stride, weight)))
         return finish(with_projection(operands, weight, dtype), running, training, eps)
+    if first := _as_stem(input, weight, geometry, shape, dtype):
+        if first.suits_patches() and kernels_take(rows, shape[1]):
+            patches, flat = first.as_patches()
+            return finish(
+                with_projection(operands._replace(input=patches), flat, dtype), running, training, eps
+            )
+        # A zero weight spreads a NaN to more positions. In training its whole channel is NaN either way.
+        if training and first.suits_blocks():
+            input, weight, geometry = *first.as_blocks(), Geometry(1, 0, 1, 1)
     product = convolve(input, weight, None, *geometry)
     return finish(operands._replace(input=product), running, training, eps)
 
@@ -109,6 +119,26 @@ def _is_pointwise(input: Tensor, weight: Tensor, geometry: Geometry) -> bool:
         and (isinstance(geometry.padding, str) or max(_per_dimension(geometry.padding, weight)) == 0)
         and suggest_memory_format(input) != torch.contiguous_format
     )
+
+
+def _as_stem(
+    input: Tensor, weight: Tensor, geometry: Geometry, shape: list[int], dtype: torch.dtype
+) -> stem.Stem | None:
+    rows = math.prod([shape[0], *shape[2:]])
+    if (
+        weight.dim() != 4
+        or weight.size(1) > 4
+        or geometry.groups != 1
+        or isinstance(geometry.padding, str)
+        or max(_per_dimension(geometry.dilation, weight)) > 1
+        or suggest_memory_format(input) != torch.channels_last
+        or not has_tensor_cores_for(input, dtype)
+        or rows < stem.FEWEST_ROWS
+    ):
+        return None
+    strides, paddings = (_per_dimension(setting, weight) for setting in geometry[:2])
+    reads_pixels = all(paddings[i] < weight.size(2 + i) for i in range(2))  # in every window
+    return stem.Stem(input, weight, strides, paddings, shape, dtype) if reads_pixels else None
 
 
 def _subsample(input: Tensor, strides: list[int]) -> Tensor:

@@ -27,17 +27,24 @@ def pointwise_serves(
     """Whether the kernels can take this product of `rows` rows, and are faster than storing it."""
     input, outputs, inputs = operands.input, weight.size(0), weight.size(1)
     return (
+        has_tensor_cores_for(input, dtype)
+        and inputs % 8 == 0
+        and inputs <= _MAX_INPUTS
+        and is_faster(rows, inputs, outputs, training, _replays(operands), rows * inputs != input.numel())
+        and kernels_take(rows, outputs)
+    )
+
+
+def has_tensor_cores_for(input: Tensor, dtype: torch.dtype) -> bool:
+    return (
         dtype in (torch.float16, torch.bfloat16)
         and kernels_serve(input, layer_kernels)
-        and inputs % 8 == 0
-        and outputs % 8 == 0
-        and inputs <= _MAX_INPUTS
-        and 0 < outputs <= _MAX_OUTPUTS
-        and rows <= _MAX_ROWS
         and (input.is_cpu or _has_tensor_cores(input.device.index))
-        and is_faster(rows, inputs, outputs, training, _replays(operands), rows * inputs != input.numel())
-        and pointwise_kernels()
     )
+
+
+def kernels_take(rows: int, outputs: int) -> bool:
+    return outputs % 8 == 0 and 0 < outputs <= _MAX_OUTPUTS and rows <= _MAX_ROWS and pointwise_kernels()
 
 
 def _replays(operands: Operands) -> bool:

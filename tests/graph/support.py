@@ -68,9 +68,10 @@ def batch(device, dtype=torch.float64, shape=(3, C, 5, 5)):
 
 
 def assert_same_step(stock, compiled, x):
-    """Outputs with their strides, gradients and buffers, in float64."""
+    """Outputs with their strides, gradients and buffers, in float64 or float32."""
     actual, expected = step(compiled, x), step(stock, x)
-    torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-9)
+    bound = {torch.float64: 1e-9, torch.float32: 2e-4}[x.dtype]
+    torch.testing.assert_close(actual, expected, rtol=bound, atol=bound)
     assert actual["output"].stride() == expected["output"].stride()
 
 

@@ -7,19 +7,42 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import fusedbn
-from tests.graph.support import Block, C, Compiled, assert_as_accurate, assert_same_step, batch, twins
+from tests.graph.support import (
+    Block,
+    C,
+    Compiled,
+    assert_as_accurate,
+    assert_same_step,
+    batch,
+    small_resnet,
+    twins,
+)
 
 pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("any_size")]
 
 
-def rows(device, dtype=torch.float64, size=3):
-    return batch(device, dtype, (size, C, 6, 5)).contiguous(memory_format=torch.channels_last)
+@pytest.fixture(autouse=True)
+def _exact_convolutions(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
-def check(function, device, form="alone", training=True, prepare=lambda model: model, x=None, **arguments):
-    stock, model = twins(Block(function).train(training), device)
-    compiled = Compiled(prepare(model), form, **arguments)
-    assert_same_step(stock, compiled, rows(device) if x is None else x)
+def widest(device):
+    """On a GPU, a float64 convolution never gives a channels-last result."""
+    return torch.float64 if device == "cpu" else torch.float32
+
+
+def rows(device, size=3):
+    return batch(device, widest(device), (size, C, 6, 5)).contiguous(memory_format=torch.channels_last)
+
+
+def pair(function, device, training=True):
+    return twins(Block(function).train(training), device, widest(device))
+
+
+def check(function, device, form="alone", **arguments):
+    stock, model = pair(function, device)
+    compiled = Compiled(model, form, **arguments)
+    assert_same_step(stock, compiled, rows(device))
     return compiled
 
 
@@ -93,7 +116,7 @@ def everything(m, x):
 @pytest.mark.parametrize("variant", ["converted", "checkpointed", "dynamic", "eval", "little memory"])
 def test_all_together(variant, kernels):
     region = lambda m, x: checkpoint(everything, m, x, use_reentrant=False)  # noqa: E731
-    stock, model = twins(Block(everything).train(variant != "eval"), kernels)
+    stock, model = pair(everything, kernels, variant != "eval")
     model.function = region if variant == "checkpointed" else everything
     model = fusedbn.convert(model) if variant == "converted" else model
     compiled = Compiled(model, "alone" if variant == "eval" else "traced", dynamic=variant == "dynamic")
@@ -113,6 +136,14 @@ def test_a_contiguous_model_under_autocast(kernels):
     compiled = Compiled(model, "traced")
     assert_as_accurate(stock, compiled, batch(kernels, torch.float32))
     assert compiled.patterns == ["conv + bn + silu + mean + gate"]
+
+
+def test_a_contiguous_network_gets_them_too(kernels):
+    parts = small_resnet(activation=nn.ELU)
+    stock, model = twins(nn.Sequential(*parts[:3], nn.MaxPool2d(1), *parts[3:]), kernels, torch.float32)
+    compiled = Compiled(model, "traced")
+    assert_as_accurate(stock, compiled, batch(kernels, torch.float32, (4, C, 8, 8)))
+    assert sum("two gradients" in site.ending for site in compiled.sites) >= 1
 
 
 def input_changes_before_the_gate(m, x):
@@ -170,9 +201,9 @@ def mean_and_another_use(m, x):
         lambda m, x: F.max_pool2d(m.bn(x.contiguous()), 2),
         lambda m, x: F.silu(m.bn(x) + m.other(x * x)),
         lambda m, x: m.bn(x).mean((0, 2)),
-        lambda m, x: m.bn(x).mean((2, 3), dtype=torch.float32).double(),
+        lambda m, x: m.bn(x).mean((2, 3), dtype=torch.float16).to(x.dtype),
         lambda m, x: m.bn(x) * x[:, :1],
-        lambda m, x: m.bn(x) * x.detach().mean((1, 2, 3), keepdim=True).float(),
+        lambda m, x: m.bn(x) * x.detach().mean((1, 2, 3), keepdim=True).half(),
         input_changes_before_the_gate,
         changed_after_a_use,
         hooked,
@@ -194,11 +225,11 @@ def test_a_result_that_is_handed_out_gets_its_whole_gradient(kernels):
         return y, m.wide(y) + m.conv(y)
 
     x, found = rows(kernels), []
-    stock, model = twins(Block(function), kernels)
+    stock, model = pair(function, kernels)
     for call in (stock, Compiled(model)):
         y, output = call(x)
         found.append(torch.autograd.grad(output.square().sum(), y))
-    torch.testing.assert_close(*found)
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
 
 
 def test_inductor_keeps_what_it_can_fuse_further(kernels):
@@ -210,7 +241,7 @@ def test_inductor_keeps_what_it_can_fuse_further(kernels):
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])
 def test_with_inductors_own_code(mode, kernels):
-    stock, model = twins(nn.Sequential(Block(everything)), kernels)
+    stock, model = pair(everything, kernels)
     compiled = Compiled(model, "inductor", torch._inductor.list_mode_options(mode) if mode else None)
     for _ in range(3):
         assert_same_step(stock, compiled, rows(kernels))

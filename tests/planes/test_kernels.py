@@ -223,7 +223,7 @@ def test_means_and_gates(form, dtype, kernels):
     ids=["parts", "stripes", "samples", "3-D"],
 )
 def test_tilings(shape, kernels):
-    compare(gated(shape, "hardswish"), kernels, torch.float64)
+    compare(gated(shape, "mish"), kernels, torch.float64)
 
 
 def used_twice(shape, activation, adds, outputs=None, training=True):

@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(resident_threads(Walker::kPlanar, sizeof(T)), 
     Pipeline<Walker, Work> pipeline = {plan, walker, work};
     Role role(plan, walker, place.rank);
     wait_for_previous_kernel();
-    if (phases == kReduce || (plan.hints & kEarlySuccessor)) let_next_kernel_start();
+    if (plan.hints & kEarlySuccessor) let_next_kernel_start();
     // The per-channel loads go first. Behind the copies they would wait until the pipeline had run dry.
     Loading loading = {};
     if (role.leader) loading = Loading::start(arguments, plan, role.channel);
@@ -92,6 +92,7 @@ __global__ void __launch_bounds__(resident_threads(Walker::kPlanar, sizeof(T)), 
     if (reduces) {
       read_table(walker, table, lanes);
       pipeline.reduce(lanes, applies);
+      if (phases == kReduce) let_next_kernel_start();
       if (pipeline.has_side(kReduce)) block_barrier();  // the side ring becomes scratch memory
       S total =
           sum_over_block(walker, role.group, scratch, [&](int lane) { return work.total(lanes, lane); });

@@ -165,7 +165,6 @@ __global__ void __launch_bounds__(32 * resident_warps(kGradientSums, Depth), 1)
     tile += tiling.stripes;
   };
   wait_for_previous_kernel();
-  let_next_kernel_start();
 
   char* const ones = shared_memory() + tiling.ring_bytes;
   Chunk* const pivots =
@@ -223,6 +222,7 @@ __global__ void __launch_bounds__(32 * resident_warps(kGradientSums, Depth), 1)
     }
   };
   shape.replays ? add_tiles(std::true_type()) : add_tiles(std::false_type());
+  let_next_kernel_start();
   const Role own = WarpState::own(tiling).role;
   const int first_output = own.band < 2 * tiling.slices ? 0 : shape.outputs;
   const int64_t row =

@@ -37,7 +37,6 @@ __global__ void __launch_bounds__(32 * resident_warps(kMoments, Depth), 1)
     tile += tiling.stripes;
   };
   wait_for_previous_kernel();
-  let_next_kernel_start();
   Ring ring = {tiling};
   Factor weights[Depth / kSliceChannels];
   ring.start(fill, [&] { load_band<T>(weights, product, lane, first_output); });
@@ -87,6 +86,7 @@ __global__ void __launch_bounds__(32 * resident_warps(kMoments, Depth), 1)
     wait_for_products(odd);
     add(odd[0], rows - row - kBandRows);
   }
+  let_next_kernel_start();
 
   FUSEDBN_UNROLL
   for (int half = 0; half < 2; ++half) {

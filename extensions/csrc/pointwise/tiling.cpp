@@ -31,8 +31,7 @@ TilingChoice choose(Kernel kernel, const Shape& shape, int sms) {
   const int rows = std::min(long_rows, 128);
   if (kernel == kMoments)
     return {.slices = 8, .rows = depth <= 64 ? long_rows : 128, .stages = 3, .sharing = 6};
-  if (kernel == kGradientSums)
-    return {.slices = 8, .rows = shape.two_gradients ? 64 : 128, .stages = 3, .sharing = 6};
+  if (kernel == kGradientSums) return {.slices = 8, .rows = 128, .stages = 3, .sharing = 6};
   if (kernel == kInputGradient) {
     return {.slices = shape.slices(),
             .row_warps = warps_for_even_rounds(shape, warps, sms),

@@ -1,0 +1,56 @@
+"""A first convolution, on patches or on blocks of pixels."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from fusedbn._ops import stem
+from tests.conv.steps import ConvStep, stock
+
+pytestmark = pytest.mark.kernel
+
+
+@pytest.fixture
+def convolutions(monkeypatch):
+    """The shapes of the weights that fusedbn gives to PyTorch's convolution."""
+    monkeypatch.setattr(stem, "FEWEST_ROWS", 0)
+    shapes, conv2d = [], F.conv2d
+
+    def noting(input, weight, *rest, **settings):
+        shapes.extend([tuple(weight.shape[1:])] * (len(rest) > 1))
+        return conv2d(input, weight, *rest, **settings)
+
+    monkeypatch.setattr(F, "conv2d", noting)
+    return shapes
+
+
+@pytest.mark.parametrize(
+    ("channels", "kernel", "stride", "padding", "frozen", "expected"),
+    [
+        (3, 3, 2, 1, ("x",), []),
+        (3, 3, 1, 0, ("x",), []),
+        (2, 4, (3, 1), (0, 3), ("x",), []),
+        (3, 3, 2, 1, (), [(3, 3, 3)]),
+        (3, 7, 2, 3, ("x",), [(16, 4, 4)]),
+        (3, 7, 2, 0, (), [(16, 4, 4)]),
+        (4, 6, 2, (2, 5), (), [(16, 3, 3)]),
+        (3, 7, 1, 3, ("x",), [(3, 7, 7)]),
+    ],
+)
+def test_stems(channels, kernel, stride, padding, frozen, expected, kernels, convolutions):
+    geometry = {"stride": stride, "padding": padding}
+    settings = {"kernel": kernel, "geometry": geometry, "frozen": frozen, "conv_bias": True}
+    step = ConvStep.random(kernels, (3, channels, 14, 11), 32, activation="silu", **settings)
+    assert step.check()["y"].is_contiguous(memory_format=torch.channels_last)
+    assert convolutions == expected
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("kernel", [3, 7])
+@pytest.mark.parametrize("row", [6, 13], ids=["read", "never read"])
+def test_a_nan_spreads_as_in_pytorch(row, kernel, training, kernels, convolutions):
+    settings = {"kernel": kernel, "geometry": {"stride": 2}, "frozen": ("x",), "training": training}
+    step = ConvStep.random(kernels, (2, 3, 14, 14), 32, **settings)
+    step.x[0, 1, row, 5] = torch.nan
+    expected = step.run(stock, lambda tensor: tensor.cpu().double())
+    assert torch.equal(step.run()["y"].isnan().cpu(), expected["y"].isnan())

@@ -28,6 +28,7 @@ struct Forward {
   void* y;
   uint8_t* mask;  // a byte per chunk: which lanes a ReLU after a residual let through
   ChannelVector weight, bias, pre_scale, pre_bias, running_mean, running_spread;
+  ChannelVector first_bias;  // added before an activation that comes first; backward has it as the shift
   ChannelVector moved_mean, moved_spread;  // where training writes the running statistics
   Spread spread;
   bool training;

@@ -15,7 +15,7 @@ struct Coefficients {
   R center, scale, shift;
   // Forward has the room for a residual's own normalisation. Its shift is part of the one above.
   union {
-    R grad_mean, residual_center;
+    R grad_mean, residual_center, first_bias;
   };
   union {
     R along_x, residual_scale;
@@ -60,8 +60,14 @@ struct Channel<T, Forward> {
               {f.running_spread, c, 1}};
     }
     FUSEDBN_INLINE Channel get(const Forward& f, const Plan& plan) const {
-      return {pivot.get(first_value(f, plan, 0)), weight.get(f.weight),     bias.get(f.bias),
-              pre_scale.get(f.pre_scale),         pre_bias.get(f.pre_bias), mean.get(f.running_mean),
+      // An activation's results need not lie near its argument, but are never too far from zero for the sums.
+      const R start = f.activation.comes_first() ? 0 : pivot.get(first_value(f, plan, 0));
+      return {start,
+              weight.get(f.weight),
+              bias.get(f.bias),
+              pre_scale.get(f.pre_scale),
+              pre_bias.get(f.pre_bias),
+              mean.get(f.running_mean),
               spread.get(f.running_spread)};
     }
   };

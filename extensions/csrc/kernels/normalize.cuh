@@ -85,6 +85,7 @@ __global__ void __launch_bounds__(resident_threads(Walker::kPlanar, sizeof(T)), 
       const Channel<T, Direction> channel = channels[role.column] = loading.get(arguments, plan);
       table[role.column] =
           reduces ? channel.for_reducing() : channel.given(arguments, plan, role.channel, role.owner);
+      work.complete(table[role.column], role.channel);
     }
     block_barrier();
     typename Work::Lanes lanes;
@@ -112,8 +113,10 @@ __global__ void __launch_bounds__(resident_threads(Walker::kPlanar, sizeof(T)), 
                                  role.group);
         }
       }
-      if (role.leader)
+      if (role.leader) {
         table[role.column] = channels[role.column].finish(arguments, plan, role.channel, role.owner, total);
+        work.complete(table[role.column], role.channel);
+      }
       if (!applies) continue;
       block_barrier();
     }

@@ -17,6 +17,25 @@ struct SideSlot {
   Chunk* second_dy;
 };
 
+// Calls `use(kind, lane)` for each lane, with the activation's kind as a constant.
+template <class T, int Kind, class Use>
+FUSEDBN_INLINE void each_lane(const Activation& activation, const Use& use) {
+  if constexpr (Kind == kAnyActivation) {
+    with_kind<kRelu6>(activation.kind, [&](auto kind) { each_lane<T, kind.value>(activation, use); });
+  } else {
+    FUSEDBN_UNROLL
+    for (int lane = 0; lane < kLanes<T>; ++lane) use(std::integral_constant<int, Kind>(), lane);
+  }
+}
+
+// The same for an activation that comes first.
+template <class T, class Use>
+FUSEDBN_INLINE void each_lane_first(const Activation& activation, const Use& use) {
+  with_kind<kRelu>(activation.kind - kComesFirst, [&](auto kind) {
+    if constexpr (may_come_first(kind.value)) each_lane<T, kind.value>(activation, use);
+  });
+}
+
 template <class T, class Walker, int Kind, class Direction>
 struct Pass;
 
@@ -42,8 +61,23 @@ struct Pass<T, Walker, Kind, Forward> {
     start_load<T>(slot.x, f.x, item, policy);
   }
 
-  FUSEDBN_INLINE void reduce(const Lanes& lanes, Slot slot, SideSlot, const Item& item, int step, bool) {
+  FUSEDBN_INLINE bool activates_first() const { return Kind == kAnyActivation && f.activation.comes_first(); }
+  FUSEDBN_INLINE void complete(Coefficients<Real<T>>& of, int channel) const {
+    if (activates_first()) of.first_bias = ChannelValue<T>(f.first_bias, channel, 0).get(f.first_bias);
+  }
+  FUSEDBN_INLINE Values<T> input(const Lanes& lanes, Slot slot) const {
     Values<T> x(*slot.x);
+    if constexpr (Kind == kAnyActivation) {
+      if (!activates_first()) return x;
+      each_lane_first<T>(f.activation, [&](auto kind, int lane) {
+        x[lane] = activate<T, kind.value>(x[lane] + lanes[lane % kChannels].first_bias, f.activation);
+      });
+    }
+    return x;
+  }
+
+  FUSEDBN_INLINE void reduce(const Lanes& lanes, Slot slot, SideSlot, const Item& item, int step, bool) {
+    Values<T> x = input(lanes, slot);
     if (seen == 0) {
       FUSEDBN_UNROLL
       for (int lane = 0; lane < kLanes<T>; ++lane) {
@@ -74,7 +108,7 @@ struct Pass<T, Walker, Kind, Forward> {
   }
 
   FUSEDBN_INLINE void apply(const Lanes& lanes, Slot slot, SideSlot side, const Item& item, bool) const {
-    Values<T> z(*slot.x);
+    Values<T> z = input(lanes, slot);
     FUSEDBN_UNROLL
     for (int lane = 0; lane < kLanes<T>; ++lane) {
       const auto& c = lanes[lane % kChannels];
@@ -97,8 +131,11 @@ struct Pass<T, Walker, Kind, Forward> {
       }
       if (Kind == kRelu && f.mask) f.mask[item.mask_index] = uint8_t(open);
     }
-    FUSEDBN_UNROLL
-    for (int lane = 0; lane < kLanes<T>; ++lane) z[lane] = activate<T, Kind>(z[lane], f.activation);
+    if (!activates_first()) {
+      each_lane<T, Kind>(f.activation, [&](auto kind, int lane) {
+        z[lane] = activate<T, kind.value>(z[lane], f.activation);
+      });
+    }
     store<T>(f.y, item, z.rounded());
   }
 };
@@ -140,6 +177,9 @@ struct Pass<T, Walker, Kind, Backward> {
     }
   }
 
+  FUSEDBN_INLINE bool activates_first() const { return Kind == kAnyActivation && b.activation.comes_first(); }
+  FUSEDBN_INLINE void complete(Coefficients<Real<T>>&, int) const {}
+
   FUSEDBN_INLINE void gate_by_input(const Lanes& lanes, Values<T>& g, Values<T>& x,
                                     const void* residual) const {
     Values<T> z;
@@ -153,8 +193,9 @@ struct Pass<T, Walker, Kind, Backward> {
       FUSEDBN_UNROLL
       for (int lane = 0; lane < kLanes<T>; ++lane) z[lane] += added[lane];
     }
-    FUSEDBN_UNROLL
-    for (int lane = 0; lane < kLanes<T>; ++lane) g[lane] = gate<T, Kind>(g[lane], z[lane], b.activation);
+    each_lane<T, Kind>(b.activation, [&](auto kind, int lane) {
+      g[lane] = gate<T, kind.value>(g[lane], z[lane], b.activation);
+    });
   }
 
   FUSEDBN_INLINE void reduce(const Lanes& lanes, Slot slot, SideSlot side, const Item& item, int step,
@@ -169,6 +210,12 @@ struct Pass<T, Walker, Kind, Backward> {
       const uint32_t open = static_cast<const uint8_t*>(side.residual)[int(item.mask_index) & 3];
       FUSEDBN_UNROLL
       for (int lane = 0; lane < kLanes<T>; ++lane) g[lane] = open & (1u << lane) ? g[lane] : 0;
+    } else if (activates_first()) {
+      if constexpr (Kind == kAnyActivation) {
+        each_lane_first<T>(b.activation, [&](auto kind, int lane) {
+          x[lane] = activate<T, kind.value>(x[lane] + lanes[lane % kChannels].shift, b.activation);
+        });
+      }
     } else if (Kind != kIdentity) {
       gate_by_input(lanes, g, x, b.residual ? side.residual : nullptr);
     }
@@ -197,6 +244,17 @@ struct Pass<T, Walker, Kind, Backward> {
 
   FUSEDBN_INLINE void apply(const Lanes& lanes, Slot slot, SideSlot, const Item& item, bool stayed) const {
     Values<T> x(*slot.x), g(*slot.dy);
+    if constexpr (Kind == kAnyActivation) {
+      if (activates_first()) {
+        each_lane_first<T>(b.activation, [&](auto kind, int lane) {
+          const auto& c = lanes[lane % kChannels];
+          const Real<T> z = x[lane] + c.shift, input = activate<T, kind.value>(z, b.activation);
+          if (b.training) g[lane] = fma(c.along_x, c.center - input, g[lane] - c.grad_mean);
+          g[lane] = gate<T, kind.value>(g[lane] * c.scale, z, b.activation);
+        });
+        return store<T>(b.dx, item, g.rounded());
+      }
+    }
     if (Kind != kIdentity && !stayed && !has_side()) gate_by_input(lanes, g, x, nullptr);
     if (b.training) {
       FUSEDBN_UNROLL

@@ -22,10 +22,19 @@ enum ActivationKind {
   kActivationKinds
 };
 constexpr int kAnyActivation = -1;
+// Added to a kind, it puts the activation before the normalisation. Only the layer's kernel takes that.
+constexpr int kComesFirst = 64;
+
+// The usual ones only, since each takes seconds to compile.
+constexpr bool may_come_first(int kind) {
+  return kind == kRelu || kind == kLeakyRelu || kind == kSilu || kind == kGelu || kind == kMish;
+}
 
 struct Activation {
   int kind = kIdentity;
   double parameter = 0;  // the slope or alpha; for a kind that is rectifiable, 1 if a ReLU follows it
+
+  constexpr bool comes_first() const { return kind >= kComesFirst; }
 };
 
 // These keep their argument's sign, so a ReLU after them is open where that is positive.

@@ -66,7 +66,10 @@ bool kept_without_version(int operand) { return operand == kBias || operand == k
 // Nor do they keep the residual. Where backward needs such a value, the node is given a copy.
 bool needs_own_copy(const Layer& layer, int operand) {
   const Operands& operands = layer.operands;
-  if (operand == kPreBias) return operands.has(kPreBias) && !layer.training && operands.has(kPreScale);
+  if (operand == kPreBias) {
+    return operands.has(kPreBias) &&
+           (operands.activation.comes_first() || (!layer.training && operands.has(kPreScale)));
+  }
   return operand == kResidual && operands.has(kResidual) && backward_needs(operands, kResidual);
 }
 
@@ -178,8 +181,13 @@ template <bool Twice>
 auto normalize(const OperandList& list, int64_t activation, double parameter, const OptionalTensor& mean,
                const OptionalTensor& spread, const OptionalTensor& counter, std::optional<double> momentum,
                bool training, double eps, at::ArrayRef<double> limits) {
-  Layer layer = {
-      list, {list, activation, parameter}, {mean, spread, counter, momentum}, training, eps, limits, Twice};
+  Layer layer = {list,
+                 {list, activation, parameter, /*takes_first=*/true},
+                 {mean, spread, counter, momentum},
+                 training,
+                 eps,
+                 limits,
+                 Twice};
   if (at::GradMode::is_enabled()) {
     TORCH_CHECK(!requires_grad(mean), "normalisation is not differentiable with respect to running_mean");
     TORCH_CHECK(!requires_grad(spread), "normalisation is not differentiable with respect to ",

@@ -31,11 +31,16 @@ struct Operands {
   std::array<OptionalTensor, kOperands> tensors;
   Activation activation;
 
-  Operands(const OperandList& list, int64_t kind, double parameter) : activation{int(kind), parameter} {
-    TORCH_CHECK_VALUE(kind >= 0 && kind < kActivationKinds, "unknown activation ", kind);
+  Operands(const OperandList& list, int64_t kind, double parameter, bool takes_first = false)
+      : activation{int(kind), parameter} {
+    const bool first =
+        takes_first && activation.comes_first() && may_come_first(activation.kind - kComesFirst);
+    TORCH_CHECK_VALUE(first || (kind >= 0 && kind < kActivationKinds), "unknown activation ", kind);
     TORCH_CHECK_VALUE(list.size() == kOperands, "expected ", int(kOperands), " operands, got ", list.size());
     for (int operand = 0; operand < kOperands; ++operand) tensors[operand] = list.get(operand);
     TORCH_CHECK_VALUE(has(kInput), "input must be a tensor");
+    TORCH_CHECK_VALUE(!first || !(has(kPreScale) || has(kResidual) || has(kProjection)),
+                      "an activation that comes first takes no scale, residual or projection");
     TORCH_CHECK_VALUE(!has(kResidualStats) || (has(kResidual) && gating_needs_no_residual()),
                       "a residual can be normalised only as it is added before a ReLU or no activation");
   }

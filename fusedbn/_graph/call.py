@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional as F
 
-from fusedbn._ops.activations import Activation
+from fusedbn._ops.activations import NO_ACTIVATION, Activation, put_first
 from fusedbn._ops.checks import real_type
 from fusedbn._ops.conv_batch_norm import Geometry, normalize_convolution, normalize_transposed_convolution
 from fusedbn._ops.deferred import Deferred, apply_gate, defer
@@ -37,18 +37,28 @@ def fused_batch_norm(
     after: Steps,
     residual: Tensor | Deferred | None,
     activation: Activation,
+    first_activation: Activation = NO_ACTIVATION,
     max_pool: tuple[Any, ...] | None = None,
     defer_for: str | None = None,
     twice: bool = False,
     traced: bool = False,
     recomputed: bool = False,
 ) -> Any:
-    """`max_pool(activation(after(norm(before(product(input)))) + residual))`.
+    """`max_pool(activation(after(norm(first_activation(before(product(input))))) + residual))`.
 
     `product` is a weight, a bias, and a convolution's settings or nothing. `traced` says that the graph goes
     on to Inductor, and `recomputed` that this part of it is checkpointed. With `defer_for` the result is a
     `Deferred`, and with `twice` a pair of names for it.
     """
+    if first_activation != NO_ACTIVATION:
+        scales = any(name in ("mul", "div") for name, _ in before)
+        others = activation != NO_ACTIVATION or residual is not None or max_pool or defer_for
+        if (first := put_first(first_activation)) is None or scales or others:
+            raise ValueError(
+                "first_activation must be ReLU, LeakyReLU, SiLU, exact GELU or Mish, with no scale before "
+                "it, and no residual, activation or pooling after the norm"
+            )
+        activation = first
     pre_scale, pre_bias = None, None if product is None else product[1]
     if before or after:
         filled = functools.partial(input.new_full, (_channels(input, product),), dtype=real_type(input))

@@ -143,5 +143,6 @@ def _outcome(name: str, site: Site, trial: Trial) -> Outcome:
 
     product = () if site.product is None else ("conv",) if site.product[2] else ("linear",)
     activation = None if site.activation == NO_ACTIVATION else name_of(site.activation)
-    steps: dict[str, Any] = {"before": product + kinds(site.before), "after": kinds(site.after)}
+    first = () if site.first_activation == NO_ACTIVATION else (name_of(site.first_activation),)
+    steps: dict[str, Any] = {"before": product + kinds(site.before) + first, "after": kinds(site.after)}
     return Outcome(name, site.residual is not None, activation, fused=True, **steps, **trial._asdict())

@@ -29,6 +29,7 @@ class Site:
     after: tuple[tuple[str, Any], ...] = ()
     residual: fx.Node | None = None
     activation: Activation = NO_ACTIVATION
+    first_activation: Activation = NO_ACTIVATION
 
     @property
     def last(self) -> fx.Node:
@@ -49,7 +50,7 @@ class Site:
 
     def leader(self) -> fx.Node | None:
         """The node that gives the input, if it serves this site alone."""
-        is_own = self.input.op.startswith("call_") and len(self.input.users) == 1
+        is_own = self.input.op.startswith("call_") and all(user in self.members for user in self.input.users)
         return self.input if is_own and self.residual is not self.input else None
 
 

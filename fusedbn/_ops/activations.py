@@ -27,6 +27,9 @@ _BY_NAME: dict[str, Activation] = {
 SATURATING: dict[str, Activation] = {"tanh": (10, 0.0), "sigmoid": (11, 0.0)}
 _NAMES = {kind: name for name, (kind, _) in [*_BY_NAME.items(), *SATURATING.items(), ("gelu", _GELU_TANH)]}
 _RECTIFIABLE = tuple(kind for kind, name in _NAMES.items() if name in ("hardswish", "gelu", "mish", "tanh"))
+# Added to a kind, it puts the activation before the normalisation. Only these may come there.
+_COMES_FIRST = 64
+_MAY_COME_FIRST = ("relu", "leaky_relu", "silu", "gelu", "mish")
 # Exact types: a subclass may compute anything.
 ACTIVATION_MODULES: dict[type, str] = {
     nn.ReLU: "relu",
@@ -93,7 +96,17 @@ def rectified(activation: Activation) -> Activation | None:
 
 
 def _is_rectified(activation: Activation) -> bool:
-    return activation[0] in _RECTIFIABLE and activation[1] != 0
+    return activation[0] % _COMES_FIRST in _RECTIFIABLE and activation[1] != 0
+
+
+def put_first(activation: Activation) -> Activation | None:
+    """What an operator is given to apply it before the normalisation, if the kernels have that."""
+    is_known = _NAMES.get(activation[0]) in _MAY_COME_FIRST and activation[0] != _GELU_TANH[0]
+    return (activation[0] + _COMES_FIRST, activation[1]) if is_known else None
+
+
+def comes_first(activation: Activation) -> bool:
+    return activation[0] >= _COMES_FIRST
 
 
 def never_falls(activation: Activation) -> bool:
@@ -116,5 +129,5 @@ def activate_in_place(z: Tensor, activation: Activation) -> Tensor:
 
 
 def _activate(z: Tensor, activation: Activation, inplace: bool) -> Tensor:
-    z = _ATEN_FORMS[activation[0]](z, activation[1], inplace)
+    z = _ATEN_FORMS[activation[0] % _COMES_FIRST](z, activation[1], inplace)
     return F.relu(z, inplace) if _is_rectified(activation) else z

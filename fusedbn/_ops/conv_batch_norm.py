@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fusedbn._ops import stem
+from fusedbn._ops.activations import comes_first
 from fusedbn._ops.normalize import Finish, normalize
 from fusedbn._ops.operands import Operands, Running
 from fusedbn._ops.pointwise import has_tensor_cores_for, kernels_take, pointwise_serves, with_projection
@@ -52,7 +53,7 @@ def normalize_convolution(
         operands = operands._replace(input=_subsample(input, _per_dimension(geometry.stride, weight)))
         return finish(with_projection(operands, weight, dtype), running, training, eps)
     if first := _as_stem(input, weight, geometry, shape, dtype):
-        if first.suits_patches() and kernels_take(rows, shape[1]):
+        if first.suits_patches() and not comes_first(operands.activation) and kernels_take(rows, shape[1]):
             patches, flat = first.as_patches()
             return finish(
                 with_projection(operands._replace(input=patches), flat, dtype), running, training, eps

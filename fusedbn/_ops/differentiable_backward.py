@@ -7,11 +7,18 @@ from torch import Tensor
 
 from fusedbn._ops.activations import NO_ACTIVATION
 from fusedbn._ops.operands import STATS_ROWS, Operands, operands_from, tensors_of
-from fusedbn._ops.wide_math import finish_output, per_channel, standardize, standardize_with
+from fusedbn._ops.wide_math import (
+    after_first_activation,
+    finish_output,
+    per_channel,
+    standardize,
+    standardize_with,
+)
 
 
 def replay(operands: Operands, stats: Tensor, training: bool, eps: float) -> Tensor:
     """Forward's result, from what it saved."""
+    operands = after_first_activation(operands)
     if operands.projection is not None:
         rows = operands.input.movedim(1, -1)
         product = rows @ operands.projection.flatten(1).to(rows.dtype).T

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedbn._ops.activations import comes_first
 from fusedbn._ops.checks import check_eps, check_running_stats
 from fusedbn._ops.differentiable_backward import differentiable_backward
 from fusedbn._ops.dispatch import kernels_serve, lazy_extension
@@ -27,7 +28,10 @@ TAKEN = Operands._fields.index("residual")
 def can_measure(operands: Operands, training: bool) -> bool:
     others = operands[TAKEN:-1]
     return (
-        training and all(other is None for other in others) and kernels_serve(operands.input, layer_kernels)
+        training
+        and all(other is None for other in others)
+        and not comes_first(operands.activation)
+        and kernels_serve(operands.input, layer_kernels)
     )
 
 

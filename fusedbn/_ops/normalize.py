@@ -24,6 +24,7 @@ from fusedbn._ops.on_cpu import cpu_serves, normalize_on_cpu
 from fusedbn._ops.operands import STATS_ROWS, Operands, Running, arguments_of, operands_from, saves_mask
 from fusedbn._ops.recomputation import compiler_may_recompute, renorm_step, step_then_move
 from fusedbn._ops.wide_math import (
+    after_first_activation,
     along_channels,
     finish_output,
     move_running_stats,
@@ -49,6 +50,7 @@ def normalize(
         check_renorm(running, limits)
     if functorch_is_active() and not torch.compiler.is_compiling() and operands.input.numel() != 0:
         check_operands(operands, running, training, renorm=bool(limits))
+        operands = after_first_activation(operands)
         run = functools.partial(normalize, training=training, eps=eps, limits=limits)
         output = as_one_layer(run, operands, running, training)
         if output is not None:
@@ -79,6 +81,7 @@ def _serve(
     input = operands.input
     if kernels_serve(input, layer_kernels):
         return normalize_on_kernels(operands, running, training, eps, limits)
+    operands = after_first_activation(operands)
     cumulative = running.momentum is None and running.counter is not None
     if not limits and (is_foreign(input) or (is_exporting() and not cumulative)):
         return _normalize_with_stock_operator(operands, running, training, eps)

@@ -11,6 +11,7 @@ class Operands(NamedTuple):
     """`activation(norm((project(input) + pre_bias) * pre_scale) * weight + bias + residual)`.
 
     `project` is the 1x1 convolution with the weight `projection`, or without one does nothing.
+    An activation that `comes_first` is applied after `pre_bias` instead, and excludes a scale and a residual.
     The operators take `tensors_of(operands)` as one list, and give gradients in the same order.
     """
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedbn._ops.activations import NO_ACTIVATION
+from fusedbn._ops.activations import NO_ACTIVATION, comes_first
 from fusedbn._ops.dispatch import kernels_serve, lazy_extension
 from fusedbn._ops.normalize import layer_kernels, new_channel_gradient, new_real
 from fusedbn._ops.operands import STATS_ROWS, Operands, operands_from, saves_mask
@@ -28,6 +28,7 @@ def pointwise_serves(
     input, outputs, inputs = operands.input, weight.size(0), weight.size(1)
     return (
         has_tensor_cores_for(input, dtype)
+        and not comes_first(operands.activation)
         and inputs % 8 == 0
         and inputs <= _MAX_INPUTS
         and is_faster(rows, inputs, outputs, training, _replays(operands), rows * inputs != input.numel())

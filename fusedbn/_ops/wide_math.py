@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedbn._ops.activations import add_and_activate
+from fusedbn._ops.activations import NO_ACTIVATION, add_and_activate, comes_first
 from fusedbn._ops.operands import Operands, Running
 from fusedbn._torch import functorch_is_active, suggest_memory_format
 
@@ -34,6 +34,16 @@ def like_input(result: Tensor, input: Tensor) -> Tensor:
     if functorch_is_active() or torch.jit.is_tracing():  # they have no memory formats
         return result
     return result.contiguous(memory_format=suggest_memory_format(input))
+
+
+def after_first_activation(operands: Operands) -> Operands:
+    """With an activation that comes first, and the bias before that, applied to the input."""
+    if not comes_first(operands.activation):
+        return operands
+    input, bias = operands.input, operands.pre_bias
+    z = input if bias is None else input + along_channels(bias, input)
+    activated = add_and_activate(z, None, operands.activation).to(input.dtype)
+    return operands._replace(input=activated, pre_bias=None, activation=NO_ACTIVATION)
 
 
 def center(input: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,7 +10,8 @@ namespace fusedbn {
 
 // activation(norm((project(input) + pre_bias) * pre_scale) * weight + bias + residual), where `project` is
 // the 1x1 convolution with the weight `projection`, or without one does nothing. With `residual_stats`, the
-// residual is another BatchNorm's input, and is normalised with those statistics as it is added.
+// residual is another BatchNorm's input, and is normalised with those statistics as it is added. An
+// activation that comes first is applied after `pre_bias` instead.
 enum Operand {
   kInput,
   kWeight,

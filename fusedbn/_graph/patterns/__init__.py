@@ -29,7 +29,7 @@ Ending = Callable[[FusedCall, Memory], None]
 
 # Each is applied, in this order, for as long as it matches.
 DOWNSTREAM: tuple[Pattern, ...] = (affine.after, residual.match, activation.match)
-UPSTREAM: tuple[Pattern, ...] = (affine.before, product.match)
+UPSTREAM: tuple[Pattern, ...] = (activation.before, affine.before, product.match)
 # Each is applied to every call before the next is. The last needs the users as the others leave them.
 ENDINGS: tuple[Ending, ...] = (
     max_pool.match,

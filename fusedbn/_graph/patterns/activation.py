@@ -6,7 +6,7 @@ from torch import fx, nn
 
 from fusedbn._convert.patches import replaced_part
 from fusedbn._graph.effects import Memory
-from fusedbn._graph.nodes import REQUIRED, bind, is_in_place, number, operation
+from fusedbn._graph.nodes import REQUIRED, bind, is_in_place, number, operation, tensor
 from fusedbn._graph.site import Mismatch, Site, require_alike
 from fusedbn._ops.activations import (
     ACTIVATION_MODULES,
@@ -16,6 +16,7 @@ from fusedbn._ops.activations import (
     Activation,
     name_of,
     parse_activation,
+    put_first,
     rectified,
 )
 
@@ -41,6 +42,28 @@ def match(site: Site, memory: Memory) -> Site | None:
         return None
     _require_stock(nodes, step, site.last)
     return site.joined(*nodes, activation=whole)
+
+
+def before(site: Site, memory: Memory) -> Site | None:
+    """As in convolution, ReLU, BatchNorm. The kernels take one activation, on either side."""
+    last = site.leader()
+    if (
+        last is None
+        or {site.activation, site.first_activation} != {NO_ACTIVATION}
+        or site.residual is not None
+    ):
+        return None
+    for source in last.all_input_nodes:
+        found = _gated(source) or _named(last)
+        if found is None or found[0][-1] is not last or put_first(found[1]) is None or tensor(source) is None:
+            continue
+        nodes, activation = found
+        _require_stock(nodes, activation, source)
+        # Backward will read it, where PyTorch's ReLU keeps its result instead.
+        if not memory.ends_at(source, last):
+            raise Mismatch("what is activated before it has other uses")
+        return site.joined(*nodes, input=source, first_activation=activation)
+    return None
 
 
 def _require_stock(nodes: list[fx.Node], activation: Activation, source: fx.Node) -> None:

@@ -29,7 +29,8 @@ def before(site: Site, memory: Memory) -> Site | None:
     """The kernels take `(x + shift) * scale`. A shift after a scale would need a division by it."""
     node = site.leader()
     found = None if node is None else _step(node)
-    if node is None or found is None or (found[1][0] in ("mul", "div") and has_shift(site)):
+    takes_scale = not has_shift(site) and site.first_activation == NO_ACTIVATION
+    if node is None or found is None or (found[1][0] in ("mul", "div") and not takes_scale):
         return None
     source, step = found
     require_alike(node, source)

@@ -12,6 +12,7 @@ from fusedbn._graph.layout import runs_channels_last
 from fusedbn._graph.nodes import example, operation
 from fusedbn._graph.report import Outcome
 from fusedbn._graph.site import Mismatch
+from fusedbn._ops.activations import NO_ACTIVATION
 from fusedbn._ops.measured import planes_suit
 
 
@@ -33,6 +34,8 @@ class FusedCall:
             raise Mismatch(f"{subject} is fused only in training")
         if not self.outcome.stores_product:
             raise Mismatch(f"with {subject}, the product would have to be stored")
+        if self["first_activation"] != NO_ACTIVATION:
+            raise Mismatch(f"{subject} is not fused where an activation comes first")
         if self["residual"] is not None:
             raise Mismatch(f"{subject} is not fused after an add")
 

@@ -21,9 +21,10 @@ def batch_norm(
     after: Sequence[tuple[str, Any]] = (),
     residual: Any = None,
     activation: ActivationSpelling = None,
+    first_activation: ActivationSpelling = None,
     **more: Any,
 ) -> Any:
-    """`activation(after(norm(before(product(input)))) + residual)`, with the layers as they are now.
+    """`activation(after(norm(first_activation(before(product(input))))) + residual)`, with live layers.
 
     `more` are the endings of `call.fused_batch_norm`: `max_pool`, `defer_for` and `twice`.
     """
@@ -43,6 +44,7 @@ def batch_norm(
         after=after,
         residual=residual,
         activation=activation_from(activation),
+        first_activation=activation_from(first_activation),
         **more,
     )
 

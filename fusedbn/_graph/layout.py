@@ -5,16 +5,29 @@ every fused call. Here the format changes before a convolution, and changes back
 tell: a view, a random mask, foreign code, or the graph's end.
 """
 
+import math
+
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from fusedbn._graph.effects import Memory, storages
-from fusedbn._graph.nodes import FUSED, OWN_LAYER, example, is_in_place, operation, tensor, usual_size
+from fusedbn._graph.nodes import (
+    FUSED,
+    OWN_LAYER,
+    REQUIRED,
+    bind,
+    example,
+    is_in_place,
+    operation,
+    tensor,
+    usual_size,
+)
 from fusedbn._graph.operations import FOR_ANY_FORMAT, FOR_SHAPE_ALONE, POOLS
 from fusedbn._torch import suggest_memory_format
 
-_MOVED = "fusedbn_channels_last"
+_MOVED, _COPY_OF = "fusedbn_channels_last", "fusedbn_copy_of"
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+_CONVOLUTIONS = ("conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d")
 
 
 def runs_channels_last(node: fx.Node) -> bool:
@@ -22,28 +35,23 @@ def runs_channels_last(node: fx.Node) -> bool:
     return _MOVED in node.meta or suggest_memory_format(example(node)) != torch.contiguous_format
 
 
-def gains_from_channels_last(graph: fx.Graph, inductor: bool) -> bool:
-    """Inductor's own rule, but that tensor cores make it worth while for more 16-bit models."""
-    found = {node: factors for node in graph.nodes if (factors := _factors(node))}
-    starts = [example(node) for node in found if _is_planar(node)]
-    if not starts or any(_is_grouped(node, *factors) for node, factors in found.items()):
-        return False
-    if all(value.element_size() == 2 for value in starts):
-        return True
-    weights = [[usual_size(size) for size in example(weight).shape] for _, weight in found.values()]
-    narrows = any(2 * outputs <= inputs and height > 1 for outputs, inputs, height, _ in weights)
-    is_small = all(max(weight[:2]) <= 64 for weight in weights)
-    has_backward = any(value.requires_grad for value in starts)
-    return inductor and not has_free_symbols(starts) and not (has_backward and (narrows or is_small))
-
-
-def _is_grouped(node: fx.Node, input: fx.Node, weight: fx.Node) -> bool:
-    """But not depthwise."""
-    channels = example(node if operation(node) == "conv_transpose2d" else input).size(1)
-    return 1 < usual_size(example(weight).size(1)) < usual_size(channels)
+def rehearse(graph: fx.Graph) -> tuple[set[fx.Node], set[fx.Node]]:
+    """The nodes that a move would run channels-last, and those whose result it would copy either way."""
+    twins: dict[fx.Node, fx.Node] = {}
+    twin = fx.Graph()
+    twin.output(twin.graph_copy(graph, twins))
+    _move(twin)
+    copied = {node.meta.get(_COPY_OF) for node in twin.nodes}
+    return {node for node in twins if _MOVED in twins[node].meta}, {
+        node for node in twins if twins[node] in copied
+    }
 
 
 def move_to_channels_last(graph: fx.Graph) -> None:
+    _move(graph)
+
+
+def _move(graph: fx.Graph) -> None:
     memory = Memory(graph)
     moved: dict[fx.Node, fx.Node | None] = {}  # with its contiguous copy, once there is one
     certain: set[fx.Node] = set()  # those that no contiguous operand can have brought back
@@ -56,10 +64,17 @@ def move_to_channels_last(graph: fx.Graph) -> None:
                 copy = moved[source] = moved[source] or _restored(source)
                 node.replace_input_with(source, copy)
             continue
-        factors = _factors(node)
-        starts = factors is not None and _is_planar(node)
+        factors = factors_of(node)
+        starts = factors is not None and is_planar(node)
         if factors is not None and starts and factors[0] not in certain:
-            node.replace_input_with(factors[0], _copy("contiguous", factors[0], torch.channels_last, node))
+            node.replace_input_with(factors[0], _in_rows(factors[0], node, factors[0] in moved))
+        if given and operation(node) == "cat" and example(node).dim() in _FORMATS:
+            # One contiguous part would make the whole contiguous.
+            for part in [
+                part for part in node.all_input_nodes if part not in moved and tensor(part) is not None
+            ]:
+                if example(part).dim() == example(node).dim():
+                    node.replace_input_with(part, _in_rows(part, node, False))
         if not (given or starts) or (is_in_place(node) and node.args[0] not in moved):
             continue
         node.meta[_MOVED] = True
@@ -72,13 +87,19 @@ def move_to_channels_last(graph: fx.Graph) -> None:
             node.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]
 
 
-def _factors(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
-    """The input and the weight of a batched 2-D convolution, fused or not."""
-    found: tuple = node.args[:2] if operation(node) in ("conv2d", "conv_transpose2d") else ()
+def factors_of(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
+    """The input and the weight of a batched 2-D or 3-D convolution, fused or not."""
+    found: tuple = node.args[:2] if operation(node) in _CONVOLUTIONS else ()
     if operation(node) == FUSED and node.kwargs["product"] is not None:
         found = node.kwargs["input"], node.kwargs["product"][0]  # type: ignore[index]
     values = [tensor(factor) for factor in (*found, node)] if len(found) == 2 else [None]
-    return found if all(value is not None and value.dim() == 4 for value in values) else None
+    return found if all(value is not None and value.dim() in _FORMATS for value in values) else None
+
+
+def is_dense(node: fx.Node, input: fx.Node, weight: fx.Node) -> bool:
+    """Whether a convolution has one group."""
+    pairs = example(input).size(1) * example(node).size(1)
+    return usual_size(pairs) == usual_size(example(weight).size(0) * example(weight).size(1))
 
 
 def _has_standard_strides(value: Tensor) -> bool:
@@ -91,19 +112,32 @@ def _has_standard_strides(value: Tensor) -> bool:
     return True
 
 
-def _is_planar(node: fx.Node) -> bool:
+def is_planar(node: fx.Node) -> bool:
     value = example(node)
-    _, channels, height, width = map(usual_size, value.shape)
-    return channels > 1 and height * width > 1 and _has_standard_strides(value)
+    _, channels, *plane = map(usual_size, value.shape)
+    return channels > 1 and math.prod(plane) > 1 and _has_standard_strides(value)
 
 
 def _takes_any_format(node: fx.Node, memory: Memory) -> bool:
+    if operation(node) == "dropout":
+        return _is_idle(node) and not storages(node) & memory.reshaped
+    # Channels-last, cuDNN takes up to 30 times as long for 3-D convolutions in groups.
+    if (factors := factors_of(node)) and example(factors[1]).dim() == 5 and not is_dense(node, *factors):
+        return False
     value = tensor(node) if operation(node) in (*FOR_ANY_FORMAT, FUSED, OWN_LAYER) else None
     if value is None or "out" in node.kwargs:
         return False
     is_new = not storages(node) & storages(node.all_input_nodes) or operation(node) == FUSED
     is_known = (is_new or (is_in_place(node) and bool(node.args))) and not storages(node) & memory.reshaped
     return is_known and _has_standard_strides(value)
+
+
+def _is_idle(dropout: fx.Node) -> bool:
+    """Whether it draws no mask, and gives its input."""
+    given = bind(dropout, input=REQUIRED, p=0.5, training=True, inplace=False)
+    value = tensor(dropout)
+    is_idle = given is not None and (given["training"] is False or given["p"] == 0)
+    return is_idle and value is not None and _has_standard_strides(value)
 
 
 def _copies_are_safe(node: fx.Node, memory: Memory) -> bool:
@@ -116,7 +150,16 @@ def _copies_are_safe(node: fx.Node, memory: Memory) -> bool:
 
 def _restored(source: fx.Node) -> fx.Node:
     """Made next to the source, in its grad mode. `contiguous` would leave the strides of a 1x1 plane."""
-    return _copy("clone", source, torch.contiguous_format, source.next)
+    copy = _copy("clone", source, torch.contiguous_format, source.next)
+    copy.meta[_COPY_OF] = source
+    return copy
+
+
+def _in_rows(source: fx.Node, user: fx.Node, is_moved: bool) -> fx.Node:
+    copy = _copy("contiguous", source, _FORMATS[example(source).dim()], user)
+    if not is_moved and not runs_channels_last(source):
+        copy.meta[_COPY_OF] = source
+    return copy
 
 
 def _copy(method: str, source: fx.Node, memory_format: torch.memory_format, before: fx.Node) -> fx.Node:

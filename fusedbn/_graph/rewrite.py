@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from fusedbn._graph import layout, patterns
+from fusedbn._graph import layout, layout_choice, patterns
 from fusedbn._graph.call import fused_batch_norm
 from fusedbn._graph.effects import Memory, tidy
 from fusedbn._graph.nodes import CHECKPOINT, FUSED, OWN_LAYER, describe, operation, sees_functions
@@ -17,6 +17,8 @@ from fusedbn._graph.site import Mismatch, Site
 from fusedbn._graph.trial import Trial, try_out
 from fusedbn._graph.worth import why_inductor
 from fusedbn._ops.activations import NO_ACTIVATION, name_of
+
+_LEFT = "left to Inductor"
 
 
 class Settings(NamedTuple):
@@ -35,14 +37,17 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -
     if any(map(is_batch_norm, graph.nodes)):
         tidy(graph)
     memory, regions = Memory(graph), set()
-    moves = settings.may_change_layout and layout.gains_from_channels_last(graph, settings.inductor)
+    moves = settings.may_change_layout and layout_choice.gains_from_channels_last(graph, settings.inductor)
+    copied = layout.rehearse(graph)[1] if moves and settings.inductor else set()
     for node in list(graph.nodes):
         if is_batch_norm(node):
-            outcomes.append(_fuse(node, memory, settings, moves))
+            outcomes.append(_fuse(node, memory, settings, moves, copied))
         elif node.op == "get_attr" and node.target not in regions:
             regions.add(node.target)
             outcomes += _rewrite_region(getattr(module, node.target, None), node, settings)
-    if moves and any(operation(node) in (FUSED, OWN_LAYER) for node in graph.nodes):
+    is_fused = any(operation(node) in (FUSED, OWN_LAYER) for node in graph.nodes)
+    is_left = any(isinstance(found, Outcome) and _LEFT in (found.reason or "") for found in outcomes)
+    if moves and (is_fused or (is_left and not layout_choice.inductor_moves(graph))):
         layout.move_to_channels_last(graph)
     _add_endings(graph, [call for call in outcomes if isinstance(call, FusedCall)])
     graph.lint()
@@ -75,7 +80,9 @@ def _leave(module: fx.GraphModule, reason: str) -> list[Outcome]:
     return [Outcome(layer_name(node), reason=reason) for node in norms]
 
 
-def _fuse(node: fx.Node, memory: Memory, settings: Settings, moves: bool) -> Outcome | FusedCall:
+def _fuse(
+    node: fx.Node, memory: Memory, settings: Settings, moves: bool, copied: set[fx.Node]
+) -> Outcome | FusedCall:
     name = layer_name(node)
     try:
         alone = start(node)
@@ -94,9 +101,9 @@ def _fuse(node: fx.Node, memory: Memory, settings: Settings, moves: bool) -> Out
     if (
         settings.inductor
         and operation(node) != OWN_LAYER
-        and (cause := why_inductor(site, trial, memory, moves))
+        and (cause := why_inductor(site, trial, memory, moves, site.last in copied))
     ):
-        return Outcome(name, reason=f"left to Inductor: {cause}")
+        return Outcome(name, reason=f"{_LEFT}: {cause}")
     outcome = _outcome(name, site, trial)
     reasons = "; ".join(filter(None, [refusal or upstream_reason, reason]))
     return FusedCall(_replace(site, memory, settings), dataclasses.replace(outcome, reason=reasons or None))

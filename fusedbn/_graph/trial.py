@@ -40,8 +40,9 @@ def try_out(site: Site, to_channels_last: bool) -> Trial:
     output, trial = _run(site, _stand_in(site.input))
     if changed := difference(output, site.output):
         raise Mismatch(f"the fused result would have another {changed}")
-    if to_channels_last and site.product is not None and output.dim() == 4 and output.is_contiguous():
-        return _run(site, _stand_in(site.input).contiguous(memory_format=torch.channels_last))[1]
+    if to_channels_last and site.product is not None and output.dim() >= 4 and output.is_contiguous():
+        rows = torch.channels_last if output.dim() == 4 else torch.channels_last_3d
+        return _run(site, _stand_in(site.input).contiguous(memory_format=rows))[1]
     return trial
 
 

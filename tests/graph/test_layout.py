@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fusedbn._graph import layout
+from fusedbn._graph import layout, layout_choice
 from tests.graph.support import Block, C, Compiled, assert_as_accurate, batch, check, small_resnet, twins
 
 pytestmark = pytest.mark.kernel
@@ -56,6 +56,12 @@ def pooled_to_a_point(m, x):
     return F.pixel_shuffle(y.expand(-1, -1, 2, 2), 2).view(-1)
 
 
+def in_three_dimensions(m, x):
+    y = F.conv_transpose3d(x[:, :, None], m.wide.weight[..., None], m.wide.bias)
+    y = F.batch_norm(y, None, None, m.bn.weight, training=True)
+    return F.conv3d(F.avg_pool3d(y, (1, 2, 1)), m.wide.weight[:, :1, None], groups=C).view(-1)
+
+
 def added_into_a_contiguous_tensor(m, x):
     total = x + 1
     total += m.bn(m.wide(x)).tanh()
@@ -74,18 +80,22 @@ def added_into_a_contiguous_tensor(m, x):
         added_into_a_contiguous_tensor,
         lambda m, x: m.bn(F.conv_transpose2d(x, m.wide.weight)).view(-1),
         lambda m, x: F.dropout(m.bn(m.wide(x)), 0.5),
+        lambda m, x: F.dropout(m.bn(m.wide(x)), 0.0).view(-1),
+        lambda m, x: F.dropout(m.bn(m.wide(x)), training=False).mul_(2).view(-1),
+        lambda m, x: torch.cat([x, F.dropout(m.bn(m.wide(x)), 0.0)], 2),
+        in_three_dimensions,
         lambda m, x: torch.cat([m.bn(m.wide(x)), m.conv(x)], 1),
         lambda m, x: m.bn(m.wide(x)).as_strided((3, 4), (7, 2)),
     ],
 )
 def test_nothing_can_tell(function, kernels, moved, monkeypatch):
-    monkeypatch.setattr(layout, "gains_from_channels_last", lambda *_: True)
+    monkeypatch.setattr(layout_choice, "gains_from_channels_last", lambda *_: True)
     check(function, kernels)
     assert "torch.channels_last" in str(moved[0])
 
 
 def test_a_returned_feature_has_its_whole_gradient(kernels, monkeypatch):
-    monkeypatch.setattr(layout, "gains_from_channels_last", lambda *_: True)
+    monkeypatch.setattr(layout_choice, "gains_from_channels_last", lambda *_: True)
 
     def function(m, x):
         feature = m.bn(m.wide(x)).relu()
@@ -113,7 +123,7 @@ def test_a_contiguous_network_in_16_bits(form, kernels, moved, any_size, never_s
         (torch.bfloat16, True, 8, 8, True),
         (torch.bfloat16, True, 2, 8, False),
         (torch.float32, True, 1, 128, True),
-        (torch.float32, True, 1, 8, False),
+        (torch.float64, True, 1, 8, False),
         (torch.float32, False, 1, 128, False),
     ],
 )
@@ -121,9 +131,62 @@ def test_which_graphs_move(dtype, inductor, groups, width, gains):
     found = []
 
     def backend(module, _):
-        found.append(layout.gains_from_channels_last(module.graph, inductor))
+        found.append(layout_choice.gains_from_channels_last(module.graph, inductor))
         return module
 
     conv = nn.Conv2d(width, width, 3, groups=groups, dtype=dtype)
     torch.compile(lambda x: conv(x), backend=backend)(torch.ones(2, width, 4, 4, dtype=dtype))
     assert found == [gains]
+
+
+def unit(inputs, outputs, kernel=3, conv=nn.Conv2d, **settings):
+    norm = nn.BatchNorm3d if "3d" in conv.__name__ else nn.BatchNorm2d
+    return [conv(inputs, outputs, kernel, padding=kernel // 2, **settings), norm(outputs), nn.ReLU()]
+
+
+def chain(length, **settings):
+    return [layer for _ in range(length) for layer in unit(C, C, **settings)]
+
+
+@pytest.mark.parametrize(
+    ("layers", "inductor", "tf32", "gains"),
+    [
+        (lambda: chain(1), False, True, False),  # PyTorch's two copies cost more than cuDNN's
+        (lambda: chain(4), False, True, True),
+        (lambda: chain(4), False, False, False),
+        (lambda: chain(4, kernel=1), False, True, False),
+        (lambda: chain(1), True, False, True),  # Inductor would
+        (lambda: chain(4, groups=2), True, True, False),
+        (lambda: [*chain(4), *chain(1, groups=2)], True, True, True),  # Inductor would
+        (lambda: chain(1, conv=nn.ConvTranspose3d), True, True, True),
+        (lambda: chain(1, conv=nn.ConvTranspose3d), True, False, False),
+        (lambda: chain(4, conv=nn.Conv3d, groups=C), True, True, False),
+        (lambda: [*chain(1, conv=nn.Conv3d), nn.AdaptiveAvgPool3d(1)], False, True, True),
+        (lambda: [*chain(1, conv=nn.Conv3d), nn.AvgPool3d(4)], False, True, False),
+    ],
+)
+def test_which_float32_graphs_move_without_a_backward(layers, inductor, tf32, gains, monkeypatch):
+    found, model = [], nn.Sequential(*layers())
+
+    def backend(module, _):
+        found.append(layout_choice.gains_from_channels_last(module.graph, inductor))
+        return module
+
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", tf32)
+    with torch.no_grad():
+        torch.compile(model, backend=backend)(torch.ones(2, C, *[4] * (model[0].weight.dim() - 2)))
+    assert found == [gains]
+
+
+@pytest.mark.parametrize(
+    ("tail", "reason"),
+    [([], "change of memory format"), ([nn.AvgPool3d(2)], "the avg_pool3d that follows")],
+)
+def test_inductor_keeps_a_site_that_it_need_not_store(tail, reason, kernels, moved, any_size):
+    stock, model = twins(nn.Sequential(*chain(2, conv=nn.ConvTranspose3d), *tail), kernels, torch.float32)
+    compiled, x = Compiled(model, "traced"), batch(kernels, torch.float32, (2, C, 4, 4, 4))
+    with torch.no_grad():
+        actual, expected = compiled(x), stock.double()(x.double())
+    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=1e-2 if x.is_cuda else 1e-5)  # TF32
+    assert actual.is_contiguous() and "channels_last_3d" in str(moved[0])
+    assert compiled.patterns == ["conv + bn + relu", "not fused"] and reason in compiled.reasons

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusedbn._graph import layout
+from fusedbn._graph import layout_choice
 from tests.convert.random_models import check_transform, compare
 from tests.graph.support import Block, Compiled, batch, twins
 
@@ -54,7 +54,7 @@ def program(seed):
 
 
 def test_dense_programs_in_channels_last(kernels, monkeypatch):
-    monkeypatch.setattr(layout, "gains_from_channels_last", lambda *_: True)
+    monkeypatch.setattr(layout_choice, "gains_from_channels_last", lambda *_: True)
     compiled, differentiated = [], 0
     for seed in range(9):
         namespace = {"torch": torch, "F": F}

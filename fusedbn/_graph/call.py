@@ -9,9 +9,10 @@ from torch import Tensor, fx
 from torch.nn import functional as F
 
 from fusedbn._ops.activations import NO_ACTIVATION, Activation, put_first
+from fusedbn._ops.averages import normalize_and_average, normalize_and_center
 from fusedbn._ops.checks import real_type
 from fusedbn._ops.conv_batch_norm import Geometry, normalize_convolution, normalize_transposed_convolution
-from fusedbn._ops.deferred import Deferred, apply_gate, defer
+from fusedbn._ops.deferred import Deferred, apply_gate, defer, normalize_for_inductor
 from fusedbn._ops.linear_batch_norm import normalize_linear
 from fusedbn._ops.max_pool import Pooling, normalize_and_pool
 from fusedbn._ops.normalize import Finish, normalize, normalize_twice
@@ -39,20 +40,26 @@ def fused_batch_norm(
     activation: Activation,
     first_activation: Activation = NO_ACTIVATION,
     max_pool: tuple[Any, ...] | None = None,
+    average_pool: tuple[int, ...] | None = None,
+    centers: bool = False,
     defer_for: str | None = None,
+    for_inductor: bool = False,
     twice: bool = False,
     traced: bool = False,
     recomputed: bool = False,
 ) -> Any:
-    """`max_pool(activation(after(norm(first_activation(before(product(input))))) + residual))`.
+    """`activation(after(norm(first_activation(before(product(input))))) + residual)`, then any one ending.
 
     `product` is a weight, a bias, and a convolution's settings or nothing. `traced` says that the graph goes
-    on to Inductor, and `recomputed` that this part of it is checkpointed. With `defer_for` the result is a
-    `Deferred`, and with `twice` a pair of names for it.
+    on to Inductor, and `recomputed` that this part of it is checkpointed.
+
+    `centers` subtracts each plane's mean. With `defer_for` the result is a `Deferred`, and with `twice` a
+    pair of names for it. `for_inductor` leaves the last pass to Inductor.
     """
     if first_activation != NO_ACTIVATION:
         scales = any(name in ("mul", "div") for name, _ in before)
-        others = activation != NO_ACTIVATION or residual is not None or max_pool or defer_for
+        ends = max_pool or average_pool or centers or defer_for
+        others = activation != NO_ACTIVATION or residual is not None or ends
         if (first := put_first(first_activation)) is None or scales or others:
             raise ValueError(
                 "first_activation must be ReLU, LeakyReLU, SiLU, exact GELU or Mish, with no scale before "
@@ -75,8 +82,12 @@ def fused_batch_norm(
     finish: Finish = normalize_twice if twice else normalize
     if max_pool is not None:
         finish = functools.partial(normalize_and_pool, pooling=Pooling(*max_pool), twice=twice)
+    elif average_pool is not None:
+        finish = functools.partial(normalize_and_average, window=average_pool)
     elif defer_for is not None:
         finish = functools.partial(defer, use=defer_for)
+    elif centers or for_inductor:
+        finish = normalize_and_center if centers else normalize_for_inductor
     buffers = Running(*running) if training else Running(running[0], running[1], None, 0.0)
 
     def step(buffers: Running) -> Any:

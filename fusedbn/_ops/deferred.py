@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from fusedbn._ops import measured
-from fusedbn._ops.activations import NO_ACTIVATION, Activation
+from fusedbn._ops.activations import NO_ACTIVATION, Activation, add_and_activate
 from fusedbn._ops.differentiable_backward import replay
 from fusedbn._ops.normalize import new_real, normalize
-from fusedbn._ops.operands import Operands, Running, arguments_of
+from fusedbn._ops.operands import STATS_ROWS, Operands, Running, arguments_of
 from fusedbn._ops.wide_math import widen
 from fusedbn.extensions.loader import OPS
 
@@ -53,7 +53,18 @@ def apply_gate(deferred: Deferred, gate: Tensor, residual: Tensor | None) -> Ten
     return _Gate.apply(deferred.value, deferred.sums, gate, residual, *state)
 
 
-def _along_planes(matrix: Tensor, like: Tensor) -> Tensor:
+def normalize_for_inductor(operands: Operands, running: Running, training: bool, eps: float) -> Tensor:
+    """Only the statistics come from a kernel, so Inductor can fuse the rest. It has no backward."""
+    if not measured.can_measure(operands, training):
+        return normalize(operands, running, training, eps)
+    input, stats = operands.input, measured.measure(operands, running, eps)
+    mean, scale, shift = (
+        stats[STATS_ROWS.index(row)].view(-1, *[1] * (input.dim() - 2)) for row in ("mean", "scale", "shift")
+    )
+    return add_and_activate((input - mean) * scale + shift, None, operands.activation).to(input.dtype)
+
+
+def along_planes(matrix: Tensor, like: Tensor) -> Tensor:
     return matrix.reshape(*matrix.shape, *[1] * (like.dim() - 2))
 
 
@@ -77,12 +88,10 @@ class _Defer(torch.autograd.Function):
         if grad is None and mean_grad is None:
             return measured.in_order(ctx, [])
         if measured.needs_more_than_kernels(*grads):
-            terms = (
-                [] if grad is None else [grad if sums is None else grad * _along_planes(sums[:, 0], input)]
-            )
+            terms = [] if grad is None else [grad if sums is None else grad * along_planes(sums[:, 0], input)]
             if mean_grad is not None:
                 share = input.size(0) * input.size(1) / input.numel()
-                terms.append(_along_planes(mean_grad * share, input).expand(input.shape))
+                terms.append(along_planes(mean_grad * share, input).expand(input.shape))
             return measured.backward_by_aten(ctx, operands, stats, sum(terms[1:], terms[0]).to(input.dtype))
         if sums is None and mean_grad is None:
             found = OPS._backward.default(*leading, grad, None, stats, None, True, ctx.eps, wanted)
@@ -109,7 +118,7 @@ class _Gate(torch.autograd.Function):
     ) -> Tensor:
         operands = Operands(*taken, activation=activation)  # type: ignore[misc]
         measured.keep(ctx, operands, eps, stats, gate)
-        return OPS._gate.default(*arguments_of(operands._replace(residual=residual)), stats, gate)
+        return OPS._gate.default(*arguments_of(operands._replace(residual=residual)), stats, gate, None)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -127,6 +136,6 @@ class _Gate(torch.autograd.Function):
         else:
             gate_grad, sums = OPS._gate_sums.default(*arguments_of(operands), stats, gate, grad)
         wants_gate, wants_residual = ctx.needs_input_grad[2:4]
-        gate_grad = _along_planes(gate_grad, grad).sum_to_size(gate.shape).to(gate.dtype)
+        gate_grad = along_planes(gate_grad, grad).sum_to_size(gate.shape).to(gate.dtype)
         others = [None] * (3 + measured.TAKEN)
         return grad, sums, gate_grad if wants_gate else None, grad if wants_residual else None, *others

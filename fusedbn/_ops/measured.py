@@ -1,4 +1,4 @@
-"""What max_pool.py and deferred.py share: they take BatchNorm's statistics first, and apply them later.
+"""What the operators share that take BatchNorm's statistics first, and apply them later.
 
 They serve training alone. With fixed statistics there is no first step.
 """
@@ -126,11 +126,18 @@ def _fake_max_pool(tensors: list[Any], *rest: Any) -> tuple[Tensor, Tensor, Tens
     return y, torch.empty_like(y), input.new_empty(y.numel() if for_backward else 0, dtype=torch.uint8)
 
 
+def _fake_average_pool(tensors: list[Any], *rest: Any) -> Tensor:
+    input, window = tensors[0], rest[-1]
+    plane = [length // size for length, size in zip(input.shape[2:], window, strict=True)]
+    return input.new_empty(input.size(0), *plane, input.size(1)).movedim(-1, 1)
+
+
 plane_kernels = lazy_extension(
     "planes",
     fakes={
         "_plane_mean": _fake_plane_values,
         "_gate": lambda tensors, *_: dense_like(tensors[0]),
+        "_average_pool": _fake_average_pool,
         "_gate_sums": _fake_gate_sums,
         "_gate_backward": fake_gradients,
         "_max_pool": _fake_max_pool,

@@ -78,6 +78,10 @@ def shortcut(m, x):
     return F.relu(m.other(m.wide(y)) + y)
 
 
+def centred(y):
+    return y - y.mean((2, 3), keepdim=True)
+
+
 def stem(m, x):
     y = F.max_pool2d(F.relu(m.bn(m.wide(x))), 3, 2, 1)
     return m.other(m.wide(y)) + y
@@ -91,6 +95,11 @@ FUSED = {
         ["conv + bn + add + relu", "conv + bn + the bn that adds it"],
     ),
     "shortcut": (shortcut, ["bn + relu + two gradients", "conv + bn + add + relu"]),
+    "average pools": (
+        lambda m, x: F.avg_pool2d(F.avg_pool2d(m.bn(x).relu(), (3, 1)), 2),
+        ["bn + relu + average pool"],
+    ),
+    "centred": (lambda m, x: centred(F.elu(m.bn(x))), ["bn + elu + minus the mean"]),
     "head": (lambda m, x: F.adaptive_avg_pool2d(F.relu6(m.bn(x)), (1, 1)), ["bn + relu6 + mean"]),
     "flat head": (lambda m, x: m.bn(x).mean([-1, -2]), ["bn + mean"]),
     "squeeze-excite": (squeeze_excite, ["conv + bn + silu + mean + gate"]),
@@ -188,7 +197,7 @@ def mean_without_gradient(m, x):
 
 def mean_and_another_use(m, x):
     y = m.bn(x)
-    return y - y.mean((2, 3), keepdim=True)
+    return y + y.mean((2, 3), keepdim=True)
 
 
 @pytest.mark.parametrize(
@@ -200,6 +209,10 @@ def mean_and_another_use(m, x):
         lambda m, x: F.max_pool2d(m.bn(x) + x, 2),
         lambda m, x: F.max_pool2d(m.bn(x.contiguous()), 2),
         lambda m, x: F.silu(m.bn(x) + m.other(x * x)),
+        lambda m, x: F.avg_pool2d(m.bn(x), 3, 2),
+        lambda m, x: F.avg_pool2d(m.bn(x), 2, padding=1),
+        lambda m, x: F.avg_pool2d(m.bn(x), 2, ceil_mode=True),
+        lambda m, x: F.avg_pool2d(m.bn(x), 2, divisor_override=3),
         lambda m, x: m.bn(x).mean((0, 2)),
         lambda m, x: m.bn(x).mean((2, 3), dtype=torch.float16).to(x.dtype),
         lambda m, x: m.bn(x) * x[:, :1],
@@ -236,6 +249,15 @@ def test_inductor_keeps_what_it_can_fuse_further(kernels):
     compiled = check(lambda m, x: drop_path(m, x).relu(), kernels, "traced")
     assert not any(site.ending for site in compiled.sites) or compiled.patterns == ["not fused"]
     assert check(mean_and_another_use, kernels, "traced").patterns == ["bn"]
+
+
+def test_without_a_backward_inductor_is_given_the_statistics(kernels):
+    stock, model = pair(lambda m, x: centred(m.bn(x).tanh()).exp(), kernels)
+    compiled, x = Compiled(model, "traced"), rows(kernels).contiguous()
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(x), stock(x))
+    torch.testing.assert_close(model.state_dict(), stock.state_dict())
+    assert compiled.patterns == ["bn + tanh + what Inductor fuses"]
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from fusedbn._ops.activations import SATURATING, add_and_activate, parse_activation
+from fusedbn._ops.averages import normalize_and_average, normalize_and_center
 from fusedbn._ops.conv_batch_norm import Geometry, normalize_convolution
 from fusedbn._ops.deferred import apply_gate, defer
 from fusedbn._ops.max_pool import Pooling, normalize_and_pool
@@ -226,6 +227,34 @@ def test_tilings(shape, kernels):
     compare(gated(shape, "mish"), kernels, torch.float64)
 
 
+def averaged(shape, window, activation="silu"):
+    """Without a window, each plane's mean is subtracted."""
+
+    def function(run):
+        layer = run.layer(run.leaf(shape, shift=2.0), activation)
+        if run.exact:
+            y = stock(*layer)
+            pool = F.avg_pool2d if len(shape) == 4 else F.avg_pool3d
+            return [pool(y, window) if window else y - y.mean(list(range(2, len(shape))), keepdim=True)]
+        output = (
+            normalize_and_average(*layer, True, EPS, window)
+            if window
+            else normalize_and_center(*layer, True, EPS)
+        )
+        assert output.grad_fn.name() in ("_AverageBackward", "_CenterBackward")
+        return [output]
+
+    return function
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize(
+    ("shape", "window"), [((3, 24, 9, 14), (2, 3)), ((2, 8, 4, 7, 5), (4, 2, 1)), ((3, 16, 5, 4), None)]
+)
+def test_averages(shape, window, dtype, kernels):
+    compare(averaged(shape, window), kernels, dtype)
+
+
 def used_twice(shape, activation, adds, outputs=None, training=True):
     def function(run):
         x = run.leaf(shape)
@@ -315,6 +344,8 @@ FORMS = {
     "squeeze-excite": gated(SMALL, adds=True),
     "head": gated(SMALL, gate=None),
     "drop-path": gated(SMALL, mean=False, gate="sample"),
+    "average pool": averaged(SMALL, (2, 2)),
+    "centred": averaged(SMALL, None),
     "used twice": used_twice(SMALL, "relu", True),
     "two norms": two_norms(SMALL, "relu"),
 }
@@ -343,6 +374,7 @@ def test_batched_gradients_and_hooks_on_saved_tensors(form, kernels):
     "function",
     [
         pooled((16, 64, 112, 112), Pooling(3, 2, 1), twice=True),
+        averaged((8, 16, 33, 63, 63), (4, 4, 4)),
         gated((32, 96, 56, 56)),
         gated((128, 1152, 7, 7)),
         used_twice((64, 512, 14, 14), None, True),

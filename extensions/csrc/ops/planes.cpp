@@ -1,5 +1,5 @@
-// The operators that apply statistics from `_measure` on the way to max-pooling, the plane's mean or a gate.
-// fusedbn/_ops/max_pool.py and gate.py give them their gradients.
+// The operators that apply statistics from `_measure` on the way to pooling, the plane's mean or a gate.
+// fusedbn/_ops/max_pool.py, averages.py and deferred.py give them their gradients.
 #include <ATen/ops/empty.h>
 
 #include "ops/core.h"
@@ -36,7 +36,8 @@ struct PlaneCall : Call {
 };
 
 // Short blocks balance the SMs best. Blocks that sum are longer, since they end with more work.
-Tiling tiling_of(const Tensor& x, bool sums) {
+// `reads` are those of a thread for each position.
+Tiling tiling_of(const Tensor& x, bool sums, int reads = 1) {
   const int samples = int(x.size(0)), channels = int(x.size(1)),
             positions = int(x.numel() / samples / channels);
   const int across = int(channels / lanes_of(x)),
@@ -45,7 +46,8 @@ Tiling tiling_of(const Tensor& x, bool sums) {
   const int64_t steps = ceil_div(positions, rows), planes = int64_t(samples) * stripes;
   const int64_t wanted_blocks = planning_limits(x.device()).sms * (sums ? 6 : 16);
   const int64_t in_part =
-      std::clamp<int64_t>(ceil_div(steps * planes, wanted_blocks), sums ? 32 : 16, sums ? 256 : 32);
+      std::clamp<int64_t>(ceil_div(steps * planes, wanted_blocks), sums ? 32 : ceil_div(16, reads),
+                          sums ? 256 : ceil_div(32, reads));
   const int span = int(ceil_div(steps, ceil_div(steps, in_part))) * rows,
             parts = int(ceil_div(positions, span));
   TORCH_CHECK(planes * parts <= INT32_MAX, "the kernels take no input of shape ", x.sizes());
@@ -95,10 +97,13 @@ Tensor plane_mean(const OperandList& list, int64_t activation, double parameter,
 
 // Here the residual is added last, after the activation and the gate.
 Tensor gate(const OperandList& list, int64_t activation, double parameter, const Tensor& stats,
-            const Tensor& gates) {
+            const OptionalTensor& gates, const OptionalTensor& offset) {
   const Operands operands(list, activation, parameter);
   PlaneCall call(operands);
   PlaneWork work = plane_work(call, operands, stats, gates, false);
+  if (present(offset))
+    work.offset = call.saved_buffer("offset", *offset, operands.input().scalar_type(),
+                                    int64_t(work.tiling.samples) * work.tiling.channels);
   work.other = call.like_input("residual", operands[kResidual]);
   const Tensor y = call.new_like_input();
   work.result = y.data_ptr();
@@ -153,6 +158,34 @@ std::vector<Tensor> gate_backward(const OperandList& list, int64_t activation, d
       present(mean_grad) ? call.saved_buffer("mean_grad", *mean_grad, x.scalar_type(), planes) : nullptr};
   call.launch([&](auto kernels, void* stream) { kernels.gate_backward(work, stream); });
   return gradients.results;
+}
+
+Tensor average_pool(const OperandList& list, int64_t activation, double parameter, const Tensor& stats,
+                    at::IntArrayRef window) {
+  const Operands operands(list, activation, parameter);
+  PlaneCall call(operands);
+  const Tensor& x = call.dense_input();
+  TORCH_CHECK(int64_t(window.size()) == x.dim() - 2,
+              "the window must have a size for each dimension of a plane");
+  Averaging work = {
+      .x = call.x(), .stats = call.saved_stats("stats", stats), .activation = operands.activation};
+  at::DimVector sizes(x.sizes());
+  int count = 1;
+  work.input_positions = 1;
+  for (int i = Averaging::kDimensions - 1, own = int(window.size()) - 1; i >= 0; --i, --own) {
+    const int64_t length = own < 0 ? 1 : x.size(2 + own), size = own < 0 ? 1 : window[own];
+    TORCH_CHECK(size > 0 && size <= length, "the window ", window, " does not fit in an input of shape ",
+                x.sizes());
+    if (own >= 0) sizes[2 + own] = length / size;
+    work.by_size[i] = make_divider(size), work.by_output[i] = make_divider(length / size);
+    work.strides[i] = int(work.input_positions * x.size(1) / lanes_of(x));
+    work.input_positions *= int(length), count *= int(size);
+  }
+  const Tensor y = at::empty(sizes, x.options(), rows_format(x));
+  work.tiling = tiling_of(y, false, count), work.result = y.data_ptr();
+  work.by_count = make_divider(count), work.share = 1.0 / count;
+  call.launch([&](auto kernels, void* stream) { kernels.average(work, stream); });
+  return y;
 }
 
 // `settings` are the pairs of sizes, strides and paddings.
@@ -236,7 +269,8 @@ std::vector<Tensor> max_pool_backward(const OperandList& list, int64_t activatio
 FUSEDBN_LIBRARY(library) {
 #define FUSEDBN_MEASURED "(" FUSEDBN_OPERANDS ", Tensor stats"
   library.def("_plane_mean" FUSEDBN_MEASURED ") -> Tensor");
-  library.def("_gate" FUSEDBN_MEASURED ", Tensor gate) -> Tensor");
+  library.def("_gate" FUSEDBN_MEASURED ", Tensor? gate, Tensor? offset) -> Tensor");
+  library.def("_average_pool" FUSEDBN_MEASURED ", int[] window) -> Tensor");
   library.def("_gate_sums" FUSEDBN_MEASURED ", Tensor? gate, Tensor? grad) -> (Tensor, Tensor)");
   library.def("_gate_backward" FUSEDBN_MEASURED
               ", Tensor? grad, Tensor sums, Tensor? mean_grad, float eps, bool[] wanted) -> Tensor[]");
@@ -250,6 +284,7 @@ FUSEDBN_LIBRARY(library) {
 FUSEDBN_LIBRARY_IMPL(FUSEDBN_BACKEND, library) {
   library.impl("_plane_mean", plane_mean);
   library.impl("_gate", gate);
+  library.impl("_average_pool", average_pool);
   library.impl("_gate_sums", gate_sums);
   library.impl("_gate_backward", gate_backward);
   library.impl("_max_pool", max_pool);

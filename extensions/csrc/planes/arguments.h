@@ -1,4 +1,4 @@
-// What the operators hand to the kernels that work on each sample's planes: max-pooling, the plane's mean,
+// What the operators hand to the kernels that work on each sample's planes: pooling, the plane's mean,
 // and a gate. The layer's kernel has taken the statistics, and the normalised tensor is never stored. Plain
 // C++.
 #pragma once
@@ -26,17 +26,19 @@ struct Tiling {
 // came through the gate, and the same sums for a gradient of ones, which the mean's gradient then scales.
 enum PlaneSum { kGate, kGatedSum, kGatedDot, kSlopeSum, kSlopeDot, kPlaneSums };
 
-// y = activation(scale * (x - mean) + shift), and then its mean over each plane, or y * gate + residual.
+// y = activation(scale * (x - mean) + shift), and then its mean over each plane, or y * gate - offset +
+// residual.
 struct PlaneWork {
   Tiling tiling;
   const void *x, *stats;
   Activation activation;
-  const void* gate;   // [samples, channels]; null counts as 1
-  bool one_gate;      // for all the channels of a sample
-  const void* other;  // the residual, or in backward dy; either may be null
-  void* result;       // the output; or [samples, channels] of the mean, or of the gate's gradient
-  void* sums;         // [samples, kPlaneSums, channels]
-  void* partials;     // where a plane has several parts
+  const void* gate;    // [samples, channels]; null counts as 1
+  bool one_gate;       // for all the channels of a sample
+  const void* offset;  // [samples, channels], or null
+  const void* other;   // the residual, or in backward dy; either may be null
+  void* result;        // the output; or [samples, channels] of the mean, or of the gate's gradient
+  void* sums;          // [samples, kPlaneSums, channels]
+  void* partials;      // where a plane has several parts
 };
 
 // The last pass of either backward, which forms dx as the layer does.
@@ -71,12 +73,27 @@ struct PoolBackward : InputGradient {
   const uint8_t* places;
 };
 
+struct Averaging {
+  static constexpr int kDimensions = 3;
+
+  Tiling tiling;  // of the output
+  const void *x, *stats;
+  Activation activation;
+  void* result;
+  Divider by_size[kDimensions], by_output[kDimensions],
+      by_count;              // of a window, the output, and a window's values
+  int strides[kDimensions];  // of the input, in chunks
+  int input_positions;
+  double share;  // of each value
+};
+
 template <class T>
 struct Launcher {
   static void plane_mean(const PlaneWork& work, void* stream);
   static void gate(const PlaneWork& work, void* stream);
   static void gate_sums(const PlaneWork& work, void* stream);
   static void gate_backward(const GateBackward& work, void* stream);
+  static void average(const Averaging& work, void* stream);
   static void choose(const Choosing& work, void* stream);
   static void pool_backward(const PoolBackward& work, void* stream);
 };

@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kThreads, 2) plane_mean_kernel(const __grid_co
   const Stream stream(place, work.x, nullptr);
   Normalizer<T> normalized(work.stats, place);
   Values<T> sums[1] = {};
-  stream.for_each<T>([&](int, Values<T> x, Values<T>) {
+  stream.template for_each<T>([&](int, Values<T> x, Values<T>) {
     for_lanes<T>(work.activation, [&](auto kind, int lane) {
       sums[0][lane] += activate<T, kind.value>(normalized(lane, x[lane]), work.activation);
     });
@@ -76,14 +76,14 @@ __global__ void __launch_bounds__(kThreads, 2) gate_kernel(const __grid_constant
   wait_for_previous_kernel();
   const Stream stream(place, work.x, work.other);
   Normalizer<T> normalized(work.stats, place);
-  Values<T> gates;
+  Values<T> gates, offsets(work.offset ? chunks(work.offset)[place.origin(1)] : Chunk{});
   FUSEDBN_UNROLL
   for (int lane = 0; lane < kLanes<T>; ++lane)
     gates[lane] = gate_at<T>(work, place.sample, place.column * kLanes<T> + lane);
-  stream.for_each<T>([&](int step, Values<T> x, Values<T> y) {
+  stream.template for_each<T>([&](int step, Values<T> x, Values<T> y) {
     for_lanes<T>(work.activation, [&](auto kind, int lane) {
-      y[lane] =
-          fma(activate<T, kind.value>(normalized(lane, x[lane]), work.activation), gates[lane], y[lane]);
+      y[lane] = fma(activate<T, kind.value>(normalized(lane, x[lane]), work.activation), gates[lane],
+                    y[lane] - offsets[lane]);
     });
     store_chunk(work.result, place.chunk(step), y.rounded());
   });
@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(kThreads, 2) gate_sums_kernel(const __grid_con
   const Stream stream(place, work.x, work.other);
   Normalizer<T> normalized(work.stats, place);
   Values<T> sums[kPlaneSums] = {};
-  stream.for_each<T>([&](int, Values<T> x, Values<T> dy) {
+  stream.template for_each<T>([&](int, Values<T> x, Values<T> dy) {
     for_lanes<T>(work.activation, [&](auto kind, int lane) {
       const Real<T> z = normalized(lane, x[lane]), offset = x[lane] - normalized.center[lane];
       const Real<T> g = gate<T, kind.value>(dy[lane], z, work.activation);
@@ -167,7 +167,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   wait_for_previous_kernel();
   LaneCoefficients<T> lanes;
   load_for_input_gradient<T>(lanes, work, place);
-  stream.for_each<T>([&](int step, Values<T> x, Values<T> g) {
+  stream.template for_each<T>([&](int step, Values<T> x, Values<T> g) {
     for_lanes<T>(layer.activation, [&](auto kind, int lane) {
       const auto& c = lanes[lane];
       const Real<T> z = fma(c.scale, x[lane] - c.center, c.shift);

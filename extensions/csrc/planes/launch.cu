@@ -1,4 +1,5 @@
 // Launches the kernels of one element type, which the build names.
+#include "planes/average_pool.cuh"
 #include "planes/gate.cuh"
 #include "planes/max_pool.cuh"
 
@@ -41,6 +42,11 @@ void Launcher<T>::gate_backward(const GateBackward& work, void* stream) {
   launch_blocks<finish_gate_kernel<T>>(ceil_div(work.tiling.channels, kThreads / 32), 0, work, stream);
   if (work.layer.dx)
     launch_blocks<gate_backward_kernel<T>>(work.tiling.blocks(), kInputGradientBytes<T>, work, stream);
+}
+
+template <class T>
+void Launcher<T>::average(const Averaging& work, void* stream) {
+  launch_blocks<average_kernel<T>>(work.tiling.blocks(), kRingBytes, work, stream);
 }
 
 template <class T>

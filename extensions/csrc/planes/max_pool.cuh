@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const Chunk* const dy = chunks(work.layer.dy) + origin;
   const auto* const places = reinterpret_cast<const PackedPlaces<T>*>(work.places) + origin;
 
-  stream.for_each<T>([&](int step, Values<T> x, Values<T>) {
+  stream.template for_each<T>([&](int step, Values<T> x, Values<T>) {
     const int position = place.position(step), h = divide(position, window.by_input_width);
     const int w = position - h * window.input[1];
     const Range rows = windows_over(h, window, 0), columns = windows_over(w, window, 1);

@@ -48,12 +48,14 @@ FUSEDBN_INLINE void store_chunk(void* tensor, int64_t index, const Chunk& chunk)
 }
 
 // Brings a thread its chunks of x, and of another tensor if there is one, through a ring of its own.
+// `Walk` has the number of steps and the chunk of each, as a Place does.
+template <class Walk>
 struct Stream {
-  const Place& place;
+  const Walk& walk;
   const void *x, *other;
 
-  FUSEDBN_INLINE Stream(const Place& at, const void* first, const void* second)
-      : place(at), x(first), other(second) {
+  FUSEDBN_INLINE Stream(const Walk& chunks, const void* first, const void* second)
+      : walk(chunks), x(first), other(second) {
     FUSEDBN_UNROLL
     for (int step = 0; step < kDepth; ++step) fetch(step);
   }
@@ -62,20 +64,19 @@ struct Stream {
     return reinterpret_cast<Chunk*>(shared_memory()) + step % kDepth * 2 * kThreads + thread_index();
   }
   FUSEDBN_INLINE void fetch(int step) const {
-    if (step < place.steps) {
-      start_copy<kChunkBytes>(slot(step), chunks(x) + place.chunk(step), cache_policy(false));
+    if (step < walk.steps) {
+      start_copy<kChunkBytes>(slot(step), chunks(x) + walk.chunk(step), cache_policy(false));
       if (other)
-        start_copy<kChunkBytes>(slot(step) + kThreads, chunks(other) + place.chunk(step),
-                                cache_policy(false));
+        start_copy<kChunkBytes>(slot(step) + kThreads, chunks(other) + walk.chunk(step), cache_policy(false));
     }
     commit_copies();
   }
 
   // An absent tensor is given as zeros.
   template <class T, class Visit>
-  FUSEDBN_INLINE void for_each(const Visit& visit) const {
+  FUSEDBN_INLINE void for_each(Visit visit) const {
     FUSEDBN_NO_UNROLL
-    for (int step = 0; step < place.steps; ++step) {
+    for (int step = 0; step < walk.steps; ++step) {
       wait_for_copies<kDepth - 1>();
       visit(step, Values<T>(*slot(step)), Values<T>(other ? slot(step)[kThreads] : Chunk{}));
       fetch(step + kDepth);

@@ -13,6 +13,8 @@ from fusedbn._graph.effects import Memory
 from fusedbn._graph.patterns import (
     activation,
     affine,
+    average_pool,
+    fusable_followers,
     gate,
     max_pool,
     plane_mean,
@@ -33,8 +35,10 @@ UPSTREAM: tuple[Pattern, ...] = (activation.before, affine.before, product.match
 # Each is applied to every call before the next is. The last needs the users as the others leave them.
 ENDINGS: tuple[Ending, ...] = (
     max_pool.match,
+    average_pool.match,
     plane_mean.match,
     gate.match,
     second_norm.match,
+    fusable_followers.match,
     used_twice.match,
 )

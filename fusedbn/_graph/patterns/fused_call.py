@@ -39,6 +39,13 @@ class FusedCall:
         if self["residual"] is not None:
             raise Mismatch(f"{subject} is not fused after an add")
 
+    def takes_statistics_apart(self) -> bool:
+        try:
+            self.require_statistics_apart("")
+        except Mismatch:
+            return False
+        return True
+
     def require_planes(self, subject: str) -> None:
         self.require_statistics_apart(subject)
         if not runs_channels_last(self.node) or not planes_suit(self.output):
@@ -53,6 +60,14 @@ class FusedCall:
         """`reason` said why the site ended, and stays only if it still ends there."""
         self.node.kwargs = self.node.kwargs | arguments
         self.outcome = dataclasses.replace(self.outcome, ending=self.outcome.ending + words, reason=reason)
+
+    def absorb(self, nodes: Sequence[fx.Node], memory: Memory) -> None:
+        """The call then gives what the last of these nodes did."""
+        memory.forget(self.node)
+        self.node.meta["example_value"] = example(nodes[-1])
+        memory.note(self.node)
+        nodes[-1].replace_all_uses_with(self.node)
+        memory.erase(nodes)
 
 
 def replace(

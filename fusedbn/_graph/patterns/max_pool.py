@@ -31,8 +31,4 @@ def match(call: FusedCall, memory: Memory) -> None:
     call.require_planes("max-pooling")
     call.require_free_path([pool], memory)
     call.extend("max-pool", max_pool=tuple(pooling))
-    memory.forget(call.node)
-    call.node.meta["example_value"] = pool.meta["example_value"]
-    memory.note(call.node)
-    pool.replace_all_uses_with(call.node)
-    memory.erase([pool])
+    call.absorb([pool], memory)

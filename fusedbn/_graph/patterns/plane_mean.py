@@ -1,4 +1,4 @@
-"""The mean over each plane: the result's only use in a network's head, or beside a gate in squeeze-excite."""
+"""The mean over each plane: alone in a network's head, beside a gate in squeeze-excite, or subtracted."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import fx, nn
 from fusedbn._convert.patches import replaced_part
 from fusedbn._graph.call import plane_mean
 from fusedbn._graph.effects import Memory
-from fusedbn._graph.nodes import REQUIRED, bind, example, nodes_in, operation, tensor, usual_size
+from fusedbn._graph.nodes import REQUIRED, bind, difference, example, nodes_in, operation, tensor, usual_size
 from fusedbn._graph.patterns import gate
 from fusedbn._graph.patterns.fused_call import FusedCall, release_type_lenders, replace, users_of_values
 from fusedbn._graph.site import Mismatch
@@ -21,13 +21,19 @@ def match(call: FusedCall, memory: Memory) -> None:
         return
     mean, *others = users
     found = gate.found_at(others[0], call.node, memory) if len(others) == 1 else None
-    if others and found is None:
-        raise Mismatch("beside its mean, its result has another use than a gate")
+    centers = len(others) == 1 and _subtracts(others[0], mean, call.node)
+    if others and found is None and not centers:
+        raise Mismatch("beside its mean, its result has another use than a gate or a subtraction")
     if example(mean).dtype != call.output.dtype:
         raise Mismatch("its mean has another type")
     if operation(mean) in _POOLS and (patch := replaced_part(_POOLS[operation(mean) or ""])):
         raise Mismatch(f"{patch} is patched")
     call.require_planes("the plane's mean")
+    if centers:
+        call.require_free_path(users, memory)
+        call.extend("minus the mean", centers=True)
+        call.absorb(users, memory)
+        return
     call.require_free_path([mean, *(found.nodes if found else ())], memory)
     call.extend("mean", *(found.words if found else ()), defer_for="mean")
     release_type_lenders(call.node)
@@ -36,6 +42,17 @@ def match(call: FusedCall, memory: Memory) -> None:
     # Where planes are 1x1, the strides still tell later operations which memory format to give.
     result = example(mean)
     replace([mean], plane_mean, (call.node, result.dim(), usual_size(result.stride(-1)) > 1), memory)
+
+
+def _subtracts(node: fx.Node, mean: fx.Node, source: fx.Node) -> bool:
+    is_difference = operation(node) == "sub" and node.args == (source, mean) and not node.kwargs
+    is_own = len(mean.users) == 1 and len(source.users) == 2
+    return (
+        is_difference
+        and is_own
+        and example(mean).dim() == example(source).dim()
+        and not difference(example(node), example(source))
+    )
 
 
 def _is_plane_mean(node: fx.Node, rank: int) -> bool:

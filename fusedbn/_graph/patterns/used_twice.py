@@ -21,7 +21,12 @@ def match(call: FusedCall, memory: Memory) -> None:
     node = call.node
     users = sorted(user for user in node.users if operation(user) not in FOR_SHAPE_ALONE)
     uses = nodes_in([(user.args, user.kwargs) for user in users]).count(node)
-    if uses < 2 or call["defer_for"] or not call.output.requires_grad or not memory.is_only_read(node):
+    if (
+        uses < 2
+        or call.outcome.ending not in ((), ("max-pool",))
+        or not call.output.requires_grad
+        or not memory.is_only_read(node)
+    ):
         return
     known = _CLOSED if call["traced"] else _CLOSED | FOR_ANY_FORMAT
     if not all(operation(user) in known and _passes_gradient(user) for user in users):

@@ -26,7 +26,8 @@ def batch_norm(
 ) -> Any:
     """`activation(after(norm(first_activation(before(product(input))))) + residual)`, with live layers.
 
-    `more` are the endings of `call.fused_batch_norm`: `max_pool`, `defer_for` and `twice`.
+    `more` are the endings of `call.fused_batch_norm`: `max_pool`, `average_pool`, `centers`, `defer_for`
+    and `twice`.
     """
     for name, _ in (*before, *after):
         if name not in ("add", "sub", "mul", "div"):

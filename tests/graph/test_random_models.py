@@ -28,6 +28,15 @@ STATEMENTS = [
     *["{0} = F.dropout({1})", "m.kept.append({1})"],
 ]
 
+# Those that end a site. They keep the shape, so that any statement may follow.
+ENDINGS = [
+    *["{0} = m.bn({1})", "{0} = m.other(m.wide({1})).relu()", "{0} = m.bn({1}) + m.other({0})"] * 3,
+    *["{0} = F.max_pool2d({0}, 3, 1, 1)", "{0} = F.avg_pool2d({0}, 1)", "{0} = m.conv({0}) + {0}"],
+    *["{0} = {0} * m.conv({0}.mean((2, 3), keepdim=True))", "{0} = {0} - {0}.mean((2, 3), keepdim=True)"],
+    *["{0} = {0} * {0}.new_empty(3, 1, 1, 1).bernoulli_()", "{0} = {1} * F.adaptive_avg_pool2d({0}, 1)"],
+    *["{0} += {1}", "{1} += {0}", "{0} = {1}", "{1}[1] = 0.5", "{0}.relu_()", "m.kept.append({1})"],
+]
+
 
 def parts(compiled):
     return {part for model in compiled for pattern in model.patterns for part in pattern.split(" + ")}
@@ -45,27 +54,38 @@ def test_the_modules_that_test_convert(kernels, tmp_path):
     assert parts(compiled) >= {"bn", "add", "relu"}
 
 
-def program(seed):
+def program(seed, statements):
     rng, lines, name = random.Random(seed), ["c = a * b + 1"], "c"
     for _ in range(12):
         name = rng.choice([name] * 6 + [*"abc"])  # mostly a chain
-        lines.append(rng.choice(STATEMENTS).format(name, rng.choice([name, *"abc"])))
+        lines.append(rng.choice(statements).format(name, rng.choice([name, *"abc"])))
     return "def forward(m, a, b):\n" + "".join(f"    {line}\n" for line in [*lines, f"return {name} * a"])
 
 
-def test_dense_programs_in_channels_last(kernels, monkeypatch):
+@pytest.mark.parametrize(
+    ("statements", "expected"),
+    [
+        (STATEMENTS, {"conv", "scale", "shift", "bn", "add", "silu"}),
+        (ENDINGS, {"minus the mean", "mean", "gate", "two gradients", "the bn that adds it"}),
+    ],
+    ids=["sites", "endings"],
+)
+def test_dense_programs_in_channels_last(statements, expected, kernels, monkeypatch):
     monkeypatch.setattr(layout_choice, "gains_from_channels_last", lambda *_: True)
     compiled, differentiated = [], 0
     for seed in range(9):
         namespace = {"torch": torch, "F": F}
-        exec(program(seed), namespace)
+        exec(program(seed, statements), namespace)
         stock, model = twins(type("Model", (Block,), {"forward": namespace["forward"]})(None), kernels)
         stock.kept, model.kept = [], []
         torch.compiler.reset()
         compiled.append(Compiled(model))
+        inputs = [batch(kernels), batch(kernels)]
+        if statements is ENDINGS:
+            inputs = [x.contiguous(memory_format=torch.channels_last) for x in inputs]
         try:
-            differentiated += compare(stock, model, compiled[-1], [batch(kernels), batch(kernels)])
+            differentiated += compare(stock, model, compiled[-1], inputs)
         except Exception as error:
-            raise AssertionError(program(seed)) from error
+            raise AssertionError(program(seed, statements)) from error
     assert differentiated >= len(compiled) // 4
-    assert parts(compiled) >= {"conv", "scale", "shift", "bn", "add", "silu"}
+    assert parts(compiled) >= expected

@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from fusedbn._graph.layout import factors_of, is_dense, is_planar, rehearse
 from fusedbn._graph.nodes import example, operation, tensor, usual_size
 from fusedbn._graph.operations import FUSED_IN_ROWS
+from fusedbn._graph.patterns.average_pool import window_of
 
 Convolutions = dict[fx.Node, tuple[fx.Node, fx.Node]]
 
@@ -81,7 +82,7 @@ def _saves_copies(graph: fx.Graph, found: Convolutions, inductor: bool) -> bool:
         name, operands = operation(node), [source for source in node.all_input_nodes if source in moved]
         if node in found and math.prod(map(usual_size, example(found[node][1]).shape[2:])) > 1:
             saved += _elements(found[node][0]) + _elements(node)
-        elif name in FUSED_IN_ROWS:  # which saves about as much as a copy takes
+        elif name in FUSED_IN_ROWS or window_of(node, example(node).dim()):  # An ending saves about a copy.
             saved += sum(map(_elements, operands))
         elif name == "avg_pool3d" and not inductor:  # PyTorch's kernel takes a contiguous copy
             saved -= _COPY_BACK * sum(map(_elements, operands))

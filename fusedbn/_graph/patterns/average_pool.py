@@ -25,7 +25,7 @@ def match(call: FusedCall, memory: Memory) -> None:
     pools, window = [call.node], [1] * (call.output.dim() - 2)
     while not call.outcome.ending and len(pools[-1].users) == 1:
         (pool,) = pools[-1].users
-        larger = [a * b for a, b in zip(window, _window_of(pool, call.output.dim()), strict=False)]
+        larger = [a * b for a, b in zip(window, window_of(pool, call.output.dim()), strict=False)]
         if not larger or math.prod(larger) > MOST_IN_A_WINDOW:
             break
         pools, window = [*pools, pool], larger
@@ -41,7 +41,7 @@ def match(call: FusedCall, memory: Memory) -> None:
     call.absorb(pools[1:], memory)
 
 
-def _window_of(node: fx.Node, rank: int) -> list[int]:
+def window_of(node: fx.Node, rank: int) -> list[int]:
     """Empty for anything else."""
     is_pool = rank in _POOLS and operation(node) == f"avg_pool{rank - 2}d" and tensor(node) is not None
     given = bind(node, input=REQUIRED, kernel_size=REQUIRED, **_PLAIN) if is_pool else None

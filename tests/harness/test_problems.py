@@ -5,11 +5,16 @@ import signal
 import time
 
 import pytest
+import torch
 
 from fusedbn._bench.cli import main
 from fusedbn._bench.reporting import scores
+from fusedbn._bench.running import problem_run
 from fusedbn._bench.running.children import Children
+from fusedbn._bench.running.conditions import conditions_for
+from fusedbn._bench.suites.case import Case, Data
 from fusedbn._bench.suites.problems import Problem, find_problems
+from fusedbn._bench.timing.contenders import PEERS
 from tests.harness.support import bench
 from tests.source.support import problem_file
 
@@ -39,6 +44,24 @@ def test_the_batch_only_shrinks(batch, expected, tmp_path):
     assert len(problem.load().get_inputs()[0]) == problem.footprint().batch == expected
 
 
+@pytest.mark.parametrize(
+    ("forward", "batch", "gradients"),
+    [
+        (PLAIN, 3, True),
+        ("return self.bn(x).relu().add_(1)", 3, False),
+        ("return self.bn(x + 1e6)", 16, True),
+    ],
+)
+def test_the_check_departs_from_a_problem_only_where_it_must(forward, batch, gradients, tmp_path):
+    own = Case(Problem(problem_file(tmp_path, forward)), "", (), torch.float32, torch.device("cpu"))
+    case, _, notes = conditions_for(own, 0, None)
+    assert (len(case.inputs(Data.UNIFORM)[0]), case.gradients, bool(notes)) == (
+        batch,
+        gradients,
+        forward != PLAIN,
+    )
+
+
 def test_export_keeps_what_exists_and_goes_on_after_a_refusal(folder, tmp_path, capsys):
     arguments = ["--reference", str(folder), "--short", "--export"]
     assert main([*arguments, str(tmp_path / "out")]) == 1
@@ -60,6 +83,14 @@ def test_a_folder_is_written_checked_and_timed(folder, tmp_path, capsys):
     assert any(check["quantity"] == "gradient of bn.weight" for check in good["checks"])
     assert "fast_0 = 50%" in capsys.readouterr().out
     assert "class ModelNew" in (tmp_path / "out" / "level1" / "2_a.py").read_text()
+
+
+@pytest.mark.slow
+def test_a_large_problem_is_shared_among_processes(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(problem_run, "_SPLIT_FROM", 1)
+    status, document = bench(tmp_path, "--reference", folder, "--only", "2_a", "--jobs", 3, "--peers", *PEERS)
+    assert status == 0
+    assert len(document["results"][0]["timing"]["forward"]["contenders"]) == 6
 
 
 @pytest.mark.slow

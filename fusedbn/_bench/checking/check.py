@@ -80,6 +80,14 @@ def check(
     return verdict
 
 
+def kernelbench_accepts(outputs: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> bool:
+    tolerance = 1e-2 if dtype.itemsize == 2 else 1e-4
+    pairs = zip(outputs, expected, strict=True)
+    return all(
+        torch.allclose(wanted, actual.to(wanted.dtype), tolerance, tolerance) for actual, wanted in pairs
+    )
+
+
 class _Run(NamedTuple):
     """One model's part in a step."""
 
@@ -114,15 +122,13 @@ class _Trial:
     @torch.no_grad()
     def allclose(self) -> bool:
         """KernelBench's test: initial parameters, uniform inputs, training mode, outputs only."""
-        tolerance = 1e-2 if self.case.dtype.itemsize == 2 else 1e-4
         accepted = True
         for _ in range(2):
             inputs = self.case.inputs(Data.UNIFORM)
             expected = self.case.run(self.reference, inputs)
             outputs = self.ours.outputs_for(inputs)
             self._compare_forms(outputs, expected)
-            for actual, wanted in zip(outputs, expected, strict=True):
-                accepted &= torch.allclose(wanted, actual.to(wanted.dtype), tolerance, tolerance)
+            accepted &= kernelbench_accepts(outputs, expected, self.case.dtype)
         return accepted
 
     def run(self, steps: Sequence[Step]) -> None:

@@ -11,10 +11,10 @@ from filelock import FileLock
 from torch import Tensor, nn
 
 import fusedbn
-from fusedbn._bench.checking.check import check
+from fusedbn._bench.checking.check import check, kernelbench_accepts
 from fusedbn._bench.checking.compare import Comparison
 from fusedbn._bench.checking.stepping import widened
-from fusedbn._bench.reporting import results
+from fusedbn._bench.running.conditions import conditions_for
 from fusedbn._bench.running.memory import release_memory
 from fusedbn._bench.running.prepare import autotune_in_turn
 from fusedbn._bench.running.runner import record_of
@@ -34,13 +34,6 @@ _FORMS: dict[str, Callable[[Any], Any]] = {
         torch.compile, dynamic=False, backend="fusedbn", options={"inductor": False}
     ),
 }
-
-
-class _Judged(Problem):
-    """The problem as the check runs it, perhaps at a smaller batch."""
-
-    def reference(self, case: Case) -> nn.Module:
-        return without_dropout(super().reference(case))
 
 
 class Entrant:
@@ -65,14 +58,15 @@ class Entrant:
 
     def check(self, batch: int | None) -> dict[str, Any]:
         """The verdict on the exported file, as the keys of a result."""
-        case = dataclasses.replace(self._case, task=_Judged(self._problem.path, batch or self._problem.batch))
-        notes = [f"{self._problem.name} was checked at a batch of {batch}, to fit in memory."] * bool(batch)
-        if case.differentiable and (refusal := _why_no_backward(case, self._seed)):
-            notes.append(f"{self._problem.name} has no backward itself, so none was checked: {refusal}")
-            case = dataclasses.replace(case, gradients=False)
-        verdict = check(case, self._seed, lambda: without_dropout(self._exported(case)))
+        release_memory(self._case.device)  # An earlier try may have run out of it.
+        conditions = conditions_for(self._case, self._seed, batch)
+        case = conditions.case
+        with conditions.applied():
+            record = record_of(check(case, self._seed, lambda: without_dropout(self._exported(case))))
         release_memory(case.device)
-        return record_of(verdict) | {"notes": notes}
+        if conditions.notes:  # KernelBench's verdict is of its own conditions. `outputs` gives it.
+            record["allclose"] = None
+        return record | {"notes": [f"{self._problem.name}: {note}" for note in conditions.notes]}
 
     def _exported(self, case: Case) -> nn.Module:
         return self._model_new(*case.task.init_inputs(case))
@@ -93,9 +87,14 @@ class Entrant:
         release_memory(case.device)
 
     @torch.no_grad()
-    def output_errors(self) -> dict[str, float]:
-        """The errors of fusedbn's forms at the size that is timed, as shares of the check's limit."""
-        case, shares = self._forward_case, {}
+    def outputs(self) -> tuple[dict[str, float], bool | None]:
+        """At the size that is timed: the forms' errors as shares of the limit, and KernelBench's verdict."""
+        found = self._compare_outputs()
+        release_memory(self._case.device)
+        return found
+
+    def _compare_outputs(self) -> tuple[dict[str, float], bool | None]:
+        case, shares, accepted = self._forward_case, {}, None
         inputs = case.inputs(Data.UNIFORM)
 
         def outputs(model: Any, inputs: Sequence[Any]) -> list[Tensor]:
@@ -106,13 +105,14 @@ class Entrant:
         expected = outputs(reference, inputs)
         exact = outputs(reference.double(), widened(inputs))
         for name in (name for name in self._models if name not in PEERS):
-            comparison = Comparison("training", "output")
-            for tensors in zip(outputs(self._models[name], inputs), expected, exact, strict=True):
+            comparison, actual = Comparison("training", "output"), outputs(self._models[name], inputs)
+            for tensors in zip(actual, expected, exact, strict=True):
                 comparison.add(*tensors)
             shares[name] = comparison.share_of_limit
-        inputs = expected = exact = tensors = []  # type: ignore[assignment]
-        release_memory(case.device)
-        return shares
+            if name == EXPORTED:
+                accepted = kernelbench_accepts(actual, expected, case.dtype)
+            del actual
+        return shares, accepted
 
     def stopwatch(self, name: str, wakes: bool) -> timers.Stopwatch:
         case, model = self._forward_case, self._models[name]
@@ -122,14 +122,3 @@ class Entrant:
             for _ in range(2):
                 call(self._samples[0])
         return timers.stopwatches({name: call}, self._samples, case.device, wakes)[name]
-
-
-def _why_no_backward(case: Case, seed: int) -> str | None:
-    """Some problems overwrite a tensor that their own backward needs."""
-    on_meta = dataclasses.replace(case, device=torch.device("meta"))
-    try:
-        outputs = on_meta.run(on_meta.build(on_meta.reference, seed), on_meta.inputs(Data.UNIFORM))
-        torch.autograd.backward([output.sum() for output in outputs if output.requires_grad])
-    except Exception as error:  # Whatever else it is, the check will meet it.
-        return results.brief(error).partition(": [")[0] if "inplace operation" in str(error) else None
-    return None

@@ -3,11 +3,12 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import signal
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,8 @@ from fusedbn.extensions.catalogue import EXTENSIONS
 
 # From so many BatchNorms on, each compilation takes long enough to deserve a process, or several threads.
 _SPLIT_FROM, _THREADS_FROM = 30, 8
+# Wall time is all that is measured here, and it varies more than device time does.
+_ROUNDS = 15
 _BYTES_OF_A_PROCESS = 700 << 20
 ANY_MODEL = f"from fusedbn import fused\nModelNew = {', '.join(f'fused.{name}' for name in fused.__all__)}\n"
 
@@ -90,7 +93,7 @@ class ProblemRun:
         ):
             self._autotuning = Path(folder, "autotuning")
             on_gpu = self._device.type == "cuda"
-            self._builds = [builders.submit(_build, cases[0].dtype, own) for own in (False, True) if on_gpu]
+            self._builds = [builders.submit(build) for build in (builds(cases[0].dtype) if on_gpu else ())]
             contests = self._contests(cases)
             with ThreadPoolExecutor(self._workers) as pool:
                 try:
@@ -196,7 +199,9 @@ class ProblemRun:
         ready += [name for name in wanted if self._enters(share, name)]
         if {*ready} - {*PEERS}:
             with self._memory.taking(2 * contest.forward_bytes()):
-                contest.output_errors |= share.entrant.output_errors()
+                errors, accepted = share.entrant.outputs()
+            contest.output_errors |= errors
+            contest.result.update({} if accepted is None else {"allclose": accepted})
         return ready
 
     def _enters(self, share: _Share, name: str) -> bool:
@@ -213,13 +218,22 @@ class ProblemRun:
         return True
 
     def _check(self, share: _Share) -> None:
-        contest, batch = share.contest, None
+        contest, verdict = share.contest, None
         room = self._memory.total // (2 if self._workers > 1 else 1)
-        while contest.check_bytes(batch) > room and (batch or contest.footprint.batch) >= 4:
-            batch = (batch or contest.footprint.batch) // 2
-        with self._memory.taking(contest.check_bytes(batch)):
+        halved = [
+            contest.footprint.batch >> shift for shift in range(1, contest.footprint.batch.bit_length() - 1)
+        ]
+        batches: list[int | None] = [None, *halved]
+        for batch in [batch for batch in batches[:-1] if contest.check_bytes(batch) <= room] + batches[-1:]:
             self._say(f"{contest.case.group}: checking")
-            verdict = share.entrant.check(batch)
+            try:
+                with self._memory.taking(contest.check_bytes(batch)):
+                    verdict = share.entrant.check(batch)
+                break
+            except Failure as failure:  # The need is only an estimate.
+                if "OutOfMemoryError" not in str(failure) or batch == batches[-1]:
+                    raise
+        assert verdict is not None
         for key in ("notes", "failures"):
             contest.result[key] += verdict.pop(key)
         contest.result.update(verdict)
@@ -255,7 +269,9 @@ class ProblemRun:
                 for name in share.ready or ()
                 if share.remote
             }
-            entries = {name: {"wall_us": times} for name, times in timers.wall_times(watches).items()}
+            entries = {
+                name: {"wall_us": times} for name, times in timers.wall_times(watches, _ROUNDS).items()
+            }
         return {"method": "wall", "contenders": entries, "ratios": results.ratios(entries)}
 
     @contextlib.contextmanager
@@ -287,15 +303,11 @@ def _in_order(contests: Sequence[_Contest]) -> list[_Share]:
     return sorted((share for contest in contests for share in contest.shares), key=rank)
 
 
-def _build(dtype: torch.dtype, for_exported: bool) -> None:
-    """The package's kernels, or the copy that all exported files share: at once, which is faster."""
+def builds(dtype: torch.dtype) -> list[Callable[[], object]]:
+    """Of the package's kernels, and of the copy that all exported files share. On demand they would queue."""
     context: dict[str, Any] = {}
     exec(export_written(ANY_MODEL), context)
-    unneeded = {"pointwise"} if dtype.itemsize > 2 else set()
-    names = [
-        name for name, paths in EXTENSIONS.items() if paths[0] in context["SOURCES"] and name not in unneeded
-    ]
-    if for_exported:
-        context["build_extensions"](names, context["present_gpus"]())
-    else:
-        build_extensions(names, present_gpus())
+    used = [name for name, paths in EXTENSIONS.items() if paths[0] in context["SOURCES"]]
+    names = [name for name in used if name != "pointwise" or dtype.itemsize == 2]
+    pairs = (build_extensions, present_gpus), (context["build_extensions"], context["present_gpus"])
+    return [functools.partial(build, names, gpus()) for build, gpus in pairs]

@@ -14,7 +14,7 @@ from fusedbn._bench.export.modules import ExportError
 from fusedbn._bench.export.single_file import export_written
 from fusedbn._bench.suites.case import UsageError
 from fusedbn._bench.suites.tasks import ProblemFile
-from fusedbn._bench.suites.user_files import load_file, read_file
+from fusedbn._bench.suites.user_files import Batch, load_file, read_file
 from fusedbn._torch import BatchNormBase
 
 _REQUIRED = ("Model", "get_inputs", "get_init_inputs")
@@ -31,9 +31,9 @@ class Footprint(NamedTuple):
 
 
 class Problem(ProblemFile):
-    def __init__(self, path: Path, batch: int | None = None) -> None:
+    def __init__(self, path: Path, batch: int | None = None, least_batch: int = 1) -> None:
         super().__init__(path)
-        self.batch = batch
+        self.batch = None if batch is None else Batch(batch, least_batch)
 
     def load(self) -> Any:
         return load_file(self.path, *_REQUIRED, batch=self.batch)
@@ -73,7 +73,7 @@ class Problem(ProblemFile):
             return Footprint()
         norms = sum(isinstance(layer, BatchNormBase) for layer in model.modules())
         parameters = sum(parameter.numel() for parameter in model.parameters())
-        batch = getattr(problem, "batch_size", 0)
+        batch = problem.batch_size if type(getattr(problem, "batch_size", None)) is int else 0
         return Footprint(norms, batch, parameters, max(sizes.found, default=0), sum(sizes.found))
 
 

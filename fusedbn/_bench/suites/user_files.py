@@ -11,6 +11,7 @@ import re
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
 
@@ -18,7 +19,14 @@ _BATCH_SIZE = re.compile(r"^batch_size *= *([^#;=\n]*[^#;=\s])(?= *(#|;|$))", re
 _folders: list[str] = []  # of the files that this process has run
 
 
-def load_file(path: Path, *required: str, batch: int | None = None) -> ModuleType:
+class Batch(NamedTuple):
+    """Bounds for a problem's `batch_size`."""
+
+    most: int
+    least: int = 1
+
+
+def load_file(path: Path, *required: str, batch: Batch | None = None) -> ModuleType:
     """Runs the file, once per process, and checks that it defines the `required` names."""
     module = _execute(path.resolve(), batch)
     missing = [name for name in required if not hasattr(module, name)]
@@ -27,14 +35,14 @@ def load_file(path: Path, *required: str, batch: int | None = None) -> ModuleTyp
     return module
 
 
-def read_file(path: Path, batch: int | None = None) -> str:
-    """The file's text. With `batch`, its `batch_size` is at most that; every line keeps its number."""
+def read_file(path: Path, batch: Batch | None = None) -> str:
+    """The file's text. With `batch`, its `batch_size` keeps to those bounds; every line keeps its number."""
     text = _decode(path.read_bytes())
     if batch is None:
         return text
     if not _BATCH_SIZE.search(text):
         raise ImportError(f"{path.name} has no line `batch_size = ...`, so its batch cannot be shrunk")
-    return _BATCH_SIZE.sub(rf"batch_size = min({batch}, \1)", text)
+    return _BATCH_SIZE.sub(rf"batch_size = min({batch.most}, max({batch.least}, \1))", text)
 
 
 def seed_everything(seed: int) -> None:
@@ -56,7 +64,7 @@ def _decode(raw: bytes) -> str:
 
 
 @functools.cache
-def _execute(path: Path, batch: int | None) -> ModuleType:
+def _execute(path: Path, batch: Batch | None) -> ModuleType:
     text = read_file(path, batch)
     # The same name in every process, so that instances of its classes can be pickled between them.
     module = ModuleType(f"fusedbn_user_{hashlib.sha256(repr((path, batch)).encode()).hexdigest()[:16]}")

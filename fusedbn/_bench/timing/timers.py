@@ -75,11 +75,11 @@ def stopwatches(
     return {name: Stopwatch(call, rotation, device, wakes) for name, call in calls.items()}
 
 
-def wall_times(watches: Mapping[str, Stopwatch]) -> Times:
+def wall_times(watches: Mapping[str, Stopwatch], fewest_rounds: int = 0) -> Times:
     once = {name: watch.wall(1) for name, watch in watches.items()}
     lengths = {name: _agreed_count(_BURST_SECONDS / once[name], 1, 100) for name in watches}
     rounds = _rounds(sum(once[name] * lengths[name] for name in watches))
-    return _in_turns(watches, rounds, lambda name: watches[name].wall(lengths[name]))
+    return _in_turns(watches, max(rounds, fewest_rounds), lambda name: watches[name].wall(lengths[name]))
 
 
 def queued_times(watches: Mapping[str, Stopwatch], wall: Times) -> Times:

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import logging
 import random
 import sys
 import traceback
@@ -64,7 +65,7 @@ def _trace(model: nn.Module, inputs: Sequence[Any], unused: set[str], symbolic: 
         bound.apply_defaults()
         for name in (name for name in bound.arguments if name not in unused):
             bound.arguments[name] = tracer.given(Place(None, name), bound.arguments[name])
-        with tracer.watching():
+        with _without_logging(), tracer.watching():
             result = tracer.argument(model.forward(*bound.args, **bound.kwargs))
     except Exception as error:
         line = users_line(traceback.extract_tb(error.__traceback__)[1:])
@@ -77,6 +78,17 @@ def _trace(model: nn.Module, inputs: Sequence[Any], unused: set[str], symbolic: 
         raise CaptureError(f"{definition_of(model)}: it returns something other than tensors and numbers")
     tracer.graph.output(result)
     return tracer
+
+
+@contextlib.contextmanager
+def _without_logging() -> Iterator[None]:
+    """Stand-in tensors log each error that they raise, and some runs are meant to find one."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 def _cause(error: Exception) -> str:

@@ -303,6 +303,16 @@ def inductor_backend(mode: str | None, options: dict[str, Any]) -> Any:
     return private("torch._TorchCompileInductorWrapper")(mode, options, None)
 
 
+def shorten_fallback_notes() -> None:
+    """Before torch 2.14, Inductor describes the arguments of each operator that is new to it, for a log line.
+
+    A description holds those of the calls that led to it, so behind a chain of shortcuts it takes for ever.
+    """
+    for name in ("MissingOperatorWithDecomp", "MissingOperatorWithoutDecomp"):
+        kind = _holder_of(f"torch._inductor.exc.{name}.operator_str")
+        kind.operator_str = staticmethod(lambda target, *arguments: f"  target: {target}")
+
+
 def inductor_setting(backend: Any, name: str) -> Any:
     return backend.config[name] if name in backend.config else private(f"torch._inductor.config.{name}")
 

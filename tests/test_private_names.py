@@ -325,6 +325,25 @@ def test_inductor_backend_and_its_settings():
         assert {"inspect.unwrap": "key"} in torch._inductor.config.save_config_portable().values()
 
 
+def test_a_note_of_a_fallback_describes_no_argument():
+    _torch.shorten_fallback_notes()
+    assert "Inductor gives this" not in str(
+        torch._inductor.exc.MissingOperatorWithoutDecomp("op", ["Inductor gives this"], {})
+    )
+    assert ".operator_str" in inspect.getsource(
+        _torch.private("torch._inductor.graph.GraphLowering.call_function")
+    )
+
+
+def test_is_transformed():
+    seen, x = [], torch.ones(2, requires_grad=True)
+    y = x * 2
+    y.register_hook(lambda grad: seen.append(_torch.is_transformed(grad)))
+    torch.autograd.grad(y, x, torch.ones(2), retain_graph=True)
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    assert seen == [False, True]
+
+
 def test_as_compiling():
     with _torch.as_compiling():
         assert torch.compiler.is_compiling()

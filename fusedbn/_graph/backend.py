@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import fx
 
 from fusedbn._graph.call import fused_batch_norm, gated, plane_mean
 from fusedbn._graph.eager import run_as_it_is
 from fusedbn._graph.report import Outcome, Report
 from fusedbn._graph.rewrite import Settings, rewrite
-from fusedbn._torch import inductor_backend, inductor_setting, mark_cacheable
+from fusedbn._torch import inductor_backend, inductor_setting, mark_cacheable, shorten_fallback_notes
 from fusedbn.extensions.sources import read_sources
 
 
@@ -33,6 +34,8 @@ class _Backend:
         uses_inductor, report = options.pop("inductor", True), options.pop("report", None)
         _check_options(uses_inductor, report, options)
         if uses_inductor:
+            if torch.__version__ < "2.14":
+                shorten_fallback_notes()
             inductor = inductor_backend(mode, options)
             self.inductors += [inductor] * (inductor not in self.inductors)
             settings = Settings(True, inductor_setting(inductor, "layout_optimization"))

@@ -93,7 +93,9 @@ def _build(jobs: Sequence[Job], device: torch.device, say: Say) -> dict[Job, Res
 def _extensions(job: Job) -> list[str]:
     if isinstance(job, Case):
         return [] if job.candidate else list(job.task.extensions)
-    return ["batch_norm", "bn_backward"] if isinstance(job, Accuracy) else ["batch_norm", "pointwise"]
+    return (
+        ["batch_norm", "bn_backward"] if isinstance(job, Accuracy) else ["batch_norm", "pointwise", "planes"]
+    )
 
 
 def _start_compiler(device: torch.device) -> None:

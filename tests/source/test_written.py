@@ -92,6 +92,9 @@ ENDINGS = {
     "fused.plane_mean(": "y = F.silu(self.bn(x))\nreturn y * self.conv(y.mean((2, 3), True)).sigmoid()",
     "fused.gated(": "n = x.size(0)\ny = self.bn(x)\nreturn y * y.new_empty((n, 1, 1, 1)).fill_(2) + x",
     'defer_for="residual"': "return (self.other(x) + self.bn(self.conv(x))).relu()",
+    "average_pool=(2, 2)": "return F.avg_pool2d(self.bn(x).relu(), 2)",
+    "centers=True": "y = self.bn(x)\nreturn y - y.mean((2, 3), True)",
+    'first_activation="mish"': "y = self.conv(x)\nreturn self.bn(y * F.softplus(y).tanh())",
     "twice=True": "y = self.bn(x).relu()\nreturn self.other(self.conv(y)) + y",
 }
 
@@ -192,6 +195,12 @@ PROGRAMS = {
         "",
         "return self.bn(x) * torch.arange(x.size(-1), dtype=x.dtype, device=x.device)",
         "torch.arange(x.size(-1), dtype=x.dtype, device=x.device)",
+    ),
+    "operators": (
+        "",
+        "y = self.bn(x).sigmoid() + 1\ny = y**2 + 2**y + 1 / y - (-y) % 5 + (y @ y.mT)[..., :1] * ~(y < 0)\n"
+        "return torch.ops.aten.mul.Tensor(y, y // 100 + 1)",
+        " ** 2",
     ),
     "identity test": ("", "return self.bn(x) * (2 if self.training is True else 3)", "if self.training:"),
 }
@@ -297,6 +306,10 @@ def test_every_activation_has_a_spelling():
         ({"product": nn.ReLU()}, TypeError, "not ReLU"),
         ({"product": nn.Linear(6, 4)}, ValueError, "needs 2-D input"),
         ({"activation": "swish"}, ValueError, "unknown activation 'swish'"),
+        ({"after": (("div", torch.ones(4)),)}, TypeError, "div takes a number"),
+        ({"before": (("mul", 2), ("add", 1))}, ValueError, "no shift may follow a scale"),
+        ({"centers": True, "twice": True}, ValueError, "centers and twice exclude"),
+        ({"defer_for": "pool"}, ValueError, "not 'pool'"),
         ({"after": (("pow", 2),)}, ValueError, "unknown step 'pow'"),
     ],
 )

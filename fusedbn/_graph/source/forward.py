@@ -67,7 +67,7 @@ def _other_sizes(inputs: Sequence[Any]) -> Iterator[list[Any]]:
 
 def _resized(tensor: Tensor, resize: Any) -> Tensor:
     shape = [tensor.size(0) + 1, *tensor.shape[1:2], *map(resize, tensor.shape[2:])]
-    order = sorted(range(tensor.dim()), key=lambda place: -tensor.stride(place))
+    order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
     return torch.empty_permuted(shape, order, dtype=tensor.dtype, device="meta")
 
 

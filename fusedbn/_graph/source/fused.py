@@ -29,9 +29,10 @@ def batch_norm(
     `more` are the endings of `call.fused_batch_norm`: `max_pool`, `average_pool`, `centers`, `defer_for`
     and `twice`.
     """
-    for name, _ in (*before, *after):
-        if name not in ("add", "sub", "mul", "div"):
-            raise ValueError(f"unknown step {name!r}; choose from add, sub, mul, div")
+    if before or after:
+        _check_steps(before, after)
+    if len(more) > 1 or "defer_for" in more:
+        _check_endings(more)
     weight, bias, running, training, eps = norm_from(norm)
     return call.fused_batch_norm(
         input=input,
@@ -48,6 +49,25 @@ def batch_norm(
         first_activation=activation_from(first_activation),
         **more,
     )
+
+
+def _check_steps(before: Sequence[tuple[str, Any]], after: Sequence[tuple[str, Any]]) -> None:
+    for name, operand in (*before, *after):
+        if name not in ("add", "sub", "mul", "div"):
+            raise ValueError(f"unknown step {name!r}; choose from add, sub, mul, div")
+        if name == "div" and isinstance(operand, Tensor):
+            raise TypeError("the step div takes a number, not a tensor")
+    scales = [name in ("mul", "div") for name, _ in before]
+    if scales != sorted(scales):
+        raise ValueError("in before, no shift may follow a scale")
+
+
+def _check_endings(endings: Mapping[str, Any]) -> None:
+    chosen = sorted(name for name, value in endings.items() if value)
+    if len(chosen) > 1 and chosen != ["max_pool", "twice"]:
+        raise ValueError(f"{' and '.join(chosen)} exclude each other")
+    if endings.get("defer_for") not in (None, "residual", "gate", "mean"):
+        raise ValueError(f"defer_for must be residual, gate or mean, not {endings['defer_for']!r}")
 
 
 def plane_mean(deferred: Any, rank: int, channels_last: bool) -> Tensor:

@@ -26,7 +26,7 @@ PRODUCTS = (nn.Linear, *_CONVOLUTIONS, *_TRANSPOSED)
 
 _SINGLE = {name: parse_activation(name) for name in ACTIVATION_MODULES.values()}
 _SINGLE |= {"gelu_tanh": parse_activation(nn.GELU("tanh")), **SATURATING}
-ACTIVATIONS: dict[str | None, Activation] = {None: NO_ACTIVATION, **_SINGLE}
+ACTIVATIONS: dict[str | None, Activation] = dict([(None, NO_ACTIVATION), *_SINGLE.items()])
 ACTIVATIONS |= {
     f"{name} + relu": both for name, one in _SINGLE.items() if (both := rectified(one) or one) != one
 }

@@ -139,7 +139,7 @@ def _globals_read(scope: symtable.SymbolTable) -> Iterator[str]:
 def _wrapped(line: str, room: int = _WIDTH - 8) -> Iterator[str]:
     """A long line is broken inside its last brackets, and if need be after each of their commas."""
     indent = line[: len(line) - len(line.lstrip())]
-    depth, quote, opening, commas = 0, "", 0, []
+    depth, quote, opening, commas = 0, "", 0, list[int]()
     for place, character in enumerate(line):
         if quote or character in "\"'":
             quote = "" if character == quote and line[place - 1] != "\\" else quote or character

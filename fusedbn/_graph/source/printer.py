@@ -38,7 +38,9 @@ class Printer:
         self._parents = {"": "self"}
         nodes = list(tracer.graph.nodes)
         present = set(nodes)
-        self._intact = {c.node for c in tracer.calls if c.node in present and form_of(c.node) == c.form}
+        self._intact = {
+            c.node for c in tracer.calls if c.node and c.node in present and form_of(c.node) == c.form
+        }
         self._absorbed = [call for call in tracer.calls if call.node not in self._intact]
         self._read_live: set[str] = set()
         self._inlined = {node for node in nodes if _is_inlined(node)}
@@ -59,7 +61,7 @@ class Printer:
 
     def _name_argument(self, node: fx.Node) -> None:
         place = node.meta["place"]
-        if place.path is None and not place.index and hasattr(example(node), "shape"):
+        if place.path is None and not place.subscript and hasattr(example(node), "shape"):
             self._names[node] = place.name
 
     def _write(self, node: fx.Node) -> None:
@@ -77,7 +79,7 @@ class Printer:
             text = self._expression(node)
         # Names are used again as soon as they can be, which frees the tensors that they held.
         ended = [source for source in self._names if self._last_use.get(source) is node]
-        self._free[:0] = [self._names[source] for source in ended if not is_scalar(source)]
+        self._free[:0] = [name for source in ended if re.fullmatch(r"x\d*", name := self._names[source])]
         self.statements.append(f"{self._target(node)} = {text}" if node.users else text)
 
     def _target(self, node: fx.Node) -> str:
@@ -119,9 +121,9 @@ class Printer:
 
     def _place(self, place: Place) -> str:
         if place.path is None:
-            return place.name + place.index
+            return place.name + place.subscript
         layer = self._layer(place.path)
-        return member(layer, place.name) + place.index if place.name else layer
+        return member(layer, place.name) + place.subscript if place.name else layer
 
     def _value(self, value: Any) -> str:
         return literal(value, self._special)
@@ -252,7 +254,7 @@ def _sign(node: fx.Node) -> str | None:
 
 
 def _is_list(layer: nn.Module) -> bool:
-    if type(layer) not in (nn.Sequential, nn.ModuleList):
+    if getattr(type(layer), "__iter__", None) not in (nn.Sequential.__iter__, nn.ModuleList.__iter__):
         return False
     return [name for name, _ in layer.named_children()] == list(map(str, range(len(layer))))  # type: ignore[arg-type]
 

@@ -64,6 +64,8 @@ def is_literal(value: Any) -> bool:
 
 def function_name(function: Any) -> str:
     name = getattr(function, "__name__", type(function).__name__)
+    if str(function).startswith("aten."):
+        return f"torch.ops.{function}"
     # Such as `linalg_norm` and `log_sigmoid`.
     spellings = name, name.partition("_")[2], name.replace("_", "")
     for prefix, namespace in _NAMESPACES.items():

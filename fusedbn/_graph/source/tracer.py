@@ -22,11 +22,13 @@ from fusedbn._graph.source.fused import require
 from fusedbn._graph.source.layers import NORMS
 from fusedbn._graph.source.spelling import is_literal, literal
 from fusedbn._graph.source.symbols import Symbol, symbol_class
-from fusedbn._torch import HOOK_TABLES, new_fake_mode
+from fusedbn._torch import HOOK_TABLES, new_fake_mode, traceable_assert
 
 _READS_VALUES = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
 _READS_VALUES |= {f"__{name}__" for name in ("bool", "int", "float", "index", "array", "repr", "format")}
 _FUNCTIONS = {"__len__": len, "__getitem__": operator.getitem, "__setitem__": operator.setitem}
+# PyTorch wraps these, and the wrappers have other names than their own.
+_OPERATORS = {Tensor.__pow__: "pow", Tensor.__ipow__: "pow_", Tensor.__rtruediv__: "__rtruediv__"}
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), sysconfig.get_path("stdlib"))
 
@@ -40,7 +42,7 @@ class Place(NamedTuple):
 
     path: str | None
     name: str
-    index: str = ""
+    subscript: str = ""
 
 
 class LayerCall(NamedTuple):
@@ -130,7 +132,10 @@ class Tracer(TorchFunctionMode):
         node = self.placeholder(place, value)
         if isinstance(value, list | tuple):
             self.pin(self.add(len, (node,), len(value)))
-            items = [self.given(place._replace(index=f"{place.index}[{i}]"), v) for i, v in enumerate(value)]
+            items = [
+                self.given(place._replace(subscript=f"{place.subscript}[{i}]"), v)
+                for i, v in enumerate(value)
+            ]
             return type(value)(items)
         return self._scalar(node)
 
@@ -189,6 +194,10 @@ class Tracer(TorchFunctionMode):
             target, nodes = getattr, (*nodes, name)
         elif getattr(Tensor, name, None) is function:
             target = _FUNCTIONS.get(name, name)
+        elif function in _OPERATORS:
+            target = _OPERATORS[function]
+        elif function is traceable_assert and args[0] is True:
+            return None
         if result is not None and not _holds_tensor(result):
             return result if self._inside_layer else self._query(name, target, nodes, keywords, result)
         self._ranks_vary |= name.rstrip("_") == "squeeze"

@@ -11,7 +11,7 @@ from fusedbn._bench.cli import main
 from fusedbn._bench.reporting import scores
 from fusedbn._bench.running import problem_run
 from fusedbn._bench.running.children import Children
-from fusedbn._bench.running.conditions import conditions_for
+from fusedbn._bench.running.conditions import judged_case
 from fusedbn._bench.suites.case import Case, Data
 from fusedbn._bench.suites.problems import Problem, find_problems
 from fusedbn._bench.timing.contenders import PEERS
@@ -54,12 +54,21 @@ def test_the_batch_only_shrinks(batch, expected, tmp_path):
 )
 def test_the_check_departs_from_a_problem_only_where_it_must(forward, batch, gradients, tmp_path):
     own = Case(Problem(problem_file(tmp_path, forward)), "", (), torch.float32, torch.device("cpu"))
-    case, _, notes = conditions_for(own, 0, None)
+    case, notes = judged_case(own, 0, None, False)
     assert (len(case.inputs(Data.UNIFORM)[0]), case.gradients, bool(notes)) == (
         batch,
         gradients,
         forward != PLAIN,
     )
+
+
+@pytest.mark.parametrize(
+    ("forward", "moves"), [(PLAIN, True), ("return self.bn(self.conv(x)).view(3, -1)", False)]
+)
+def test_the_reference_takes_the_files_memory_format_if_it_can(forward, moves, tmp_path):
+    own = Case(Problem(problem_file(tmp_path, forward)), "", (), torch.float32, torch.device("cpu"))
+    weight = judged_case(own, 0, None, True)[0].reference().conv.weight
+    assert weight.is_contiguous(memory_format=torch.channels_last) == moves
 
 
 def test_export_keeps_what_exists_and_goes_on_after_a_refusal(folder, tmp_path, capsys):
@@ -80,6 +89,7 @@ def test_a_folder_is_written_checked_and_timed(folder, tmp_path, capsys):
     assert (status, good["status"], bad["status"]) == (1, "correct", "error")
     assert "reads a tensor's values" in bad["failures"][0]
     assert set(good["timing"]["forward"]["contenders"]) == {"eager", "ours", "backend_alone", "exported"}
+    assert good["allclose"] and good["allclose_of"]["exported_without_tf32"]
     assert any(check["quantity"] == "gradient of bn.weight" for check in good["checks"])
     assert "fast_0 = 50%" in capsys.readouterr().out
     assert "class ModelNew" in (tmp_path / "out" / "level1" / "2_a.py").read_text()

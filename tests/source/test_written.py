@@ -199,7 +199,7 @@ PROGRAMS = {
     "operators": (
         "",
         "y = self.bn(x).sigmoid() + 1\ny = y**2 + 2**y + 1 / y - (-y) % 5 + (y @ y.mT)[..., :1] * ~(y < 0)\n"
-        "return torch.ops.aten.mul.Tensor(y, y // 100 + 1)",
+        "return torch.ops.aten.mul.Tensor(y, y.detach() // 100 + 1)",
         " ** 2",
     ),
     "identity test": ("", "return self.bn(x) * (2 if self.training is True else 3)", "if self.training:"),

@@ -14,7 +14,7 @@ from fusedbn._bench.suites.case import format_shape
 from fusedbn._bench.suites.grids import GRIDS
 from fusedbn._bench.suites.networks import NETWORKS
 from fusedbn._bench.suites.tasks import TASKS
-from fusedbn._bench.timing.contenders import EXPORTED, PEERS, TRAINING_STEP
+from fusedbn._bench.timing.contenders import EXPORTED, PEERS, TRAINING_STEP, WITHOUT_TF32
 
 _STYLES = {
     results.CORRECT: "green",
@@ -30,6 +30,8 @@ _STEP_CONTENDERS = {
     "backend_alone": "backend, without Inductor",
     "backend": "backend",
 }
+
+_ALLCLOSE = {True: "accepts", False: "rejects", None: ""}
 
 Cell = str | Text
 
@@ -106,12 +108,13 @@ def _print_problems(console: Console, members: Sequence[Result]) -> None:
     headers = ["eager", "compile", "convert", "backend\nalone", "backend", "exported"]
     rows: list[list[Cell]] = []
     for member in sorted(members, key=scores.natural_order):
+        accepted = {EXPORTED: member.get("allclose")} | member.get("allclose_of", {})
         times = [scores.wall_time(member, name) for name in names]
         rows.append(
             [
-                f"{member['group']}/{member['name']}"[:40],
+                f"{member['group']}/{member['name']}"[:30],
                 Text(member["status"], _STYLES[member["status"]]),
-                _verdict_cells(member)[-1],
+                *(_ALLCLOSE[accepted.get(name)] for name in (EXPORTED, WITHOUT_TF32, "compile")),
                 *(f"{value:.0f}" if value else "" for value in times),
                 *(_ratio(scores.speedup(member, forms)) for forms in scores.FORMS),
             ]
@@ -122,12 +125,11 @@ def _print_problems(console: Console, members: Sequence[Result]) -> None:
     for name, group in [*groups.items(), *[("all", list(members))] * (len(groups) > 1)]:
         if len(members) > 1 and (timed := sum(bool(member["timing"]) for member in group)):
             means = [_ratio(scores.mean_speedup(group, forms)) for forms in scores.FORMS]
-            rows.append([f"{name}: geometric mean of {timed}", *[""] * (len(names) + 2), *means])
-    speedups = ["backend or convert\n/ best peer", "exported\n/ best peer"]
+            rows.append([f"{name}: geometric mean of {timed}", *[""] * (len(names) + 4), *means])
+    verdicts = ["its\nallclose", "without\nTF32", "compile's\nallclose"]
+    speedups = ["best form\n/ best peer", "exported\n/ best peer"]
     title = "Forward in training mode, under no_grad: wall time in µs, and speedups"
-    console.print(
-        _table(["problem", "exported\nfile", "KernelBench\nallclose", *headers, *speedups], rows, title)
-    )
+    console.print(_table(["problem", "exported\nfile", *verdicts, *headers, *speedups], rows, title))
     thresholds = (0, 1, 1.5, 2) if any(scores.wall_time(member, "eager") for member in members) else (0,)
     shares = ", ".join(f"fast_{p} = {scores.fast_p(members, p):.0%}" for p in thresholds)
     console.print(Text(f"Exported files that are correct, and over p times as fast as eager: {shares}"))
@@ -161,13 +163,13 @@ def _number(value: float | None, form: str) -> str:
 def _verdict_cells(result: Result) -> list[Cell]:
     checks = result.get("checks")
     if not checks:
-        return ["", "", "", {True: "accepts", False: "rejects", None: ""}[result.get("allclose")]]
+        return ["", "", "", _ALLCLOSE[result.get("allclose")]]
     shares = [check["share_of_limit"] for check in checks]
     return [
         _number(checks[0]["error"]["largest"], ".1e"),
         _number(checks[0]["reference_error"]["largest"], ".1e"),
         _number(None if None in shares else max(shares), ".3g"),
-        {True: "accepts", False: "rejects", None: ""}[result.get("allclose")],
+        _ALLCLOSE[result.get("allclose")],
     ]
 
 

@@ -43,6 +43,7 @@ _RESULT = {
         "*": {"method": TEXT, "contenders": {"ours": _CONTENDER, "*": _CONTENDER}, "ratios": {"*": POSITIVE}}
     },
     "tf32?": _VERDICT,
+    "allclose_of?": {"*": FLAG},
     "accuracy?": {"*": dict.fromkeys(("dweight_ulp", "dbias_ulp", "forward_error"), MAYBE_INFINITE)},
 }
 DOCUMENT = {

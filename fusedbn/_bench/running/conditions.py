@@ -1,10 +1,10 @@
-"""Finds conditions in which a problem can be judged. A deep network amplifies rounding until none shows."""
+"""The conditions in which a written file is judged: those in which a difference can only be its own fault."""
 
 import contextlib
 import copy
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,67 +15,81 @@ from fusedbn._bench.checking.stepping import assign, widened
 from fusedbn._bench.reporting import results
 from fusedbn._bench.suites.case import Case, Data
 from fusedbn._bench.suites.problems import Problem, without_dropout
+from fusedbn._bench.suites.user_files import Batch
 
-# Of the reference's output, relative to float64. A few layers in TF32 stay below it.
+# Of the reference's output, relative to float64. Beyond it, rounding would hide a fault.
 _MOST_ERROR = 3e-3
 # BatchNorm over two or three values turns any rounding into another result.
 _STEADY_BATCH = 16
+_ROW_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-class Conditions(NamedTuple):
-    case: Case
-    without_tf32: bool
-    notes: list[str]  # how they differ from the problem's own
-
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        cudnn: Any = torch.backends.cudnn
-        with contextlib.ExitStack() as stack:
-            for kind in (cudnn.conv, cudnn.rnn) if self.without_tf32 else ():
-                stack.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
-                kind.fp32_precision = "ieee"
-            yield
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """Where TF32 is allowed, cuDNN takes it for some formats and sizes only, so two right models differ."""
+    cudnn: Any = torch.backends.cudnn
+    with contextlib.ExitStack() as stack:
+        for kind in (cudnn.conv, cudnn.rnn):
+            stack.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
+            kind.fp32_precision = "ieee"
+        yield
 
 
 class _Judged(Problem):
+    def __init__(self, problem: Problem, channels_last: bool, batch: int | None = None) -> None:
+        super().__init__(problem.path)
+        self.batch = Batch(batch, batch) if batch else problem.batch
+        self.channels_last = channels_last
+
     def reference(self, case: Case) -> nn.Module:
-        return without_dropout(super().reference(case))
+        model = without_dropout(super().reference(case))
+        for weight in model.parameters() if self.channels_last else ():
+            if weight.dim() in _ROW_FORMATS:
+                weight.data = weight.data.to(memory_format=_ROW_FORMATS[weight.dim()])
+        return model
 
 
-def conditions_for(case: Case, seed: int, batch: int | None) -> Conditions:
-    """With `batch`, the problem's own is too large for the memory. Each change makes the check sharper."""
+def judged_case(case: Case, seed: int, batch: int | None, channels_last: bool) -> tuple[Case, list[str]]:
+    """The case to check, and notes on how it differs.
+
+    With `batch`, the problem's own is too large for the memory. With `channels_last` the file runs its
+    convolutions so. The reference then does too, since their error depends on the kernel that cuDNN picks.
+    """
     assert isinstance(case.task, Problem)
-    problem, bounds = case.task, case.task.batch
-    notes = [f"checked at a batch of {batch}, to fit in memory"] * bool(batch)
-    judged = dataclasses.replace(case, task=_Judged(problem.path, batch or (bounds and bounds.most) or None))
-    if judged.differentiable and (refusal := _why_no_backward(judged, seed)):
+    problem, notes = case.task, [f"checked at a batch of {batch}, to fit in memory"] * bool(batch)
+    case = dataclasses.replace(case, task=_Judged(problem, False, batch))
+    if case.differentiable and (refusal := _why_no_backward(case, seed)):
         notes.append(f"checked forward only, since its own backward raises {refusal}")
-        judged = dataclasses.replace(judged, gradients=False)
-    found = Conditions(judged, False, notes)
-    if case.dtype != torch.float32:
-        return found
-    if case.device.type == "cuda" and _is_unsteady(found, seed):
-        found = Conditions(judged, True, [*notes, "checked without TF32, whose rounding it amplifies"])
-    if (
-        not batch
-        and 0 < getattr(problem.load(), "batch_size", 0) < _STEADY_BATCH
-        and _is_unsteady(found, seed)
-    ):
-        larger = dataclasses.replace(judged, task=_Judged(problem.path, _STEADY_BATCH, _STEADY_BATCH))
-        note = f"checked at a batch of {_STEADY_BATCH}, since at its own PyTorch is far from float64"
-        found = Conditions(larger, found.without_tf32, [*found.notes, note])
-    return found
+        case = dataclasses.replace(case, gradients=False)
+    is_small = not batch and 0 < getattr(problem.load(), "batch_size", 0) < _STEADY_BATCH
+    if is_small and case.dtype == torch.float32 and _is_unsteady(case, seed):
+        batch = _STEADY_BATCH
+        notes.append(f"checked at a batch of {batch}, since at its own PyTorch is far from float64")
+        case = dataclasses.replace(case, task=_Judged(problem, False, batch))
+    moved = dataclasses.replace(case, task=_Judged(problem, True, batch))
+    return moved if channels_last and _runs(moved, seed) else case, notes
 
 
 @torch.no_grad()
-def _is_unsteady(conditions: Conditions, seed: int) -> bool:
-    case, comparison = conditions.case, Comparison("training", "output")
+def _runs(case: Case, seed: int) -> bool:
+    """A `view` may need contiguous tensors."""
+    try:
+        case.run(case.build(case.reference, seed), case.inputs(Data.UNIFORM))
+    except RuntimeError:
+        return False
+    return True
+
+
+@torch.no_grad()
+def _is_unsteady(case: Case, seed: int) -> bool:
     model, inputs = case.build(case.reference, seed), case.inputs(Data.VARIED)
     assign(model, {name: random_parameter(parameter) for name, parameter in model.named_parameters()})
-    exact = case.run(copy.deepcopy(model).double(), widened(inputs))
-    with conditions.applied():
-        for output, wide in zip(case.run(model, inputs), exact, strict=True):
-            comparison.add(output, output, wide)
+    exact, comparison = (
+        case.run(copy.deepcopy(model).double(), widened(inputs)),
+        Comparison("training", "output"),
+    )
+    for output, wide in zip(case.run(model, inputs), exact, strict=True):
+        comparison.add(output, output, wide)
     return comparison.relative(comparison.reference_error).rms > _MOST_ERROR
 
 

@@ -14,7 +14,7 @@ import fusedbn
 from fusedbn._bench.checking.check import check, kernelbench_accepts
 from fusedbn._bench.checking.compare import Comparison
 from fusedbn._bench.checking.stepping import widened
-from fusedbn._bench.running.conditions import conditions_for
+from fusedbn._bench.running.conditions import judged_case, without_tf32
 from fusedbn._bench.running.memory import release_memory
 from fusedbn._bench.running.prepare import autotune_in_turn
 from fusedbn._bench.running.runner import record_of
@@ -22,7 +22,7 @@ from fusedbn._bench.suites.case import Case, Data
 from fusedbn._bench.suites.problems import Problem, without_dropout
 from fusedbn._bench.suites.user_files import read_file, seed_everything
 from fusedbn._bench.timing import contenders, timers
-from fusedbn._bench.timing.contenders import EXPORTED, FORWARD, PEERS
+from fusedbn._bench.timing.contenders import EXPORTED, FORWARD, WITHOUT_TF32
 from fusedbn._torch import inductor_settings
 
 _FORMS: dict[str, Callable[[Any], Any]] = {
@@ -54,19 +54,18 @@ class Entrant:
         exec(read_file(self._problem.path), context)
         exec(text, context)
         self._model_new = context["ModelNew"]
+        self._channels_last = "memory_format=torch.channels_last" in text.partition("class ModelNew")[2]
         return text
 
     def check(self, batch: int | None) -> dict[str, Any]:
         """The verdict on the exported file, as the keys of a result."""
         release_memory(self._case.device)  # An earlier try may have run out of it.
-        conditions = conditions_for(self._case, self._seed, batch)
-        case = conditions.case
-        with conditions.applied():
+        with without_tf32():
+            case, notes = judged_case(self._case, self._seed, batch, self._channels_last)
             record = record_of(check(case, self._seed, lambda: without_dropout(self._exported(case))))
         release_memory(case.device)
-        if conditions.notes:  # KernelBench's verdict is of its own conditions. `outputs` gives it.
-            record["allclose"] = None
-        return record | {"notes": [f"{self._problem.name}: {note}" for note in conditions.notes]}
+        del record["allclose"]  # KernelBench's verdict is of its own conditions, and `outputs` gives it.
+        return record | {"notes": [f"{self._problem.name}: {note}" for note in notes]}
 
     def _exported(self, case: Case) -> nn.Module:
         return self._model_new(*case.task.init_inputs(case))
@@ -87,38 +86,40 @@ class Entrant:
         release_memory(case.device)
 
     @torch.no_grad()
-    def outputs(self) -> tuple[dict[str, float], bool | None]:
-        """At the size that is timed: the forms' errors as shares of the limit, and KernelBench's verdict."""
+    def outputs(self) -> dict[str, dict[str, Any]]:
+        """At the size that is timed: the errors as shares of the limit, and KernelBench's verdicts."""
         found = self._compare_outputs()
         release_memory(self._case.device)
         return found
 
-    def _compare_outputs(self) -> tuple[dict[str, float], bool | None]:
-        case, shares, accepted = self._forward_case, {}, None
-        inputs = case.inputs(Data.UNIFORM)
+    def _compare_outputs(self) -> dict[str, dict[str, Any]]:
+        case, shares, accepted = self._forward_case, {}, {}
+        inputs, reference = case.inputs(Data.UNIFORM), case.build(case.reference, self._seed)
 
-        def outputs(model: Any, inputs: Sequence[Any]) -> list[Tensor]:
+        def outputs(model: Any, inputs: Sequence[Any] = inputs) -> list[Tensor]:
             seed_everything(self._seed)
             return case.run(model, inputs)
 
-        reference = case.build(case.reference, self._seed)
-        expected = outputs(reference, inputs)
-        exact = outputs(reference.double(), widened(inputs))
-        for name in (name for name in self._models if name not in PEERS):
-            comparison, actual = Comparison("training", "output"), outputs(self._models[name], inputs)
+        if EXPORTED in self._models:
+            with without_tf32():
+                pair = outputs(self._models[EXPORTED]), outputs(reference)
+            accepted[WITHOUT_TF32] = kernelbench_accepts(*pair, case.dtype)
+            del pair
+        expected, exact = outputs(reference), outputs(reference.double(), widened(inputs))
+        for name in (name for name in self._models if name != "eager"):
+            comparison, actual = Comparison("training", "output"), outputs(self._models[name])
             for tensors in zip(actual, expected, exact, strict=True):
                 comparison.add(*tensors)
             shares[name] = comparison.share_of_limit
-            if name == EXPORTED:
-                accepted = kernelbench_accepts(actual, expected, case.dtype)
+            accepted[name] = kernelbench_accepts(actual, expected, case.dtype)
             del actual
-        return shares, accepted
+        return {"output_errors": shares, "allclose_of": accepted}
 
-    def stopwatch(self, name: str, wakes: bool) -> timers.Stopwatch:
+    def stopwatch(self, name: str) -> timers.Stopwatch:
         case, model = self._forward_case, self._models[name]
         self._samples = self._samples or contenders.draw_samples(case, model)
         call = contenders.model_call(case, model, FORWARD)
         with inductor_settings(compile_threads=self._compile_threads):
             for _ in range(2):
                 call(self._samples[0])
-        return timers.stopwatches({name: call}, self._samples, case.device, wakes)[name]
+        return timers.stopwatches({name: call}, self._samples, case.device, wakes=True)[name]

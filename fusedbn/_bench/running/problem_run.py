@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import copy
 import dataclasses
 import functools
 import signal
@@ -33,8 +34,8 @@ from fusedbn.extensions.catalogue import EXTENSIONS
 
 # From so many BatchNorms on, each compilation takes long enough to deserve a process, or several threads.
 _SPLIT_FROM, _THREADS_FROM = 30, 8
-# Wall time is all that is measured here, and it varies more than device time does.
-_ROUNDS = 15
+# A process that has waited for its turn is slow at first. So bursts are long, and a spare call leads each.
+_BURST_SECONDS, _ROUNDS = 0.02, 7
 _BYTES_OF_A_PROCESS = 700 << 20
 ANY_MODEL = f"from fusedbn import fused\nModelNew = {', '.join(f'fused.{name}' for name in fused.__all__)}\n"
 
@@ -47,7 +48,6 @@ class _Contest:
     footprint: Footprint
     result: Result
     shares: list["_Share"] = dataclasses.field(default_factory=list)
-    output_errors: dict[str, float] = dataclasses.field(default_factory=dict)
     started: float = 0.0
 
     def forward_bytes(self) -> int:
@@ -119,7 +119,11 @@ class ProblemRun:
             path = case.task.path  # type: ignore[attr-defined]
             identity = case.describe() | {"kind": "problem", "group": path.parent.name, "name": path.stem}
             contest = _Contest(
-                case, footprint, results.new_result(identity | {"batch": footprint.batch or None})
+                case,
+                footprint,
+                results.new_result(
+                    identity | {"batch": footprint.batch or None, "output_errors": {}, "allclose_of": {}}
+                ),
             )
             is_split = self._workers > 1 and footprint.norms >= _SPLIT_FROM
             groups = [others, *([name] for name in compiled)] if is_split else [others + compiled]
@@ -191,17 +195,14 @@ class ProblemRun:
             build.result()
         if EXPORTED in names:
             self._check(share)
-        if not self._options.peers:
-            return []
         wanted = [name for name in names if name not in PEERS]
         if contest.result["failures"] and EXPORTED in wanted:
             wanted.remove(EXPORTED)
         ready += [name for name in wanted if self._enters(share, name)]
-        if {*ready} - {*PEERS}:
+        if {*ready} - {"eager"}:
             with self._memory.taking(2 * contest.forward_bytes()):
-                errors, accepted = share.entrant.outputs()
-            contest.output_errors |= errors
-            contest.result.update({} if accepted is None else {"allclose": accepted})
+                for key, found in share.entrant.outputs().items():
+                    contest.result[key] |= found
         return ready
 
     def _enters(self, share: _Share, name: str) -> bool:
@@ -249,13 +250,16 @@ class ProblemRun:
             results.record_error(result, failure)
         for share in (share for share in contest.shares if share.ready is not None):
             self._close(share)
-        for name, share_of_limit in contest.output_errors.items():
+        for name, share_of_limit in result["output_errors"].items():
             if share_of_limit > 1:
                 excess = f"the error of {name}'s output is {share_of_limit:.3g} times the check's limit"
                 result["notes"].append(f"{contest.case.group}: at the size that was timed, {excess}")
         seconds = time.monotonic() - contest.started if contest.started else 0
         # A copy, since a process that the budget has ended may yet report to the original.
-        return {**result, "output_errors": contest.output_errors, "seconds": round(seconds, 2)}
+        return copy.deepcopy(result) | {
+            "allclose": result["allclose_of"].get(EXPORTED),
+            "seconds": round(seconds, 2),
+        }
 
     def _time(self, contest: _Contest) -> dict[str, Any]:
         shares = [share for share in contest.shares if share.ready]
@@ -264,13 +268,14 @@ class ProblemRun:
             self._alone([s.remote for s in shares]),
         ):
             watches = {
-                name: share.remote.create(Entrant.stopwatch, share.entrant, name, len(shares) > 1)
+                name: share.remote.create(Entrant.stopwatch, share.entrant, name)
                 for share in shares
                 for name in share.ready or ()
                 if share.remote
             }
             entries = {
-                name: {"wall_us": times} for name, times in timers.wall_times(watches, _ROUNDS).items()
+                name: {"wall_us": times}
+                for name, times in timers.wall_times(watches, _BURST_SECONDS, _ROUNDS).items()
             }
         return {"method": "wall", "contenders": entries, "ratios": results.ratios(entries)}
 

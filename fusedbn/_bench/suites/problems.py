@@ -31,9 +31,9 @@ class Footprint(NamedTuple):
 
 
 class Problem(ProblemFile):
-    def __init__(self, path: Path, batch: int | None = None, least_batch: int = 1) -> None:
+    def __init__(self, path: Path, batch: int | None = None) -> None:
         super().__init__(path)
-        self.batch = None if batch is None else Batch(batch, least_batch)
+        self.batch = None if batch is None else Batch(batch)
 
     def load(self) -> Any:
         return load_file(self.path, *_REQUIRED, batch=self.batch)

@@ -14,7 +14,7 @@ PEERS = ("eager", "compile")
 # The forms of fusedbn's torch.compile backend, which networks run beside `ours`.
 BACKENDS = ("backend_alone", "backend")
 # The file that is written for a KernelBench problem.
-EXPORTED = "exported"
+EXPORTED, WITHOUT_TF32 = "exported", "exported_without_tf32"
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 FORWARD, FORWARD_BACKWARD, TRAINING_STEP = "forward", "forward_backward", "training_step"
 

@@ -75,9 +75,11 @@ def stopwatches(
     return {name: Stopwatch(call, rotation, device, wakes) for name, call in calls.items()}
 
 
-def wall_times(watches: Mapping[str, Stopwatch], fewest_rounds: int = 0) -> Times:
+def wall_times(
+    watches: Mapping[str, Stopwatch], burst_seconds: float = _BURST_SECONDS, fewest_rounds: int = 0
+) -> Times:
     once = {name: watch.wall(1) for name, watch in watches.items()}
-    lengths = {name: _agreed_count(_BURST_SECONDS / once[name], 1, 100) for name in watches}
+    lengths = {name: _agreed_count(burst_seconds / once[name], 1, 100) for name in watches}
     rounds = _rounds(sum(once[name] * lengths[name] for name in watches))
     return _in_turns(watches, max(rounds, fewest_rounds), lambda name: watches[name].wall(lengths[name]))
 

@@ -64,7 +64,7 @@ def is_literal(value: Any) -> bool:
 
 def function_name(function: Any) -> str:
     name = getattr(function, "__name__", type(function).__name__)
-    if str(function).startswith("aten."):
+    if type(function).__name__.startswith("OpOverload") and str(function).startswith("aten."):
         return f"torch.ops.{function}"
     # Such as `linalg_norm` and `log_sigmoid`.
     spellings = name, name.partition("_")[2], name.replace("_", "")

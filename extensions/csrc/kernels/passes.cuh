@@ -246,12 +246,20 @@ struct Pass<T, Walker, Kind, Backward> {
     Values<T> x(*slot.x), g(*slot.dy);
     if constexpr (Kind == kAnyActivation) {
       if (activates_first()) {
+        // The activation and its derivative share terms, which float64 has no registers to keep.
+        constexpr bool kTogether = sizeof(T) < 8;
         each_lane_first<T>(b.activation, [&](auto kind, int lane) {
           const auto& c = lanes[lane % kChannels];
           const Real<T> z = x[lane] + c.shift, input = activate<T, kind.value>(z, b.activation);
           if (b.training) g[lane] = fma(c.along_x, c.center - input, g[lane] - c.grad_mean);
-          g[lane] = gate<T, kind.value>(g[lane] * c.scale, z, b.activation);
+          g[lane] *= c.scale, x[lane] = z;
+          if (kTogether) g[lane] = gate<T, kind.value>(g[lane], z, b.activation);
         });
+        if constexpr (!kTogether) {
+          each_lane_first<T>(b.activation, [&](auto kind, int lane) {
+            g[lane] = gate<T, kind.value>(g[lane], x[lane], b.activation);
+          });
+        }
         return store<T>(b.dx, item, g.rounded());
       }
     }

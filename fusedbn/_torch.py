@@ -219,8 +219,10 @@ def watch_process_group(report: Callable[[bool], object]) -> None:
 
 
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-# Beside them, the dictionary that holds a module's children.
+# Beside them, the dictionaries that hold a module's children, parameters and buffers.
 CHILD_TABLE = "_modules"
+PARAMETER_TABLE = "_parameters"
+BUFFER_TABLE = "_buffers"
 
 
 def global_hook_tables() -> list[dict[int, Any]]:

@@ -222,6 +222,12 @@ def test_child_table():
     assert vars(nn.Sequential(layer))[_torch.CHILD_TABLE] == {"0": layer}
 
 
+def test_parameter_and_buffer_tables():
+    layer = nn.BatchNorm1d(2)
+    assert vars(layer)[_torch.PARAMETER_TABLE] == dict(layer.named_parameters())
+    assert vars(layer)[_torch.BUFFER_TABLE] == dict(layer.named_buffers())
+
+
 def test_new_fake_mode_and_needs_values():
     with _torch.new_fake_mode():
         x = torch.empty(2**40)

@@ -35,6 +35,7 @@ def test_it_runs_as_kernelbench_runs_it_without_the_package(job, tmp_path):
     assert run_as_user(tmp_path, [job]) == ["portable"]
 
 
+@pytest.mark.slow
 def test_all_files_share_the_kernels_that_a_run_builds_ahead(job):
     ours, other = (re.search(r'NAMESPACE = "(\w+)"', text)[1] for text in (job[1], export_written(ANY_MODEL)))
     assert ours == other

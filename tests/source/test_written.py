@@ -99,12 +99,13 @@ ENDINGS = {
 }
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize("expected", ENDINGS)
-def test_an_ending_serves_both_modes_and_formats(expected, tmp_path, device):
+def test_an_ending_serves_both_modes_and_formats(expected, tmp_path, kernels):
     written = Written(tmp_path, ENDINGS[expected], "self.other = nn.BatchNorm2d(4)", channels_last=True)
     assert expected in written.forward
     assert "fusedbn._" not in written.text and "cpu" not in written.text
-    reference, ours = written.pair(device=device)
+    reference, ours = written.pair(device=kernels)
     for channels_last in (True, False):
         assert_same_in_both_modes(reference, ours, (2, 4, 5, 7), channels_last)
     for model in (reference, ours):
@@ -202,6 +203,11 @@ PROGRAMS = {
         "return torch.ops.aten.mul.Tensor(y, y.detach() // 100 + 1)",
         " ** 2",
     ),
+    "parameter list": (
+        "self.shifts = nn.ParameterList(torch.randn(4, 1, 1) for _ in range(2))",
+        "x = self.bn(x)\nfor shift in self.shifts:\n    x = x - shift\nreturn x",
+        '("sub", getattr(self.shifts, "1"))',
+    ),
     "identity test": ("", "return self.bn(x) * (2 if self.training is True else 3)", "if self.training:"),
 }
 
@@ -292,6 +298,11 @@ def test_no_input_is_allocated(tmp_path):
     path = problem_file(tmp_path, "return self.bn(self.conv(x))")
     path.write_text(path.read_text().replace("4, 6, 6", "4, 2**20, 2**20"))
     assert "product=self.conv" in Problem(path).written()
+
+
+def test_the_digest_that_users_files_hold_stays():
+    model = nn.Sequential(nn.Conv2d(1, 1, 1), nn.Sequential(nn.BatchNorm2d(1), nn.ReLU()))
+    fusedbn.fused.Assumptions(model, "7a87e57cfa6e").check(model)
 
 
 def test_every_activation_has_a_spelling():

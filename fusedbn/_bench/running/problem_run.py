@@ -32,8 +32,10 @@ from fusedbn._bench.timing.contenders import EXPORTED, FORWARD, PEERS
 from fusedbn.extensions.build import build_extensions, present_gpus
 from fusedbn.extensions.catalogue import EXTENSIONS
 
-# From so many BatchNorms on, each compilation takes long enough to deserve a process, or several threads.
-_SPLIT_FROM, _THREADS_FROM = 30, 8
+# From so many BatchNorms on, each compilation takes long enough to deserve a process.
+_SPLIT_FROM = 30
+# For Inductor's compilers. A small problem's pool of them would only crowd the cores.
+_NORMS_FOR_A_THREAD, _MOST_THREADS = 6, 12
 # A process that has waited for its turn is slow at first. So bursts are long, and a spare call leads each.
 _BURST_SECONDS, _ROUNDS = 0.02, 7
 _BYTES_OF_A_PROCESS = 700 << 20
@@ -174,7 +176,7 @@ class ProblemRun:
             remote = share.remote = Remote(contest.case.group, self._device, self._options.timeout)
             self._live.add(remote)
         try:
-            threads = 4 if contest.footprint.norms >= _THREADS_FROM else 1
+            threads = min(max(contest.footprint.norms // _NORMS_FOR_A_THREAD, 1), _MOST_THREADS)
             share.entrant = remote.create(
                 Entrant, contest.case, self._options.seed, self._autotuning, threads
             )

@@ -1,5 +1,6 @@
 """Reads layers, as they are at the time of a call, into the arguments of `call.fused_batch_norm`."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from fusedbn._ops.activations import (
     parse_activation,
     rectified,
 )
+from fusedbn._torch import BUFFER_TABLE, PARAMETER_TABLE
 
 # A name, or a name with its slope or alpha.
 ActivationSpelling = str | tuple[str, float] | None
@@ -32,15 +34,36 @@ ACTIVATIONS |= {
 }
 
 
+_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
+_read_buffers = operator.itemgetter(*_BUFFERS)
+
+
+def _parameters(layer: Any) -> tuple[Any, Any]:
+    """As attributes they take a microsecond each. DataParallel's copies have them only so."""
+    table = vars(layer)[PARAMETER_TABLE]
+    return (
+        (table["weight"], table["bias"])
+        if "weight" in table and "bias" in table
+        else (layer.weight, layer.bias)
+    )
+
+
 def norm_from(norm: Any) -> tuple[Any, ...]:
     """The values of `NORM_FIELDS`, from a layer or from what `functional.layer_arguments` gives."""
     if type(norm) in NORMS:
-        running, training = running_state(norm)
-        return norm.weight, norm.bias, running, training, norm.eps
+        buffers = vars(norm)[BUFFER_TABLE]
+        if norm.training and norm.track_running_stats and len(buffers) == len(_BUFFERS):
+            return *_parameters(norm), (*_read_buffers(buffers), norm.momentum), True, norm.eps
+        return *_parameters(norm), *running_state(norm), norm.eps
     if not isinstance(norm, Mapping):
         raise TypeError(f"norm must be PyTorch's BatchNorm1d, 2d or 3d, not {type(norm).__name__}")
-    buffers = norm["running_mean"], norm["running_var"], norm["num_batches_tracked"], norm["momentum"]
-    return norm["weight"], norm["bias"], buffers, norm["training"], norm["eps"]
+    return (
+        norm["weight"],
+        norm["bias"],
+        (*_read_buffers(norm), norm["momentum"]),
+        norm["training"],
+        norm["eps"],
+    )
 
 
 def product_from(product: Any, input: Tensor) -> tuple[Any, ...] | None:
@@ -49,27 +72,29 @@ def product_from(product: Any, input: Tensor) -> tuple[Any, ...] | None:
     kind = type(product)
     if kind is not tuple and kind not in PRODUCTS:
         raise TypeError(f"product must be PyTorch's Linear or one of its convolutions, not {kind.__name__}")
-    weight = product[0] if kind is tuple else product.weight
+    weight, bias = product[:2] if kind is tuple else _parameters(product)
     if input.dim() != weight.dim():  # The norm's channels would not be the product's.
         raise ValueError(f"this fused product needs {weight.dim()}-D input, not shape {input.shape}")
     if kind is tuple:
         return product
     if kind is nn.Linear:
-        return weight, product.bias, ()
+        return weight, bias, ()
     if product.padding_mode != "zeros":
         raise ValueError(f"a fused {kind.__name__} pads with zeros, not in the mode {product.padding_mode!r}")
     stride, padding, dilation, groups = product.stride, product.padding, product.dilation, product.groups
     if kind in _TRANSPOSED:
-        return weight, product.bias, (stride, padding, product.output_padding, groups, dilation)
-    return weight, product.bias, (stride, padding, dilation, groups)
+        return weight, bias, (stride, padding, product.output_padding, groups, dilation)
+    return weight, bias, (stride, padding, dilation, groups)
 
 
 def activation_from(spelling: ActivationSpelling) -> Activation:
-    name, parameter = spelling if isinstance(spelling, tuple) else (spelling, None)
+    if spelling in ACTIVATIONS:
+        return ACTIVATIONS[spelling]  # type: ignore[index]
+    name, parameter = spelling if isinstance(spelling, tuple) else (spelling, 0.0)
     if name not in ACTIVATIONS:
         known = ", ".join(filter(None, ACTIVATIONS))
         raise ValueError(f"unknown activation {name!r}; choose from {known}")
-    return ACTIVATIONS[name] if parameter is None else (ACTIVATIONS[name][0], float(parameter))
+    return ACTIVATIONS[name][0], float(parameter)
 
 
 def spelling_of(activation: Activation) -> ActivationSpelling:

@@ -49,7 +49,7 @@ def main() -> None:
     os.environ["NVCC_APPEND_FLAGS"] = "-Xptxas=-v,--warn-on-spills,--warning-as-error"
     if _build_command.main([]) != 0:
         sys.exit(1)
-    os.environ["PATH"] = ""
+    os.environ.update(PATH="", CXX="")
     loader.Backend.target = TARGET
     libraries = [loader.load_extension(name) for name in EXTENSIONS]
     log = (libraries[0].parent / "build.log").read_text()

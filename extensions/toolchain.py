@@ -66,13 +66,38 @@ def _output_of(*command: str | Path) -> str:
     return ""
 
 
-def _cxx_name() -> str:
-    return os.environ.get("CXX") or "g++"
+def _loaded_libstdcxx() -> str:
+    with contextlib.suppress(OSError):
+        if found := re.search(rb"/.*/libstdc\+\+\.so.*", Path("/proc/self/maps").read_bytes()):
+            return os.fsdecode(found[0])
+    return ""
+
+
+def _symbol_versions(library: str) -> set[bytes]:
+    with contextlib.suppress(OSError):
+        return set(re.findall(rb"GLIBCXX_[\d.]+", Path(library).read_bytes()))
+    return set()
+
+
+def _outruns_libstdcxx(cxx: str) -> bool:
+    """Whether its C++ library is later than the one in this process, so that what it builds may not load."""
+    own = _output_of(cxx, "-print-file-name=libstdc++.so").strip()
+    return _symbol_versions(own) > _symbol_versions(_loaded_libstdcxx())
+
+
+def _cxx_compilers() -> dict[str, str]:
+    """The path of each by its name, in the order in which they are tried.
+
+    conda's nvcc sets CXX to a g++ of its own, while pip's torch loads the system's older C++ library.
+    """
+    names = [os.environ.get("CXX") or "g++"]
+    if names != ["g++"] and _outruns_libstdcxx(names[0]) and not _outruns_libstdcxx("g++"):
+        names.insert(0, "g++")
+    return {name: os.path.abspath(path) for name in names if (path := shutil.which(name))}
 
 
 def find_cxx() -> str | None:
-    found = shutil.which(_cxx_name())
-    return found and os.path.abspath(found)
+    return next(iter(_cxx_compilers().values()), None)
 
 
 def find_ninja() -> str | None:
@@ -155,14 +180,15 @@ def version_objection(toolkit: CudaToolkit) -> str | None:
 
 
 def find_toolchains(with_cuda: bool) -> list[Toolchain]:
-    cxx = find_cxx()
-    if cxx is None:
-        return []
-    host = f"{_cxx_name()}: {version_of(cxx)}"
-    if not with_cuda:
-        return [Toolchain(cxx, None, host)]
-    flags = [os.environ.get(name, "") for name in _NVCC_VARIABLES]
-    return [Toolchain(cxx, toolkit, f"{host}; nvcc {toolkit.version} {flags}") for toolkit in find_toolkits()]
+    hosts = [Toolchain(cxx, None, f"{name}: {version_of(cxx)}") for name, cxx in _cxx_compilers().items()]
+    if not with_cuda or not hosts:
+        return hosts
+    flags, toolkits = [os.environ.get(name, "") for name in _NVCC_VARIABLES], find_toolkits()
+    return [
+        Toolchain(host.cxx, toolkit, f"{host.identity}; nvcc {toolkit.version} {flags}")
+        for host in hosts
+        for toolkit in toolkits
+    ]
 
 
 @functools.cache

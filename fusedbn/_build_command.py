@@ -134,7 +134,7 @@ def _findings() -> Iterator[tuple[str, str]]:
 def _compilers(architecture: int) -> Iterator[tuple[str, str]]:
     for subject, program in (("C++", toolchain.find_cxx()), ("ninja", toolchain.find_ninja())):
         yield subject, f"{program}, {toolchain.version_of(program)}" if program else "none"
-    paired = {found.toolkit: found for found in toolchain.find_toolchains(with_cuda=True)}
+    paired = {found.toolkit: found for found in reversed(toolchain.find_toolchains(with_cuda=True))}
     toolkits = toolchain.find_toolkits()
     for toolkit in toolkits:
         objection = toolchain.version_objection(toolkit)

@@ -1,10 +1,14 @@
 """Which toolkit is chosen, and what is said when none works."""
 
-import pytest
+import subprocess
 
-from fusedbn.extensions import build, toolchain
+import pytest
+import torch
+
+from fusedbn.extensions import build, fallback, toolchain
 from fusedbn.extensions.errors import BuildError
 from fusedbn.extensions.targets import Target
+from tests.building.test_cache import compiler
 
 MIXED = "ptxas trial.ptx, line 9; fatal   : Unsupported .version 9.5; current version is 9.0"
 GLIBC = (
@@ -82,3 +86,43 @@ def test_a_missing_toolkit_says_what_to_install(machine):
     machine.patch.setenv("CUDA_HOME", str(machine.folder))
     with pytest.raises(BuildError, match=r"(?s)CUDA_HOME=.*pip install 'cuda-toolkit\[.*\]==13\.2\.\*'"):
         chosen_home()
+
+
+@pytest.mark.parametrize(
+    ("own", "of_gxx", "order"),
+    [
+        (31, 30, ["g++", "cxx"]),  # as with conda's nvcc beside pip's torch
+        (30, 30, ["cxx"]),
+        (29, 30, ["cxx"]),
+        (32, 31, ["cxx"]),
+    ],
+)
+def test_a_compiler_that_is_later_than_the_loaded_library_gives_way(machine, own, of_gxx, order):
+    def library(latest):
+        path = machine.folder / f"libstdc++.so.{latest}"
+        path.write_text("".join(f"GLIBCXX_3.4.{number}\0" for number in range(latest + 1)))
+        return str(path)
+
+    def compiler_with(latest):
+        return compiler(machine.folder, f"echo '{library(latest)}'; exit")
+
+    assert b"GLIBCXX_3.4.21" in toolchain._symbol_versions(toolchain._loaded_libstdcxx())
+    machine.toolkit("13.0.88")
+    compiler_with(of_gxx).rename(machine.folder / "g++")
+    machine.patch.setenv("PATH", str(machine.folder))
+    machine.patch.setenv("CXX", compiler_with(own).name)
+    machine.patch.setattr(toolchain, "_loaded_libstdcxx", lambda: library(30))
+    found = [compilers.cxx for compilers in toolchain.find_toolchains(with_cuda=True)]
+    assert found == [str(machine.folder / name) for name in order]
+
+
+def test_a_library_that_needs_a_later_libstdcxx_says_so(tmp_path):
+    (tmp_path / "versions").write_text("GLIBCXX_3.4.999 { later; };")
+    for source, flags in (
+        ("int later;", "-o later.so -Wl,-soname,libstdc++.so.6,--version-script=versions"),
+        ("extern int later; int f() { return later; }", "-o user.so -x none later.so"),
+    ):
+        command = f"g++ -shared -fPIC -nostdlib -x c - {flags}".split()
+        subprocess.run(command, input=source, text=True, cwd=tmp_path, check=True)
+    with pytest.raises(BuildError, match=r"GLIBCXX_3\.4\.999.*set CXX.*LD_PRELOAD"):
+        fallback.attempt_load(lambda: torch.ops.load_library(tmp_path / "user.so"), strict=True)

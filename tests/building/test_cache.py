@@ -52,7 +52,7 @@ def library(target=HOPPER, gpus=()):
 
 
 def test_two_processes_build_once(tmp_path):
-    cxx = compiler(tmp_path, f"[ $1 = --version ] || echo >> '{tmp_path}/calls'")
+    cxx = compiler(tmp_path, f"[ $# = 1 ] || echo >> '{tmp_path}/calls'")  # one argument is a question
     builders = [start(BUILD, FUSEDBN_CACHE=tmp_path / "a cache", CXX=cxx) for _ in range(2)]
     assert [builder.communicate()[0].split()[-1] for builder in builders] == ["42", "42"]
     assert len((tmp_path / "calls").read_text()) == 4  # two files compiled, two libraries linked

@@ -9,6 +9,7 @@ import math
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from fusedbn._graph.effects import Memory, storages
 from fusedbn._graph.nodes import (
@@ -18,6 +19,7 @@ from fusedbn._graph.nodes import (
     bind,
     example,
     is_in_place,
+    nodes_in,
     operation,
     tensor,
     usual_size,
@@ -49,6 +51,31 @@ def rehearse(graph: fx.Graph) -> tuple[set[fx.Node], set[fx.Node]]:
 
 def move_to_channels_last(graph: fx.Graph) -> None:
     _move(graph)
+
+
+def pin_weights(graph: fx.Graph, ranks: tuple[int, ...]) -> None:
+    """Where Inductor chooses no format itself, it drops the copies of a move, and convolves contiguously.
+
+    It does keep the strides that `as_strided` is given, and a channels-last weight settles the matter.
+    """
+    for node in [node for node in graph.nodes if _MOVED in node.meta]:
+        weight = (factors_of(node) or (None, None))[1]
+        if weight is None or weight.op != "placeholder" or nodes_in(node.args, node.kwargs).count(weight) > 1:
+            continue
+        value, dtype = example(weight), example(node).dtype
+        if value.dim() not in ranks or has_free_symbols(value) or value.storage_offset() != 0:
+            continue
+        if dtype.itemsize == 2 and math.prod(value.shape[2:]) == 1:  # The pointwise kernels may take it.
+            continue
+        rows = _FORMATS[value.dim()]
+        strides = torch.empty(value.shape, device="meta", memory_format=rows).stride()
+        with graph.inserting_before(node):
+            cast = graph.call_method("to", (weight, dtype))  # as autocast would, but before the copy
+            copy = graph.call_method("clone", (cast,), {"memory_format": rows})
+            pinned = graph.call_method("as_strided", (copy, tuple(value.shape), strides))
+        for added in (cast, copy, pinned):
+            added.meta["example_value"] = value
+        node.replace_input_with(weight, pinned)
 
 
 def _move(graph: fx.Graph) -> None:

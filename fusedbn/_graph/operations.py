@@ -38,5 +38,5 @@ WITHOUT_HIDDEN_WRITES = (
     | _ranked("conv_transpose")
     | _names("item getitem linear matmul clone contiguous to float view reshape flatten permute transpose")
     | _names("squeeze unsqueeze expand expand_as chunk split new_empty group_norm layer_norm softmax")
-    | _names("half bfloat16 double type_as zeros_like ones_like empty_like unbind narrow stack t")
+    | _names("half bfloat16 double type_as zeros_like ones_like empty_like unbind narrow stack t as_strided")
 )

@@ -12,6 +12,7 @@ from fusedbn._graph.effects import Memory, tidy
 from fusedbn._graph.nodes import CHECKPOINT, FUSED, OWN_LAYER, describe, operation, sees_functions
 from fusedbn._graph.patterns.batch_norm import is_batch_norm, start
 from fusedbn._graph.patterns.fused_call import FusedCall
+from fusedbn._graph.pool_first import pool_first
 from fusedbn._graph.report import Outcome, layer_name
 from fusedbn._graph.site import Mismatch, Site
 from fusedbn._graph.trial import Trial, try_out
@@ -36,8 +37,11 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -
     outcomes: list[Outcome | FusedCall] = []
     if any(map(is_batch_norm, graph.nodes)):
         tidy(graph)
+        if settings.inductor:  # Without it, a model keeps PyTorch's own sums, and so their rounding in TF32.
+            pool_first(graph)
     memory, regions = Memory(graph), set()
     moves = settings.may_change_layout and layout_choice.gains_from_channels_last(graph, settings.inductor)
+    inductor_moves = moves and settings.inductor and layout_choice.inductor_moves(graph)
     copied = layout.rehearse(graph)[1] if moves and settings.inductor else set()
     for node in list(graph.nodes):
         if is_batch_norm(node):
@@ -47,8 +51,10 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -
             outcomes += _rewrite_region(getattr(module, node.target, None), node, settings)
     is_fused = any(operation(node) in (FUSED, OWN_LAYER) for node in graph.nodes)
     is_left = any(isinstance(found, Outcome) and _LEFT in (found.reason or "") for found in outcomes)
-    if moves and (is_fused or (is_left and not layout_choice.inductor_moves(graph))):
+    if moves and (is_fused or (is_left and not inductor_moves)):
         layout.move_to_channels_last(graph)
+        if settings.inductor:
+            layout.pin_weights(graph, (5,) if inductor_moves else (4, 5))
     _add_endings(graph, [call for call in outcomes if isinstance(call, FusedCall)])
     graph.lint()
     module.recompile()

@@ -11,6 +11,8 @@ from fusedbn._ops.activations import NO_ACTIVATION
 
 # Below this, a pass over the tensor takes less time than the call of an operator from Python.
 FEWEST_ELEMENTS = 2**16
+# A tensor that is larger has left the L2 cache before the kernels read it.
+MOST_CACHED_BYTES = 2**26
 
 
 def why_inductor(site: Site, trial: Trial, memory: Memory, moves: bool, is_copied: bool) -> str | None:
@@ -21,6 +23,9 @@ def why_inductor(site: Site, trial: Trial, memory: Memory, moves: bool, is_copie
         return None
     if not site.training:
         return "with fixed statistics it is one elementwise pass"
+    is_large = usual_size(site.output.numel()) * site.output.element_size() > MOST_CACHED_BYTES
+    if operation(site.input) == "cat" and is_large and not site.output.requires_grad:
+        return "it can take the statistics as it joins the parts"
     if not site.output.requires_grad and site.residual is None and site.first_activation == NO_ACTIVATION:
         return None  # Inductor will be given the statistics, if it can fuse what follows.
     if is_copied:

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fusedbn._graph import layout, layout_choice
+from fusedbn._graph import layout, layout_choice, worth
 from tests.graph.support import Block, C, Compiled, assert_as_accurate, batch, check, small_resnet, twins
 
 pytestmark = pytest.mark.kernel
@@ -195,3 +195,41 @@ def test_a_result_that_changes_format_is_not_stored(tail, ending, kernels, moved
     torch.testing.assert_close(actual.double(), expected, rtol=0, atol=1e-2 if x.is_cuda else 1e-5)  # TF32
     assert actual.is_contiguous() and "channels_last_3d" in str(moved[0])
     assert compiled.patterns == ["conv + bn + relu", f"conv + bn + relu + {ending}"]
+
+
+class _Lowered(BaseException):
+    """Stops Inductor before it builds any code."""
+
+
+@pytest.mark.launches_nothing
+@pytest.mark.parametrize("conv", [nn.Conv2d, nn.Conv3d])
+def test_inductor_convolves_in_the_chosen_format(conv, kernels, any_size, monkeypatch):
+    from torch._inductor.kernel import conv as lowering
+
+    def stop(*arguments, **settings):
+        raise _Lowered(choose(*arguments, **settings).stride[1])
+
+    choose = lowering.conv_layout
+    monkeypatch.setattr(lowering, "conv_layout", stop)
+    # A CPU's rule differs from a GPU's, which leaves so narrow a network alone.
+    monkeypatch.setattr("torch._inductor.graph.GraphLowering.decide_layout_opt", lambda *_, **__: False)
+    model = nn.Sequential(*chain(2, conv=conv)).to(kernels)
+    x = batch(kernels, torch.float32, (2, C, *[6] * (model[0].weight.dim() - 2)))
+    with pytest.raises(_Lowered) as lowered:
+        Compiled(model, "inductor")(x)
+    assert lowered.value.args == (1,)
+
+
+def test_a_pinned_weight_has_its_gradient(kernels, moved, any_size, monkeypatch):
+    monkeypatch.setattr(layout_choice, "gains_from_channels_last", lambda *_: True)
+    check(lambda m, x: m.conv(m.bn(m.wide(x)).relu()), kernels, "traced")
+    assert str(moved[0]).count("target=as_strided") == 2
+
+
+@pytest.mark.launches_nothing
+def test_inductor_keeps_the_norm_of_a_large_concatenation(kernels, any_size, monkeypatch):
+    monkeypatch.setattr(worth, "MOST_CACHED_BYTES", 0)
+    compiled = Compiled(Block(lambda m, x: m.bn(torch.cat([x, x * x]))).to(kernels), "traced")
+    with torch.no_grad():
+        compiled(batch(kernels, torch.float32))
+    assert compiled.patterns == ["not fused"] and "joins the parts" in compiled.reasons

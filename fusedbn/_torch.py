@@ -45,7 +45,7 @@ SUBCLASS_HOOKS = ("_check_input_dim", "_load_from_state_dict")
 for _hook in SUBCLASS_HOOKS:
     private(f"torch.nn.modules.batchnorm._BatchNorm.{_hook}")
 
-suggest_memory_format = private("torch._prims_common.suggest_memory_format")
+_suggest_memory_format = private("torch._prims_common.suggest_memory_format")
 functorch_is_active = private("torch._C._are_functorch_transforms_active")
 # Unlike torch.compiler.disable, it does not import the compiler, which takes a second.
 outside_compile = private("torch._disable_dynamo")
@@ -55,6 +55,14 @@ check_sizes = private("torch._check")
 _tracing_state = private("torch._C._get_tracing_state")
 _compiler = _holder_of("torch.compiler._is_exporting_flag")
 _forward_ad = _holder_of("torch.autograd.forward_ad._current_level")
+
+
+def suggest_memory_format(tensor: Tensor) -> torch.memory_format:
+    """PyTorch's function is in Python, and slow enough to show in a small layer's time."""
+    is_real = not torch.compiler.is_compiling() and type(tensor) is Tensor and tensor.layout == torch.strided
+    if is_real and tensor.is_contiguous(memory_format=torch.channels_last) and min(tensor.shape) > 1:
+        return torch.channels_last
+    return _suggest_memory_format(tensor)
 
 
 def is_exporting() -> bool:

@@ -47,11 +47,13 @@ def fused_batch_norm(
     twice: bool = False,
     traced: bool = False,
     recomputed: bool = False,
+    stored: bool = False,
 ) -> Any:
     """`activation(after(norm(first_activation(before(product(input))))) + residual)`, then any one ending.
 
     `product` is a weight, a bias, and a convolution's settings or nothing. `traced` says that the graph goes
-    on to Inductor, and `recomputed` that this part of it is checkpointed.
+    on to Inductor, and `recomputed` that this part of it is checkpointed. `stored` says that the product is
+    known to be a convolution for PyTorch.
 
     `centers` subtracts each plane's mean. With `defer_for` the result is a `Deferred`, and with `twice` a
     pair of names for it. `for_inductor` leaves the last pass to Inductor.
@@ -71,7 +73,7 @@ def fused_batch_norm(
         filled = functools.partial(input.new_full, (_channels(input, product),), dtype=real_type(input))
         weight, bias = _fold(after, weight, bias, filled)
         pre_scale, pre_bias = _fold_before(before, pre_bias, filled)
-    if product is not None and not traced and _is_always_stored(input, product):
+    if product is not None and (stored or (not traced and _is_always_stored(input, product))):
         # Choosing a route, and checking ahead of the product, would take the host longer than a small layer.
         convolve: Any = (F.conv1d, F.conv2d, F.conv3d)[input.dim() - 3]
         input, product = convolve(input, product[0], None, *product[2]), None

@@ -16,6 +16,7 @@ REQUIRED: Any = object()
 # The operations of fusedbn's own layers, of the call that replaces a site, and of a checkpointed region.
 OWN_LAYER, FUSED, CHECKPOINT = f"{NAMESPACE}::normalize", "a fused BatchNorm", "checkpoint"
 GATED = "a fused gate"
+STORES_PRODUCT = "fusedbn_stores_product"  # in the `meta` of a site's call
 _CALLS = ((fused_batch_norm, FUSED), (gated, GATED), (plane_mean, "mean"))
 _AUGMENTED = {f"i{name}": f"{name}_" for name in dir(operator) if hasattr(operator, f"__i{name}__")}
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"}

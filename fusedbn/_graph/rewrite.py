@@ -9,7 +9,15 @@ from torch import fx
 from fusedbn._graph import layout, layout_choice, patterns
 from fusedbn._graph.call import fused_batch_norm
 from fusedbn._graph.effects import Memory, tidy
-from fusedbn._graph.nodes import CHECKPOINT, FUSED, OWN_LAYER, describe, operation, sees_functions
+from fusedbn._graph.nodes import (
+    CHECKPOINT,
+    FUSED,
+    OWN_LAYER,
+    STORES_PRODUCT,
+    describe,
+    operation,
+    sees_functions,
+)
 from fusedbn._graph.patterns.batch_norm import is_batch_norm, start
 from fusedbn._graph.patterns.fused_call import FusedCall
 from fusedbn._graph.pool_first import pool_first
@@ -112,7 +120,9 @@ def _fuse(
         return Outcome(name, reason=f"{_LEFT}: {cause}")
     outcome = _outcome(name, site, trial)
     reasons = "; ".join(filter(None, [refusal or upstream_reason, reason]))
-    return FusedCall(_replace(site, memory, settings), dataclasses.replace(outcome, reason=reasons or None))
+    call = _replace(site, memory, settings)
+    call.meta[STORES_PRODUCT] = trial.stores_product
+    return FusedCall(call, dataclasses.replace(outcome, reason=reasons or None))
 
 
 def _grow(site: Site, steps: Sequence[patterns.Pattern], memory: Memory) -> tuple[list[Site], str | None]:

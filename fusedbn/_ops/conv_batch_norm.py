@@ -128,7 +128,7 @@ def _as_stem(
     rows = math.prod([shape[0], *shape[2:]])
     if (
         weight.dim() != 4
-        or weight.size(1) > 4
+        or weight.size(1) > stem.MOST_CHANNELS
         or geometry.groups != 1
         or isinstance(geometry.padding, str)
         or max(_per_dimension(geometry.dilation, weight)) > 1

@@ -11,11 +11,12 @@ from torch.nn import functional as F
 
 # Rearranging takes a few launches, which a smaller result does not pay for.
 FEWEST_ROWS = 200_000
+MOST_CHANNELS = 4
 _MOST_IN_A_PATCH = 32
 
 
 class Stem(NamedTuple):
-    """A 2-D convolution of one group and no dilation, in 16 bits, on a channels-last input."""
+    """A 2-D convolution of one group and no dilation, in 16 bits, channels-last, of few channels."""
 
     input: Tensor
     weight: Tensor
@@ -39,12 +40,12 @@ class Stem(NamedTuple):
         return F.pad(patches, zeros).movedim(-1, 1), F.pad(weight, zeros)[:, :, None, None]
 
     def suits_blocks(self) -> bool:
-        return self.strides == [2, 2] and self.weight.size(1) <= 4 and min(self.weight.shape[2:]) >= 5
+        return self.strides == [2, 2] and min(self.weight.shape[2:]) >= 5
 
     def as_blocks(self) -> tuple[Tensor, Tensor]:
         """For a convolution of stride 1 and half the size, whose 16 channels are 2x2 pixels."""
         even = [size + size % 2 for size in self.weight.shape[2:]]
-        more = 4 - self.weight.size(1)
+        more = MOST_CHANNELS - self.weight.size(1)
         zeros = (0, more, 0, even[1] - self.weight.size(3), 0, even[0] - self.weight.size(2))
         return _in_blocks(self._padded(even, more)), _in_blocks(F.pad(self.weight.movedim(1, -1), zeros))
 

@@ -17,6 +17,8 @@ _BARS = {
     "backend_alone": ("fusedbn's backend, without Inductor", "#f7a35c"),
     "backend": ("fusedbn's backend", "#a61e0d"),
 }
+_NETWORKS = "whole networks"
+_UNITS = {"floor": "the floor", "compile": "torch.compile's", "ours": "ours"}
 _SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -28,7 +30,7 @@ def require_plotting(path: Path) -> None:
 
 
 def draw(document: Document, path: Path) -> bool:
-    """One panel for each group that has times. Returns whether there was any."""
+    """One panel for each group that has times, and one for all networks. Returns whether there was any."""
     import matplotlib
 
     with matplotlib.rc_context({"text.parse_math": False}):  # a name may hold dollar signs
@@ -38,8 +40,10 @@ def draw(document: Document, path: Path) -> bool:
 def _draw(document: Document, path: Path) -> bool:
     from matplotlib.figure import Figure
 
-    panels = {name: [m for m in members if m["timing"]] for name, members in results.groups(document).items()}
-    panels = {name: members for name, members in panels.items() if members}
+    panels: dict[str, list[Result]] = {}
+    for name, members in results.groups(document).items():
+        for member in (member for member in members if member["timing"]):
+            panels.setdefault(_NETWORKS if member["kind"] == "network" else name, []).append(member)
     if not panels:
         return False
     heights = [1.2 + 0.14 * len(_bars_of(members)) * len(members) for members in panels.values()]
@@ -53,7 +57,9 @@ def _draw(document: Document, path: Path) -> bool:
     legend = {
         label: bar for panel in axes for bar, label in zip(*panel.get_legend_handles_labels(), strict=True)
     }
-    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(
+        legend.values(), legend.keys(), loc="outside lower center", ncols=5, fontsize=9, frameon=False
+    )
     figure.savefig(path, dpi=130)
     return True
 
@@ -69,17 +75,20 @@ def _draw_panel(panel: Any, name: str, members: list[Result]) -> None:
     mode = list(members[0]["timing"])[-1]
     members = [member for member in members if mode in member["timing"]]
     rows = [member["timing"][mode]["contenders"] for member in members]
-    unit = "floor" if all("floor" in row for row in rows) else "ours"
+    wanted = "compile" if name == _NETWORKS else "floor"
+    unit = wanted if all(wanted in row for row in rows) else "ours"
     names = _bars_of(members)
     pitch = 0.84 / len(names)
     for offset, contender in enumerate(names):
         label, colour = _BARS[contender]
+        label = "fusedbn.convert" if (name, contender) == (_NETWORKS, "ours") else label
         present = [(index, row) for index, row in enumerate(rows) if contender in row]
         if present:
             positions = [index + (offset - (len(names) - 1) / 2) * pitch for index, _ in present]
             lengths = [results.median(row[contender]) / results.median(row[unit]) for _, row in present]
             bars = panel.barh(positions, lengths, pitch - 0.01, color=colour, label=label)
-            times = [f"{results.median(row[contender]):,.0f} µs" for _, row in present]
+            medians = [results.median(row[contender]) for _, row in present]
+            times = [f"{us / 1e3:,.1f} ms" if name == _NETWORKS else f"{us:,.0f} µs" for us in medians]
             panel.bar_label(bars, times, padding=3, fontsize=7)
     if unit == "floor":
         panel.axvline(1, color="black", linestyle="--", linewidth=1, label="floor")
@@ -89,9 +98,7 @@ def _draw_panel(panel: Any, name: str, members: list[Result]) -> None:
     headline = f": {subject}{speedup['geomean']:.2f}x the best peer (geometric mean)" if speedup else ""
     panel.set_title(f"{name}, {mode_name(mode)}{headline}", loc="left", fontsize=11)
     panel.set_yticks(range(len(members)), [member["name"] for member in members], fontsize=8)
-    panel.set_xlabel(
-        f"time as a multiple of {'the floor' if unit == 'floor' else 'ours'} (shorter is faster)"
-    )
+    panel.set_xlabel(f"time as a multiple of {_UNITS[unit]} (shorter is faster)")
     panel.set_ylim(len(members) - 0.5, -0.5)
     panel.margins(x=0.08)
     panel.spines[["top", "right"]].set_visible(False)

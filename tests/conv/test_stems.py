@@ -2,10 +2,14 @@
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional as F
 
+from fusedbn._graph import worth
 from fusedbn._ops import stem
+from fusedbn.functional import conv_batch_norm
 from tests.conv.steps import ConvStep, stock
+from tests.graph.support import Compiled, assert_as_accurate, batch, twins
 
 pytestmark = pytest.mark.kernel
 
@@ -54,3 +58,34 @@ def test_a_nan_spreads_as_in_pytorch(row, kernel, training, kernels, convolution
     step.x[0, 1, row, 5] = torch.nan
     expected = step.run(stock, lambda tensor: tensor.cpu().double())
     assert torch.equal(step.run()["y"].isnan().cpu(), expected["y"].isnan())
+
+
+@pytest.mark.parametrize("kernel", [3, 7])
+@pytest.mark.parametrize("form", ["traced", pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_under_the_backend_with_sizes_that_vary(kernel, form, kernels, monkeypatch):
+    monkeypatch.setattr(stem, "FEWEST_ROWS", 0)
+    monkeypatch.setattr(worth, "FEWEST_ELEMENTS", 0)
+    torch.compiler.reset()
+    layers = nn.Conv2d(3, 32, kernel, 2, kernel // 2), nn.BatchNorm2d(32), nn.SiLU()
+    original, model = twins(Image(*layers), kernels, torch.float32)
+    compiled = Compiled(model, form, dynamic=True)
+    for shape in [(4, 3, 12, 14), (5, 3, 9, 16)]:
+        assert_as_accurate(original, compiled, batch(kernels, torch.float32, shape))
+    assert compiled.patterns[0] == ("conv (never stored)" if kernel == 3 else "conv") + " + bn + silu", (
+        compiled.reasons
+    )
+
+
+class Image(nn.Sequential):
+    """Its input takes no part in backward, but for one sum that gives the comparison a gradient."""
+
+    def forward(self, x):
+        return super().forward(x.detach()) + 0 * x.sum().to(torch.bfloat16)
+
+
+@pytest.mark.parametrize("kernel", [3, 7])
+def test_the_function_under_torch_compile(kernel, kernels, monkeypatch):
+    monkeypatch.setattr(stem, "FEWEST_ROWS", 0)
+    torch.compiler.reset()
+    step = ConvStep.random(kernels, (3, 3, 14, 11), 32, kernel=kernel, geometry={"stride": 2}, frozen=("x",))
+    step.check(torch.compile(conv_batch_norm, backend="aot_eager", fullgraph=True))

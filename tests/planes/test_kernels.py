@@ -30,6 +30,7 @@ class Run:
         self.device, self.dtype, self.exact, self.channels_last = device, dtype, exact, channels_last
         self.generator = torch.Generator().manual_seed(0)
         self.leaves, self.buffers = [], []
+        self.frozen, self.drawn = (), 0  # which of the leaves need no gradient
 
     def draw(self, shape, dtype=None, shift=0.0):
         value = (torch.randn(shape, generator=self.generator) + shift).to(dtype or self.dtype)
@@ -38,8 +39,10 @@ class Run:
         return value.to(self.device, torch.float64 if self.exact else value.dtype)
 
     def leaf(self, *arguments, **settings):
-        self.leaves.append(self.draw(*arguments, **settings).requires_grad_())
-        return self.leaves[-1]
+        leaf = self.draw(*arguments, **settings).requires_grad_(self.drawn not in self.frozen)
+        self.leaves += [leaf] * leaf.requires_grad
+        self.drawn += 1
+        return leaf
 
     def layer(self, input, activation=None, channels=None, **others):
         """With a weight of zero, and negative ones."""
@@ -367,6 +370,55 @@ def test_batched_gradients_and_hooks_on_saved_tensors(form, kernels):
         batched = torch.autograd.grad(outputs, run.leaves, grads, retain_graph=True, is_grads_batched=True)
         results.append([*batched, *run.gradients(outputs)])
     torch.testing.assert_close(*results, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("frozen", [(0,), (1, 2)], ids=["input", "parameters"])
+def test_frozen_tensors(form, frozen, kernels):
+    def function(run):
+        run.frozen = frozen
+        return FORMS[form](run)
+
+    compare(function, kernels, torch.float64)
+
+
+def test_the_function_under_torch_compile(kernels):
+    def function(run):
+        operands, running = run.layer(run.leaf((3, 4, 7, 6)), "relu")
+        if run.exact:
+            return [F.max_pool2d(stock(operands, running), 3, 2, ceil_mode=True)]
+        call = torch.compile(batch_norm_max_pool2d, backend="aot_eager", fullgraph=True)
+        state = *running[:2], operands.weight, operands.bias, True, running.momentum
+        pooling = {"kernel_size": 3, "stride": 2, "ceil_mode": True}
+        return [
+            call(operands.input, *state, **pooling, activation="relu", num_batches_tracked=running.counter)
+        ]
+
+    compare(function, kernels, torch.float64)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ending", ["max-pool", "squeeze-excite", "average pool"])
+def test_more_than_2_to_the_31_elements(ending, kernels):
+    """Copies of a batch have its statistics, so the last copy must get what the batch alone gets."""
+    run, found = Run(kernels, torch.bfloat16, False), []
+    batch = run.draw((2, 64, 64, 64))
+    operands, running = run.layer(batch, "elu")
+    for copies in (1, 2**31 // batch.numel() + 1):
+        x = batch.permute(0, 2, 3, 1).repeat(copies, 1, 1, 1).permute(0, 3, 1, 2).requires_grad_()
+        layer = operands._replace(input=x), running, True, EPS
+        if ending == "squeeze-excite":
+            deferred = defer(*layer, "mean")
+            y = apply_gate(deferred, deferred.mean[:, :, None, None], None)
+        else:
+            y = (
+                normalize_and_pool(*layer, Pooling(3, 2, 1))
+                if ending == "max-pool"
+                else normalize_and_average(*layer, (2, 2))
+            )
+        found.append([y[-2:].clone(), torch.autograd.grad(y, x, y.detach())[0][-2:].clone()])
+    for small, large in zip(*found, strict=True):
+        assert (small - large).float().norm() <= BOUNDS[torch.bfloat16] * small.float().norm()
 
 
 @pytest.mark.gpu

@@ -343,6 +343,11 @@ def as_compiling() -> Iterator[None]:
         yield
 
 
+def with_symbolic_sizes() -> contextlib.AbstractContextManager[Any]:
+    """Some operators, such as padding, take symbolic sizes only in this context. The tracers enter it too."""
+    return private("torch._dispatch.python.enable_python_dispatcher")()
+
+
 def is_fake(value: Any) -> bool:
     return type(value) is _TRACING_TENSORS[0]
 

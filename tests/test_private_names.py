@@ -341,6 +341,11 @@ def test_a_note_of_a_fallback_describes_no_argument():
     )
 
 
+def test_with_symbolic_sizes():
+    with _torch.with_symbolic_sizes():
+        assert torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PythonDispatcher)
+
+
 def test_is_transformed():
     seen, x = [], torch.ones(2, requires_grad=True)
     y = x * 2

@@ -10,7 +10,7 @@ from fusedbn._graph.call import fused_batch_norm
 from fusedbn._graph.nodes import difference, example, nodes_in
 from fusedbn._graph.site import Mismatch, Site
 from fusedbn._ops.operands import Operands
-from fusedbn._torch import as_compiling, operator_name
+from fusedbn._torch import as_compiling, operator_name, with_symbolic_sizes
 from fusedbn.extensions.sources import NAMESPACE
 from fusedbn.extensions.toolchain import BuildError
 
@@ -60,7 +60,7 @@ def _run(site: Site, input: Tensor) -> tuple[Tensor, Trial]:
     )
     autocast = torch.autocast(input.device.type, dtype if casts else None, casts, cache_enabled=False)
     try:
-        with autocast, as_compiling(), _Recorder() as recorder:
+        with autocast, as_compiling(), with_symbolic_sizes(), _Recorder() as recorder:
             output = fused_batch_norm(**{**arguments, "input": input})
     except BuildError:
         raise

@@ -92,7 +92,22 @@ def test_fsdp2(kernels, process_group):
     assert sum(site.fused for site in sites) == 7
 
 
-def test_digits_in_bfloat16(kernels):
+class SqueezeExcite(nn.Sequential):
+    def __init__(self, channels):
+        super().__init__(nn.AdaptiveAvgPool2d(1), nn.Conv2d(channels, channels, 1), nn.Sigmoid())
+
+    def forward(self, x):
+        return x * super().forward(x)
+
+
+def digits_network():
+    """Bottlenecks, behind a stem with max-pooling and a layer with squeeze-excite."""
+    parts = small_resnet(1, 16)
+    excited = nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.SiLU(), SqueezeExcite(32)
+    return nn.Sequential(*parts[:3], nn.MaxPool2d(2, 1, 1), *excited, *parts[3:])
+
+
+def test_digits_in_bfloat16(kernels, record_property):
     digits = pytest.importorskip("sklearn.datasets").load_digits()
     images = torch.tensor(digits.images, dtype=torch.float32, device=kernels)[:, None] / 16
     labels = torch.tensor(digits.target, device=kernels)
@@ -105,10 +120,12 @@ def test_digits_in_bfloat16(kernels):
     found, patterns = [], []
     for seed in range(3):
         torch.manual_seed(seed)
-        stock, order = small_resnet(1, 16).to(kernels), torch.randint(1500, (300, 64), device=kernels)
+        stock, order = digits_network().to(kernels), torch.randint(1500, (300, 64), device=kernels)
         compiled = Compiled(copy.deepcopy(stock))
         found.append([accuracy(compiled.model, compiled, order), accuracy(stock, stock, order)])
         patterns += compiled.patterns
     ours, expected = torch.tensor(found).mean(0)
-    assert "conv (never stored) + bn + add + relu" in patterns
+    record_property("accuracies", found)
+    parts = {part for pattern in patterns for part in pattern.split(" + ")}
+    assert parts >= {"conv (never stored)", "max-pool", "mean", "gate", "two gradients"}
     assert expected > 0.9 and ours > expected - 0.02, found

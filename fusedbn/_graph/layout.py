@@ -107,11 +107,18 @@ def _move(graph: fx.Graph) -> None:
         node.meta[_MOVED] = True
         if _copies_are_safe(node, memory):
             moved[node] = None
-            if starts or (operation(node) in POOLS and certain.issuperset(given)):
+            if starts or (_keeps_format(node, given) and certain.issuperset(given)):
                 certain.add(node)
         else:
             copy = _restored(node)
             node.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]
+
+
+def _keeps_format(node: fx.Node, given: list[fx.Node]) -> bool:
+    """Whether its result is channels-last, if the moved tensors that it is given are."""
+    if operation(node) == FUSED:
+        return node.kwargs["product"] is None and node.kwargs["input"] in given
+    return operation(node) in (*POOLS, "cat", "dropout")
 
 
 def factors_of(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:

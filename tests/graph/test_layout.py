@@ -233,3 +233,11 @@ def test_inductor_keeps_the_norm_of_a_large_concatenation(kernels, any_size, mon
     with torch.no_grad():
         compiled(batch(kernels, torch.float32))
     assert compiled.patterns == ["not fused"] and "joins the parts" in compiled.reasons
+
+
+def test_a_dense_block_needs_no_copy_before_its_convolution(kernels, moved, monkeypatch):
+    """Inductor would take even an idle one for a reason to apply the statistics itself."""
+    monkeypatch.setattr(layout_choice, "gains_from_channels_last", lambda *_: True)
+    check(lambda m, x: m.conv(m.bn(torch.cat([F.dropout(m.wide(x), 0.0), m.conv(x)])).relu()), kernels)
+    copies = moved[0].find_nodes(op="call_method", target="contiguous")
+    assert {copy.args[0].op for copy in copies} == {"placeholder"}

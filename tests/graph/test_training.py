@@ -16,8 +16,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.kernel, pytest.mark.usefixtures("any_
 SHAPE = (16, C, 16, 16)
 
 
-def train(model, call, batches, dtype=None, scaler=None):
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+def train(model, call, batches, dtype=None, scaler=None, lr=0.05):
+    optimizer = torch.optim.SGD(model.parameters(), lr=lr, momentum=0.9)
     scaler, losses = scaler or torch.amp.GradScaler(enabled=False), []
     for x, labels in batches:
         optimizer.zero_grad()
@@ -113,7 +113,9 @@ def test_digits_in_bfloat16(kernels, record_property):
     labels = torch.tensor(digits.target, device=kernels)
 
     def accuracy(model, call, order):
-        train(model, call, [(images[rows], labels[rows]) for rows in order], torch.bfloat16)
+        batches = [(images[rows], labels[rows]) for rows in order]
+        train(model, call, batches[:200], torch.bfloat16)
+        train(model, call, batches[200:], torch.bfloat16, lr=0.005)  # so that the last step's noise is small
         with torch.no_grad():
             return (model.eval()(images[1500:]).argmax(1) == labels[1500:]).double().mean().item()
 

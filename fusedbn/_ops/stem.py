@@ -3,7 +3,7 @@
 Each function gives an input and a weight. Their extra elements are zeros, and autograd does the rest.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,7 +54,8 @@ class Stem(NamedTuple):
 
     def _padded(self, window: list[int], more_channels: int) -> Tensor:
         """With the channels last. Pixels that no window reads are left out: a zero would not cancel a NaN."""
-        read, zeros = [], [0, more_channels]
+        read: list[Any] = []
+        zeros = [0, more_channels]
         for i in (1, 0):
             start = (self.shape[2 + i] - 1) * self.strides[i] - self.paddings[i]  # of the last window
             read.append(torch.sym_min(start + self.weight.size(2 + i), self.input.size(2 + i)))

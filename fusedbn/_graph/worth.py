@@ -28,7 +28,7 @@ def why_inductor(site: Site, trial: Trial, memory: Memory, moves: bool, is_copie
         return "it can take the statistics as it joins the parts"
     if not site.output.requires_grad and site.residual is None and site.first_activation == NO_ACTIVATION:
         return None  # Inductor will be given the statistics, if it can fuse what follows.
-    if is_copied:
+    if is_copied and not site.output.requires_grad:
         return "it can fuse the change of memory format that follows"
     # A gate will be fused if the tensor is channels-last, and then what counts is what follows that.
     gate = alone_after(site.last, memory) if moves or runs_channels_last(site.last) else None

@@ -11,6 +11,12 @@ from fusedbn._ops.operands import Operands, Running
 _FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
+def smaller(first: int, second: int) -> int:
+    """`min` would add a guard on symbolic sizes, and torch 2.11 cannot trace `sym_min` of plain ones."""
+    is_symbolic = isinstance(first, torch.SymInt) or isinstance(second, torch.SymInt)
+    return torch.sym_min(first, second) if is_symbolic else min(first, second)  # type: ignore[return-value]
+
+
 def real_type(input: Tensor) -> torch.dtype:
     """The type of the statistics and sums of this input."""
     return torch.promote_types(input.dtype, torch.float32)

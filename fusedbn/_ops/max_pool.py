@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from fusedbn._ops import measured
 from fusedbn._ops.activations import Activation, never_falls
+from fusedbn._ops.checks import smaller
 from fusedbn._ops.normalize import normalize
 from fusedbn._ops.operands import Operands, Running, arguments_of
 from fusedbn.extensions.loader import OPS
@@ -47,7 +48,7 @@ def _pooled_size(input: Tensor, window: list[int], ceil_mode: bool) -> list[int]
             return None
         last = (length + 2 * padding - size + (stride - 1 if ceil_mode else 0)) // stride
         # No window starts in the padding at the end.
-        lengths.append((torch.sym_min(last, (length + padding - 1) // stride) if ceil_mode else last) + 1)
+        lengths.append((smaller(last, (length + padding - 1) // stride) if ceil_mode else last) + 1)
     return lengths
 
 

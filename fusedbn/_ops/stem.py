@@ -3,11 +3,13 @@
 Each function gives an input and a weight. Their extra elements are zeros, and autograd does the rest.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from fusedbn._ops.checks import smaller
 
 # Rearranging takes a few launches, which a smaller result does not pay for.
 FEWEST_ROWS = 200_000
@@ -54,11 +56,10 @@ class Stem(NamedTuple):
 
     def _padded(self, window: list[int], more_channels: int) -> Tensor:
         """With the channels last. Pixels that no window reads are left out: a zero would not cancel a NaN."""
-        read: list[Any] = []
-        zeros = [0, more_channels]
+        read, zeros = [], [0, more_channels]
         for i in (1, 0):
             start = (self.shape[2 + i] - 1) * self.strides[i] - self.paddings[i]  # of the last window
-            read.append(torch.sym_min(start + self.weight.size(2 + i), self.input.size(2 + i)))
+            read.append(smaller(start + self.weight.size(2 + i), self.input.size(2 + i)))
             zeros += [self.paddings[i], start + window[i] - read[-1]]
         return F.pad(self.input[:, :, : read[1], : read[0]].movedim(1, -1).to(self.dtype), zeros)
 

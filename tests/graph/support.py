@@ -67,6 +67,15 @@ def batch(device, dtype=torch.float64, shape=(3, C, 5, 5)):
     return torch.randn(shape, dtype=torch.float64).to(device, dtype)
 
 
+def widest(device):
+    """The widest type in which a convolution keeps channels-last: on a GPU, float64 does not."""
+    return torch.float64 if device == "cpu" else torch.float32
+
+
+def rows(device, size=3):
+    return batch(device, widest(device), (size, C, 6, 5)).contiguous(memory_format=torch.channels_last)
+
+
 def assert_same_step(stock, compiled, x):
     """Outputs with their strides, gradients and buffers, in float64 or float32."""
     actual, expected = step(compiled, x), step(stock, x)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch._dynamo.utils import counters
 
 from fusedbn._graph import backend, registration
-from tests.graph.support import Block, C, Compiled, batch, check, small_resnet
+from tests.graph.support import Block, C, Compiled, assert_same_step, batch, check, small_resnet, twins
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -72,6 +72,15 @@ def test_the_report(kernels, capsys):
     assert lines[4] == ["3.shortcut.1", "conv + BatchNorm + the BatchNorm that adds it"]
     assert lines[7][:2] == ["4.body.7", "conv + BatchNorm + add + relu"] and "after an add" in lines[7][2]
     assert lines[-1][0].startswith("4 x conv + BatchNorm + relu, 1 x")
+
+
+@pytest.mark.kernel
+def test_ddp_cuts_the_graph_and_every_part_is_fused(kernels, any_size, process_group):
+    stock, model = twins(small_resnet(width=64), kernels)
+    compiled = Compiled(torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1), "traced")
+    compiled.model = model
+    assert_same_step(stock, compiled, batch(kernels, shape=(2, C, 4, 4)))
+    assert [site.fused for site in compiled.sites] == [True] * 7
 
 
 def plain(m, x):

@@ -14,25 +14,13 @@ from tests.graph.support import (
     assert_as_accurate,
     assert_same_step,
     batch,
+    rows,
     small_resnet,
     twins,
+    widest,
 )
 
-pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("any_size")]
-
-
-@pytest.fixture(autouse=True)
-def _exact_convolutions(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-
-def widest(device):
-    """On a GPU, a float64 convolution never gives a channels-last result."""
-    return torch.float64 if device == "cpu" else torch.float32
-
-
-def rows(device, size=3):
-    return batch(device, widest(device), (size, C, 6, 5)).contiguous(memory_format=torch.channels_last)
+pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("any_size", "without_tf32")]
 
 
 def pair(function, device, training=True):

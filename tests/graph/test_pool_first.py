@@ -1,12 +1,11 @@
 """An average pooling goes before a 1x1 convolution, and before no other."""
 
 import pytest
-import torch
 import torch.nn.functional as F
 
-from tests.graph.support import Block, Compiled, assert_same_step, batch, twins
+from tests.graph.support import Block, Compiled, assert_same_step, rows, twins, widest
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("without_tf32")]
 
 
 def kept(m, y):
@@ -27,7 +26,7 @@ def kept(m, y):
     ],
 )
 def test_transition(tail, swaps, kernels, any_size):
-    stock, model = twins(Block(lambda m, x: tail(m, m.bn(x).relu())), kernels)
+    stock, model = twins(Block(lambda m, x: tail(m, m.bn(x).relu())), kernels, widest(kernels))
     compiled = Compiled(model, "traced")
-    assert_same_step(stock, compiled, batch(kernels).contiguous(memory_format=torch.channels_last))
+    assert_same_step(stock, compiled, rows(kernels))
     assert compiled.patterns == ["bn + relu" + " + average pool" * swaps]

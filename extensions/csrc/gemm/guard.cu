@@ -75,7 +75,6 @@ __global__ void __launch_bounds__(kCheckThreads, kApplyUnits ? 1 : 2)
   __syncwarp();
 
   int trips_left = 32 + 2 * tiles_of(a.depth, 32 * kProbe);
-  if (warp_sum(__popc(suspects)) > trips_left) trips_left = 0;  // each takes a trip at least
   unsigned lanes;
   while ((lanes = __ballot_sync(kWholeWarp, suspects)) && trips_left > 0) {
     const int owner = __ffs(lanes) - 1, slot = __ffs(__shfl_sync(kWholeWarp, suspects, owner)) - 1;

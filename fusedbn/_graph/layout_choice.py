@@ -15,6 +15,7 @@ Convolutions = dict[fx.Node, tuple[fx.Node, fx.Node]]
 
 # The time of a change of format, where cuDNN's own is 1. Inductor fuses about half of them with a neighbour.
 _INDUCTOR_COPY, _COPY_IN, _COPY_BACK = 0.5, 2.0, 3.0
+_MOST_WORK_FOR_EACH_ELEMENT = 2000  # multiplications, for each element of a convolution's input and result
 
 
 def gains_from_channels_last(graph: fx.Graph, inductor: bool) -> bool:
@@ -77,6 +78,8 @@ def _uses_tensor_cores(value: Tensor) -> bool:
 def _saves_copies(graph: fx.Graph, found: Convolutions, inductor: bool) -> bool:
     """cuDNN changes the format of a contiguous convolution's input and result, unless it is 1x1."""
     moved, copied = rehearse(graph)
+    if any(_is_heavy_volume(node, *found[node]) for node in moved if node in found):
+        return False
     saved = 0.0
     for node in moved:
         name, operands = operation(node), [source for source in node.all_input_nodes if source in moved]
@@ -89,6 +92,12 @@ def _saves_copies(graph: fx.Graph, found: Convolutions, inductor: bool) -> bool:
     for node in copied:
         saved -= _elements(node) * (_INDUCTOR_COPY if inductor else _COPY_BACK if node in moved else _COPY_IN)
     return saved > 0
+
+
+def _is_heavy_volume(node: fx.Node, input: fx.Node, weight: fx.Node) -> bool:
+    """Its copies are a small part of its time, and cuDNN may pick a kernel that is a quarter slower."""
+    most = _MOST_WORK_FOR_EACH_ELEMENT * (_elements(input) + _elements(node))
+    return example(weight).dim() == 5 and _multiplications(node, input, weight) > most
 
 
 def _elements(node: fx.Node) -> int:

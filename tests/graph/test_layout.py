@@ -160,6 +160,7 @@ def chain(length, **settings):
         (lambda: [*chain(4), *chain(1, groups=2)], True, True, True),  # Inductor would
         (lambda: chain(1, conv=nn.ConvTranspose3d), True, True, True),
         (lambda: chain(1, conv=nn.ConvTranspose3d), True, False, False),
+        (lambda: [*unit(C, 64, conv=nn.Conv3d), *unit(64, 128, 5, nn.ConvTranspose3d)], True, True, False),
         (lambda: chain(4, conv=nn.Conv3d, groups=C), True, True, False),
         (lambda: [*chain(1, conv=nn.Conv3d), nn.AdaptiveAvgPool3d(1)], False, True, True),
         (lambda: [*chain(1, conv=nn.Conv3d), nn.AvgPool3d(4)], False, True, True),

@@ -77,9 +77,12 @@ def fused_batch_norm(
         # Choosing a route, and checking ahead of the product, would take the host longer than a small layer.
         convolve: Any = (F.conv1d, F.conv2d, F.conv3d)[input.dim() - 3]
         input, product = convolve(input, product[0], None, *product[2]), None
-    added, stats = (residual.value, residual.stats) if isinstance(residual, Deferred) else (residual, None)
+    stats = None
+    if isinstance(residual, Deferred):
+        residual.require_use("residual")
+        residual, stats = residual.value, residual.stats
     operands = Operands(
-        input, weight, bias, pre_scale, pre_bias, added, residual_stats=stats, activation=activation
+        input, weight, bias, pre_scale, pre_bias, residual, residual_stats=stats, activation=activation
     )
     finish: Finish = normalize_twice if twice else normalize
     if max_pool is not None:
@@ -118,6 +121,7 @@ def fused_batch_norm(
 
 def plane_mean(deferred: Deferred, rank: int, channels_last: bool) -> Tensor:
     """The mean that was taken with the statistics, as a tensor of this rank."""
+    deferred.require_use("mean")
     assert deferred.mean is not None
     (batch, channels), planes = deferred.mean.shape, [1] * (rank - 2)
     if channels_last:

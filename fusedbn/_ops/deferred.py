@@ -22,12 +22,18 @@ from fusedbn.extensions.loader import OPS
 class Deferred(NamedTuple):
     """Without `stats` the kernels did not serve, and `value` is the result itself."""
 
+    use: str
+    gates: list[bool]  # an entry for each that was applied
     value: Tensor  # the BatchNorm's input, but with the gradient of its result
     mean: Tensor | None = None  # of each plane, as a matrix
     stats: Tensor | None = None
     sums: Tensor | None = None  # it has no values
     operands: Operands | None = None
     eps: float = 0.0
+
+    def require_use(self, *uses: str) -> None:
+        if self.use not in uses:
+            raise ValueError(f"this result was deferred for {self.use!r}, not for {uses[0]!r}")
 
 
 def defer(operands: Operands, running: Running, training: bool, eps: float, use: str) -> Deferred:
@@ -38,19 +44,35 @@ def defer(operands: Operands, running: Running, training: bool, eps: float, use:
         serves = measured.planes_serve(operands, training)
     if not serves:
         output = normalize(operands, running, training, eps)
-        return Deferred(output, output.mean(list(range(2, output.dim()))) if use == "mean" else None)
+        return Deferred(use, [], output, output.mean(list(range(2, output.dim()))) if use == "mean" else None)
     stats = measured.measure(operands, running, eps)
     value, sums, mean = _Defer.apply(*operands[: measured.TAKEN], operands.activation, stats, eps, use)
-    return Deferred(value, mean, stats, sums, operands, eps)
+    return Deferred(use, [], value, mean, stats, sums, operands, eps)
 
 
 def apply_gate(deferred: Deferred, gate: Tensor, residual: Tensor | None) -> Tensor:
-    """`result * gate + residual`. The gate has the result's type, and a value for each sample or plane."""
-    if deferred.operands is None:
-        return deferred.value * gate if residual is None else deferred.value * gate + residual
-    operands = deferred.operands
-    state = operands.activation, deferred.stats, deferred.eps, *operands[: measured.TAKEN]
-    return _Gate.apply(deferred.value, deferred.sums, gate, residual, *state)
+    """`result * gate + residual`."""
+    deferred.require_use("gate", "mean")
+    if deferred.gates:  # Backward could not tell their gradients apart.
+        raise ValueError("a deferred result takes only one gate")
+    deferred.gates.append(True)
+    value, operands = deferred.value, deferred.operands
+    if operands is not None:
+        state = operands.activation, deferred.stats, deferred.eps, *operands[: measured.TAKEN]
+        if _kernels_take(value, gate, residual):
+            return _Gate.apply(value, deferred.sums, gate, residual, *state)
+        ones = along_planes(value.new_ones(value.size(0), 1), value)
+        value = _Gate.apply(value, deferred.sums, ones, None, *state)
+    return value * gate if residual is None else value * gate + residual
+
+
+def _kernels_take(value: Tensor, gate: Tensor, residual: Tensor | None) -> bool:
+    """A gate for each sample or plane, and nothing to promote or broadcast."""
+    if residual is not None and (residual.dtype != value.dtype or residual.shape != value.shape):
+        return False
+    if gate.dtype != value.dtype or gate.dim() != value.dim() or gate.size(0) != value.size(0):
+        return False
+    return all(size == 1 for size in gate.shape[2:]) and gate.size(1) in (1, value.size(1))
 
 
 def normalize_for_inductor(operands: Operands, running: Running, training: bool, eps: float) -> Tensor:

@@ -82,6 +82,8 @@ def _serve(
     if kernels_serve(input, layer_kernels):
         return normalize_on_kernels(operands, running, training, eps, limits)
     operands = after_first_activation(operands)
+    if operands.residual_stats is not None:
+        raise RuntimeError("only the kernels can add a deferred result, and they do not serve this input")
     cumulative = running.momentum is None and running.counter is not None
     if not limits and (is_foreign(input) or (is_exporting() and not cumulative)):
         return _normalize_with_stock_operator(operands, running, training, eps)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from fusedbn import fused
 from fusedbn._ops.activations import SATURATING, add_and_activate, parse_activation
 from fusedbn._ops.averages import normalize_and_average, normalize_and_center
 from fusedbn._ops.conv_batch_norm import Geometry, normalize_convolution
@@ -228,6 +229,34 @@ def test_means_and_gates(form, dtype, kernels):
 )
 def test_tilings(shape, kernels):
     compare(gated(shape, "mish"), kernels, torch.float64)
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 1, 1), (4, 4, 3, 1), (2,)])
+def test_a_gate_of_another_shape(shape, kernels):
+    def function(run):
+        layer = run.layer(run.leaf((4, 4, 3, 2)), "silu")
+        gate, residual = run.leaf(shape), run.leaf((3, 1))
+        if run.exact:
+            return [stock(*layer) * gate + residual]
+        return [apply_gate(defer(*layer, True, EPS, "gate"), gate, residual)]
+
+    compare(function, kernels, torch.float64)
+
+
+def test_a_deferred_result_refuses_another_use(device):
+    run, norm = Run(device, torch.float64, False), torch.nn.BatchNorm2d(4).to(device).double()
+    x, gate = run.leaf((3, 4, 5, 2)), run.leaf((3, 1, 1, 1))
+    for_gate, for_residual = (fused.batch_norm(x, norm, defer_for=use) for use in ("gate", "residual"))
+    with pytest.raises(ValueError, match="deferred for 'gate', not for 'residual'"):
+        fused.batch_norm(x, norm, residual=for_gate)
+    with pytest.raises(ValueError, match="deferred for 'residual', not for 'gate'"):
+        fused.gated(for_residual, gate)
+    with pytest.raises(ValueError, match="deferred for 'gate', not for 'mean'"):
+        fused.plane_mean(for_gate, 2, False)
+    fused.gated(for_gate, gate)
+    with pytest.raises(ValueError, match="only one gate"):
+        fused.gated(for_gate, gate)
+    assert norm.num_batches_tracked == 2
 
 
 def averaged(shape, window, activation="silu"):

@@ -22,17 +22,28 @@ def batch_norm(
     residual: Any = None,
     activation: ActivationSpelling = None,
     first_activation: ActivationSpelling = None,
-    **more: Any,
+    max_pool: tuple[Any, ...] | None = None,
+    average_pool: tuple[int, ...] | None = None,
+    centers: bool = False,
+    defer_for: str | None = None,
+    twice: bool = False,
 ) -> Any:
     """`activation(after(norm(first_activation(before(product(input))))) + residual)`, with live layers.
 
-    `more` are the endings of `call.fused_batch_norm`: `max_pool`, `average_pool`, `centers`, `defer_for`
-    and `twice`.
+    The last five arguments are the endings of `call.fused_batch_norm`.
     """
     if before or after:
         _check_steps(before, after)
-    if len(more) > 1 or "defer_for" in more:
-        _check_endings(more)
+    endings: dict[str, Any] = {}
+    if max_pool or average_pool or centers or defer_for or twice:
+        endings = {
+            "max_pool": max_pool,
+            "average_pool": average_pool,
+            "centers": centers,
+            "defer_for": defer_for,
+            "twice": twice,
+        }
+        _check_endings(endings)
     weight, bias, running, training, eps = norm_from(norm)
     return call.fused_batch_norm(
         input=input,
@@ -47,7 +58,7 @@ def batch_norm(
         residual=residual,
         activation=activation_from(activation),
         first_activation=activation_from(first_activation),
-        **more,
+        **endings,
     )
 
 

@@ -80,7 +80,7 @@ def fused_batch_norm(
     stats = None
     if isinstance(residual, Deferred):
         residual.require_use("residual")
-        residual, stats = residual.value, residual.stats
+        stats, residual = residual.stats, residual.value
     operands = Operands(
         input, weight, bias, pre_scale, pre_bias, residual, residual_stats=stats, activation=activation
     )

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from fusedbn import functional
+from fusedbn._ops.operands import Operands, tensors_of
 from fusedbn.extensions.loader import OPS
 from tests.conv.steps import ConvStep, relative_error, stock
 from tests.oracle import assert_near, channels_last
@@ -236,7 +237,8 @@ def test_compile_keeps_the_kernels(kernels, backend, dynamic, gate, monkeypatch)
 def test_opcheck(fused, training):
     step = ConvStep.random(fused, (3, 16, 6, 5), 40, training=training, conv_bias=True, **GATES[0])
     step.run()
-    tensors = [step.x, step.weight, step.bias, None, step.conv_bias, step.residual, step.conv_weight]
+    operands = Operands(step.x, step.weight, step.bias, None, step.conv_bias, step.residual, step.conv_weight)
+    tensors = tensors_of(operands)
     tensors = [None if tensor is None else tensor.requires_grad_() for tensor in tensors]
     arguments = (tensors, 1, 0.0, step.mean, step.var, None, 0.1, training, 1e-5, [])
     assert set(torch.library.opcheck(OPS.normalize.default, arguments).values()) == {"SUCCESS"}

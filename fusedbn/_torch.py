@@ -60,8 +60,10 @@ _forward_ad = _holder_of("torch.autograd.forward_ad._current_level")
 def suggest_memory_format(tensor: Tensor) -> torch.memory_format:
     """PyTorch's function is in Python, and slow enough to show in a small layer's time."""
     is_real = not torch.compiler.is_compiling() and type(tensor) is Tensor and tensor.layout == torch.strided
-    if is_real and tensor.is_contiguous(memory_format=torch.channels_last) and min(tensor.shape) > 1:
-        return torch.channels_last
+    if is_real and tensor.dim() == 4 and min(tensor.shape) > 1:
+        _, channels, height, width = tensor.shape
+        if tensor.stride() == (height * width * channels, 1, width * channels, channels):
+            return torch.channels_last
     return _suggest_memory_format(tensor)
 
 

@@ -65,6 +65,7 @@ def test_suggest_memory_format():
     x = torch.empty(2, 3, 4, 5)
     assert _torch.suggest_memory_format(x) == torch.contiguous_format
     assert _torch.suggest_memory_format(x.to(memory_format=torch.channels_last)[:, :2]) == torch.channels_last
+    assert _torch.suggest_memory_format(x.to(memory_format=torch.channels_last)) == torch.channels_last
 
 
 def test_functorch_is_active():

@@ -34,7 +34,7 @@ Progress = Callable[[int, int], None]
 
 _FLAGS = {
     "all": ["-std=c++20", "-Icsrc", f"-Dfusedbn={NAMESPACE}"],
-    "host": ["-O2", "-fPIC"],
+    "host": ["-O2", "-fPIC", "-DNDEBUG"],  # as PyTorch is built: its headers' classes depend on it
     "nvcc": ["-O3", "-Xcompiler=-fPIC", "--expt-relaxed-constexpr"],  # kernels call the planners' constexpr
     "emulated": ["-x", "c++", "-O1", "-fPIC", "-ffp-contract=off"],
     "link": ["-ldl", "-lc10", "-ltorch_cpu", "-Wl,-rpath,$ORIGIN", "-Wl,--no-undefined"],

@@ -10,6 +10,7 @@ EXTENSIONS = {
     "linear": ["ops/linear.cpp", "gemm/balance.cu", "gemm/guard.cu", "gemm/hopper.cu", "gemm/split.cu"],
     "pointwise": ["ops/pointwise.cpp", "pointwise/tiling.cpp", "pointwise/launch.cu"],
     "planes": ["ops/planes.cpp", "planes/launch.cu"],
+    "replay": ["ops/replay.cpp"],
     "inspection": ["ops/inspection.cpp"],
 }
 

@@ -41,6 +41,11 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def without_tf32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
 @pytest.fixture(scope="session")
 def built():
     backends.load_kernels()

@@ -12,7 +12,7 @@ from torch import fx
 from fusedbn._graph.call import fused_batch_norm, gated, plane_mean
 from fusedbn._graph.eager import run_as_it_is
 from fusedbn._graph.report import Outcome, Report
-from fusedbn._graph.rewrite import Settings, rewrite
+from fusedbn._graph.rewrite import MUST_STAY_CONTIGUOUS, Settings, rewrite
 from fusedbn._torch import inductor_backend, inductor_setting, mark_cacheable, shorten_fallback_notes
 from fusedbn.extensions.sources import read_sources
 
@@ -40,6 +40,8 @@ class _Backend:
             self.inductors += [inductor] * (inductor not in self.inductors)
             settings = Settings(True, inductor_setting(inductor, "layout_optimization"))
             outcomes = rewrite(module, inputs, settings)
+            if module.meta.get(MUST_STAY_CONTIGUOUS):
+                options["layout_optimization"] = False
             compiled = inductor_backend(mode, options | _cache_settings(inductor, outcomes))(module, inputs)
         else:
             outcomes = rewrite(module, inputs, Settings(inductor=False))

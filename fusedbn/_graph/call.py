@@ -47,13 +47,11 @@ def fused_batch_norm(
     twice: bool = False,
     traced: bool = False,
     recomputed: bool = False,
-    stored: bool = False,
 ) -> Any:
     """`activation(after(norm(first_activation(before(product(input))))) + residual)`, then any one ending.
 
     `product` is a weight, a bias, and a convolution's settings or nothing. `traced` says that the graph goes
-    on to Inductor, and `recomputed` that this part of it is checkpointed. `stored` says that the product is
-    known to be a convolution for PyTorch.
+    on to Inductor, and `recomputed` that this part of it is checkpointed.
 
     `centers` subtracts each plane's mean. With `defer_for` the result is a `Deferred`, and with `twice` a
     pair of names for it. `for_inductor` leaves the last pass to Inductor.
@@ -73,7 +71,7 @@ def fused_batch_norm(
         filled = functools.partial(input.new_full, (_channels(input, product),), dtype=real_type(input))
         weight, bias = _fold(after, weight, bias, filled)
         pre_scale, pre_bias = _fold_before(before, pre_bias, filled)
-    if product is not None and (stored or (not traced and _is_always_stored(input, product))):
+    if product is not None and not traced and _is_always_stored(input, product):
         # Choosing a route, and checking ahead of the product, would take the host longer than a small layer.
         convolve: Any = (F.conv1d, F.conv2d, F.conv3d)[input.dim() - 3]
         input, product = convolve(input, product[0], None, *product[2]), None
@@ -147,12 +145,14 @@ def _ask_for_format(output: Tensor) -> None:
 
 
 def _is_always_stored(input: Tensor, product: tuple[Any, ...]) -> bool:
-    """Whether it is a convolution that no kernel here could take: of wide types, and not a network's stem."""
-    return (
-        len(product[2]) == len(Geometry._fields)
-        and input.element_size() > 2
-        and input.size(1) >= 16
-        and (input.is_meta or not torch.is_autocast_enabled("cuda" if input.is_cuda else input.device.type))
+    """Whether it is a convolution that no kernel here could take: no stem, and of wide types or not 1x1."""
+    weight, bias, settings = product
+    if len(settings) != len(Geometry._fields) or input.size(1) < 16:
+        return False
+    if bias is None and weight.numel() != weight.size(0) * input.size(1):
+        return True
+    return input.element_size() > 2 and (
+        input.is_meta or not torch.is_autocast_enabled("cuda" if input.is_cuda else input.device.type)
     )
 
 

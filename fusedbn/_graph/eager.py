@@ -6,24 +6,14 @@ from typing import Any
 from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
-from fusedbn._graph.nodes import (
-    CHECKPOINT,
-    FUSED,
-    STORES_PRODUCT,
-    example,
-    operation,
-    sees_functions,
-    usual_size,
-)
-from fusedbn._ops.checks import real_type
-from fusedbn._ops.conv_batch_norm import Geometry
-from fusedbn._ops.stem import MOST_CHANNELS
+from fusedbn._graph.nodes import CHECKPOINT, operation, sees_functions
+from fusedbn._graph.stretches import replay_stretches
 from fusedbn._torch import overrides_operators
 
 
 def run_as_it_is(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     _keep_checkpointing(module)
-    _settle_routes(module)
+    replay_stretches(module)
     # The graph already holds what their __torch_function__ does. Torch 2.11 would do it a second time.
     traced_through = [sees_functions(input) and not overrides_operators(type(input)) for input in inputs]
     if not any(traced_through):
@@ -34,21 +24,6 @@ def run_as_it_is(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[...,
         return module.forward(*(input.as_subclass(Tensor) if strip else input for input, strip in pairs))
 
     return forward
-
-
-def _settle_routes(module: fx.GraphModule) -> None:
-    """Dynamo's guards keep what the trial found true, so no call need choose a convolution's route again."""
-    for node in (
-        node for node in module.graph.nodes if operation(node) == FUSED and node.meta[STORES_PRODUCT]
-    ):
-        product: Any = node.kwargs["product"]
-        if product is None or len(product[2]) != len(Geometry._fields):
-            continue
-        input, bias = example(node.kwargs["input"]), example(product[1])
-        folds = bias is None or bias.dtype == real_type(input)
-        if folds and usual_size(input.size(1)) > MOST_CHANNELS:
-            node.update_kwarg("stored", True)
-    module.recompile()
 
 
 def _keep_checkpointing(module: fx.GraphModule) -> None:

@@ -19,10 +19,11 @@ _MOST_WORK_FOR_EACH_ELEMENT = 2000  # multiplications, for each element of a con
 
 
 def gains_from_channels_last(graph: fx.Graph, inductor: bool) -> bool:
-    if inductor and inductor_moves(graph):  # It would otherwise copy around every fused call.
-        return True
     found = _convolutions(graph)
     starts = [example(node) for node in found if is_planar(node)]
+    if inductor and inductor_moves(graph):
+        is_tf32 = all(value.element_size() == 4 and _uses_tensor_cores(value) for value in starts)
+        return not is_tf32 or _saves_copies(graph, found, inductor)
     if not starts or any(_is_grouped(node, *factors) for node, factors in found.items()):
         return False
     if all(value.element_size() == 2 and value.dim() == 4 for value in starts):

@@ -28,6 +28,8 @@ from fusedbn._graph.worth import why_inductor
 from fusedbn._ops.activations import NO_ACTIVATION, name_of
 
 _LEFT = "left to Inductor"
+# In a module's `meta`: Inductor would move it to channels-last, and then copy around every fused call.
+MUST_STAY_CONTIGUOUS = "fusedbn_must_stay_contiguous"
 
 
 class Settings(NamedTuple):
@@ -49,7 +51,7 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -
             pool_first(graph)
     memory, regions = Memory(graph), set()
     moves = settings.may_change_layout and layout_choice.gains_from_channels_last(graph, settings.inductor)
-    inductor_moves = moves and settings.inductor and layout_choice.inductor_moves(graph)
+    inductor_moves = settings.inductor and layout_choice.inductor_moves(graph)
     copied = layout.rehearse(graph)[1] if moves and settings.inductor else set()
     for node in list(graph.nodes):
         if is_batch_norm(node):
@@ -63,6 +65,7 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -
         layout.move_to_channels_last(graph)
         if settings.inductor:
             layout.pin_weights(graph, (5,) if inductor_moves else (4, 5))
+    module.meta[MUST_STAY_CONTIGUOUS] = is_fused and inductor_moves and not moves
     _add_endings(graph, [call for call in outcomes if isinstance(call, FusedCall)])
     graph.lint()
     module.recompile()

@@ -17,11 +17,6 @@ def any_size(monkeypatch):
 
 
 @pytest.fixture
-def without_tf32(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-
-@pytest.fixture
 def never_stored(monkeypatch):
     """The pointwise kernels take whatever they can, fast or not."""
     monkeypatch.setattr(pointwise, "is_faster", lambda *problem: True)

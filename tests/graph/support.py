@@ -16,7 +16,7 @@ class Compiled:
     """
 
     def __init__(self, model, form="alone", options=None, **arguments):
-        self.model, self.sites = model, []
+        self.model, self.form, self.sites = model, form, []
         options = {"inductor": form != "alone", "report": self._note, **(options or {})}
         backend = {"backend": self._trace} if form == "traced" else {"backend": "fusedbn", "options": options}
         self.call = torch.compile(model, **backend, **arguments)
@@ -77,11 +77,12 @@ def rows(device, size=3):
 
 
 def assert_same_step(stock, compiled, x):
-    """Outputs with their strides, gradients and buffers, in float64 or float32."""
-    actual, expected = step(compiled, x), step(stock, x)
+    """Outputs with their strides, gradients and buffers, in float64 or float32. A second step is replayed."""
     bound = {torch.float64: 1e-9, torch.float32: 2e-4}[x.dtype]
-    torch.testing.assert_close(actual, expected, rtol=bound, atol=bound)
-    assert actual["output"].stride() == expected["output"].stride()
+    for input in (x, x * 0.7 + 0.1) if getattr(compiled, "form", None) == "alone" else (x,):
+        actual, expected = step(compiled, input), step(stock, input)
+        torch.testing.assert_close(actual, expected, rtol=bound, atol=bound)
+        assert actual["output"].stride() == expected["output"].stride()
 
 
 def check(function, device, form="alone", training=True, prepare=lambda model: model, **arguments):

@@ -1,11 +1,13 @@
 """A contiguous model runs channels-last inside the graph, and nothing outside can tell."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fusedbn._graph import layout, layout_choice, worth
+from fusedbn._graph import eager, layout, layout_choice, worth
 from tests.graph.support import Block, C, Compiled, assert_as_accurate, batch, check, small_resnet, twins
 
 pytestmark = pytest.mark.kernel
@@ -16,6 +18,12 @@ def moved(monkeypatch):
     """The graphs whose format was changed."""
     graphs, move = [], layout.move_to_channels_last
     monkeypatch.setattr(layout, "move_to_channels_last", lambda graph: (move(graph), graphs.append(graph)))
+
+    def replay_after_copying(module, replay=eager.replay_stretches):
+        graphs[:] = map(copy.deepcopy, graphs)
+        replay(module)
+
+    monkeypatch.setattr(eager, "replay_stretches", replay_after_copying)
     return graphs
 
 
@@ -156,6 +164,7 @@ def chain(length, **settings):
         (lambda: chain(4), False, False, False),
         (lambda: chain(4, kernel=1), False, True, False),
         (lambda: chain(1), True, False, True),  # Inductor would
+        (lambda: chain(4, kernel=1), True, True, False),  # Inductor would, and saves nothing
         (lambda: chain(4, groups=2), True, True, False),
         (lambda: [*chain(4), *chain(1, groups=2)], True, True, True),  # Inductor would
         (lambda: chain(1, conv=nn.ConvTranspose3d), True, True, True),
@@ -203,8 +212,10 @@ class _Lowered(BaseException):
 
 
 @pytest.mark.launches_nothing
-@pytest.mark.parametrize("conv", [nn.Conv2d, nn.Conv3d])
-def test_inductor_convolves_in_the_chosen_format(conv, kernels, any_size, monkeypatch):
+@pytest.mark.parametrize(
+    ("conv", "kernel", "moves"), [(nn.Conv2d, 3, True), (nn.Conv3d, 3, True), (nn.Conv2d, 1, False)]
+)
+def test_inductor_convolves_in_the_chosen_format(conv, kernel, moves, kernels, any_size, monkeypatch):
     from torch._inductor.kernel import conv as lowering
 
     def stop(*arguments, **settings):
@@ -212,13 +223,16 @@ def test_inductor_convolves_in_the_chosen_format(conv, kernels, any_size, monkey
 
     choose = lowering.conv_layout
     monkeypatch.setattr(lowering, "conv_layout", stop)
-    # A CPU's rule differs from a GPU's, which leaves so narrow a network alone.
-    monkeypatch.setattr("torch._inductor.graph.GraphLowering.decide_layout_opt", lambda *_, **__: False)
-    model = nn.Sequential(*chain(2, conv=conv)).to(kernels)
+    # A CPU's rule differs from a GPU's. Here Inductor would choose against the backend, unless it is told not to.
+    monkeypatch.setattr(
+        "torch._inductor.graph.GraphLowering.decide_layout_opt",
+        lambda *_, **__: not moves and torch._inductor.config.layout_optimization,
+    )
+    model = nn.Sequential(*chain(2, conv=conv, kernel=kernel)).to(kernels).requires_grad_(moves)
     x = batch(kernels, torch.float32, (2, C, *[6] * (model[0].weight.dim() - 2)))
     with pytest.raises(_Lowered) as lowered:
         Compiled(model, "inductor")(x)
-    assert lowered.value.args == (1,)
+    assert (lowered.value.args == (1,)) == moves
 
 
 def test_a_pinned_weight_has_its_gradient(kernels, moved, any_size, monkeypatch):
@@ -241,4 +255,4 @@ def test_a_dense_block_needs_no_copy_before_its_convolution(kernels, moved, monk
     monkeypatch.setattr(layout_choice, "gains_from_channels_last", lambda *_: True)
     check(lambda m, x: m.conv(m.bn(torch.cat([F.dropout(m.wide(x), 0.0), m.conv(x)])).relu()), kernels)
     copies = moved[0].find_nodes(op="call_method", target="contiguous")
-    assert {copy.args[0].op for copy in copies} == {"placeholder"}
+    assert {node.args[0].op for node in copies} == {"placeholder"}

@@ -72,4 +72,5 @@ def test_a_large_product_is_split(function, expected, form):
     with torch.no_grad():
         exact = copy.deepcopy(stock).double()(x.double())
         assert (compiled(x) - exact).norm() < 1e-5 * exact.norm()
-    assert compiled.patterns == [expected] and "fusedbn::split_linear" in compiled.sites[0].operators
+    assert [pattern.removesuffix(" + what Inductor fuses") for pattern in compiled.patterns] == [expected]
+    assert "fusedbn::split_linear" in compiled.sites[0].operators

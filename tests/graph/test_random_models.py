@@ -84,7 +84,8 @@ def test_dense_programs_in_channels_last(statements, expected, kernels, monkeypa
         if statements is ENDINGS:
             inputs = [x.contiguous(memory_format=torch.channels_last) for x in inputs]
         try:
-            differentiated += compare(stock, model, compiled[-1], inputs)
+            compare(stock, model, compiled[-1], inputs)
+            differentiated += compare(stock, model, compiled[-1], inputs)  # This one is replayed.
         except Exception as error:
             raise AssertionError(program(seed, statements)) from error
     assert differentiated >= len(compiled) // 4

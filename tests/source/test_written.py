@@ -101,7 +101,7 @@ ENDINGS = {
 
 @pytest.mark.kernel
 @pytest.mark.parametrize("expected", ENDINGS)
-def test_an_ending_serves_both_modes_and_formats(expected, tmp_path, kernels):
+def test_an_ending_serves_both_modes_and_formats(expected, tmp_path, kernels, without_tf32):
     written = Written(tmp_path, ENDINGS[expected], "self.other = nn.BatchNorm2d(4)", channels_last=True)
     assert expected in written.forward
     assert "fusedbn._" not in written.text and "cpu" not in written.text

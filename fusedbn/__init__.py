@@ -2,8 +2,8 @@
 
 from torch import __version__ as _torch_version
 
-if tuple(map(int, _torch_version.split(".")[:2])) < (2, 11):
-    raise ImportError(f"fusedbn needs torch 2.11 or later, and this is {_torch_version}; upgrade torch")
+if tuple(map(int, _torch_version.split(".")[:2])) < (2, 10):
+    raise ImportError(f"fusedbn needs torch 2.10 or later, and this is {_torch_version}; upgrade torch")
 
 from fusedbn import _released, apex, functional
 from fusedbn._adopt_renorm import adopt_renorm

@@ -18,7 +18,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def _missing(name: str) -> ImportError:
     return ImportError(
         f"fusedbn needs {name}, which torch {torch.__version__} does not have. "
-        "It is tested with torch 2.11 to 2.14: install one of those, or a newer fusedbn."
+        "It is tested with torch 2.10 to 2.14: install one of those, or a newer fusedbn."
     )
 
 

@@ -149,11 +149,10 @@ def _is_always_stored(input: Tensor, product: tuple[Any, ...]) -> bool:
     weight, bias, settings = product
     if len(settings) != len(Geometry._fields) or input.size(1) < 16:
         return False
-    if bias is None and weight.numel() != weight.size(0) * input.size(1):
+    device = "cuda" if input.is_cuda else input.device.type
+    if input.element_size() > 2 and (input.is_meta or not torch.is_autocast_enabled(device)):
         return True
-    return input.element_size() > 2 and (
-        input.is_meta or not torch.is_autocast_enabled("cuda" if input.is_cuda else input.device.type)
-    )
+    return bias is None and weight.numel() != weight.size(0) * input.size(1)
 
 
 def _is_transposed(product: tuple[Any, ...]) -> bool:

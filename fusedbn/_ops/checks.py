@@ -1,6 +1,7 @@
 """The argument checks that operators share. csrc/ops/checks.h makes the same ones, at less host cost."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,12 @@ def smaller(first: int, second: int) -> int:
     """`min` would add a guard on symbolic sizes, and torch 2.11 cannot trace `sym_min` of plain ones."""
     is_symbolic = isinstance(first, torch.SymInt) or isinstance(second, torch.SymInt)
     return torch.sym_min(first, second) if is_symbolic else min(first, second)  # type: ignore[return-value]
+
+
+def per_dimension(setting: Any, dimensions: int = 1) -> list[Any]:
+    """A setting such as a stride. One value, alone or in a list, serves every dimension."""
+    values = list(setting) if isinstance(setting, (list, tuple)) else [setting]
+    return values * dimensions if len(values) == 1 else values
 
 
 def real_type(input: Tensor) -> torch.dtype:

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from fusedbn._ops import stem
 from fusedbn._ops.activations import comes_first
+from fusedbn._ops.checks import per_dimension
 from fusedbn._ops.normalize import Finish, normalize
 from fusedbn._ops.operands import Operands, Running
 from fusedbn._ops.pointwise import has_tensor_cores_for, kernels_take, pointwise_serves, with_projection
@@ -50,9 +51,11 @@ def normalize_convolution(
     check_before_product(operands, shape, dtype, running, training, eps)
     rows = math.prod([shape[0], *shape[2:]])
     if _is_pointwise(input, weight, geometry) and pointwise_serves(operands, weight, dtype, rows, training):
-        operands = operands._replace(input=_subsample(input, _per_dimension(geometry.stride, weight)))
+        operands = operands._replace(
+            input=_subsample(input, per_dimension(geometry.stride, weight.dim() - 2))
+        )
         return finish(with_projection(operands, weight, dtype), running, training, eps)
-    if first := _as_stem(input, weight, geometry, shape, dtype):
+    if (first := _as_stem(input, weight, geometry, shape, dtype)) and rows >= stem.FEWEST_ROWS:
         if first.suits_patches() and not comes_first(operands.activation) and kernels_take(rows, shape[1]):
             patches, flat = first.as_patches()
             return finish(
@@ -80,16 +83,11 @@ def normalize_transposed_convolution(
     return finish(operands._replace(input=product), running, training, eps)
 
 
-def _per_dimension(setting: Any, weight: Tensor) -> list[int]:
-    values = list(setting) if isinstance(setting, (list, tuple)) else [setting]
-    return values * (weight.dim() - 2) if len(values) == 1 else values
-
-
 def _output_shape(input: Tensor, weight: Tensor, geometry: Geometry) -> list[int] | None:
     """None for anything but a batch that plainly suits the convolution."""
     groups, named = geometry.groups, isinstance(geometry.padding, str)
     settings = [geometry.stride, 0 if named else geometry.padding, geometry.dilation]
-    strides, paddings, dilations = [_per_dimension(setting, weight) for setting in settings]
+    strides, paddings, dilations = [per_dimension(setting, weight.dim() - 2) for setting in settings]
     if (
         input.dim() != weight.dim()
         or not len(strides) == len(paddings) == len(dilations) == weight.dim() - 2
@@ -117,7 +115,7 @@ def _is_pointwise(input: Tensor, weight: Tensor, geometry: Geometry) -> bool:
     return (
         geometry.groups == 1
         and weight.numel() == weight.size(0) * weight.size(1)
-        and (isinstance(geometry.padding, str) or max(_per_dimension(geometry.padding, weight)) == 0)
+        and (isinstance(geometry.padding, str) or max(per_dimension(geometry.padding)) == 0)
         and suggest_memory_format(input) != torch.contiguous_format
     )
 
@@ -125,19 +123,17 @@ def _is_pointwise(input: Tensor, weight: Tensor, geometry: Geometry) -> bool:
 def _as_stem(
     input: Tensor, weight: Tensor, geometry: Geometry, shape: list[int], dtype: torch.dtype
 ) -> stem.Stem | None:
-    rows = math.prod([shape[0], *shape[2:]])
     if (
         weight.dim() != 4
         or weight.size(1) > stem.MOST_CHANNELS
         or geometry.groups != 1
         or isinstance(geometry.padding, str)
-        or max(_per_dimension(geometry.dilation, weight)) > 1
+        or max(per_dimension(geometry.dilation)) > 1
         or suggest_memory_format(input) != torch.channels_last
         or not has_tensor_cores_for(input, dtype)
-        or rows < stem.FEWEST_ROWS
     ):
         return None
-    strides, paddings = (_per_dimension(setting, weight) for setting in geometry[:2])
+    strides, paddings = (per_dimension(setting, 2) for setting in geometry[:2])
     reads_pixels = all(paddings[i] < weight.size(2 + i) for i in range(2))  # in every window
     return stem.Stem(input, weight, strides, paddings, shape, dtype) if reads_pixels else None
 

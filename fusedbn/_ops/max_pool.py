@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from fusedbn._ops import measured
 from fusedbn._ops.activations import Activation, never_falls
-from fusedbn._ops.checks import smaller
+from fusedbn._ops.checks import per_dimension, smaller
 from fusedbn._ops.normalize import normalize
 from fusedbn._ops.operands import Operands, Running, arguments_of
 from fusedbn.extensions.loader import OPS
@@ -31,10 +31,10 @@ def window_of(pooling: Pooling) -> list[int] | None:
     window: list[Any] = []
     stride = pooling.kernel_size if pooling.stride in (None, (), []) else pooling.stride
     for setting in (pooling.kernel_size, stride, pooling.padding, pooling.dilation):
-        values = list(setting) if isinstance(setting, (list, tuple)) else [setting]
-        if len(values) not in (1, 2) or not all(type(value) is int for value in values):
+        values = per_dimension(setting, 2)
+        if len(values) != 2 or not all(type(value) is int for value in values):
             return None
-        window += [values[0], values[-1]]
+        window += values
     sizes, strides, paddings, dilations = window[:2], window[2:4], window[4:6], window[6:]
     suits = min(sizes + strides) > 0 and max([sizes[0] * sizes[1], *strides]) <= _MOST and dilations == [1, 1]
     return window[:6] if suits and all(0 <= 2 * paddings[i] <= sizes[i] for i in range(2)) else None

@@ -113,6 +113,6 @@ def test_without_a_compiler_strict_raises_and_otherwise_one_warning(tmp_path):
 
 
 def test_an_old_torch_is_refused_at_import(monkeypatch):
-    monkeypatch.setattr(torch, "__version__", "2.10.0+cu128")
-    with pytest.raises(ImportError, match=r"needs torch 2\.11 or later, and this is 2\.10\.0"):
+    monkeypatch.setattr(torch, "__version__", "2.9.1+cu128")
+    with pytest.raises(ImportError, match=r"needs torch 2\.10 or later, and this is 2\.9\.1"):
         runpy.run_path(fusedbn.__file__)

@@ -15,4 +15,6 @@ def split_linear():
 def route(request):
     if request.param == "hopper" and ARCHITECTURE != 90:
         pytest.skip("needs a Hopper GPU")
+    if ARCHITECTURE < 80:
+        pytest.skip("needs float64 tensor cores")
     return request.param

@@ -85,12 +85,18 @@ def _two_sets_of_units(x, weight):
     return x, weight
 
 
+def _inf_in_every_row(x, weight):
+    x[torch.arange(len(x)), torch.randint(x.shape[1], (len(x),))] = torch.inf
+    return x, weight
+
+
 # They mislead the balancing of features, which looks at a few rows.
 MISLEADING = {
     "sparse units": _sparse_units,
     "units that underflow": _units_that_underflow,
     "two sets of units": _two_sets_of_units,
     "units with Inf and NaN": _units_and_non_finite,
+    "Inf in every row": _inf_in_every_row,
 }
 
 

@@ -67,7 +67,7 @@ def test_any_size_and_layout(split_linear, route, sizes, layout):
 
 @pytest.mark.parametrize("span", [20, 60])
 def test_units_that_are_powers_of_two_change_no_bit(split_linear, route, span):
-    """So the features were balanced: the guard's float32 product would round otherwise."""
+    """So the features were balanced: the guard's own product would round otherwise."""
     x, weight = (2 * torch.rand(300, 1000, device="cuda") + 2 for _ in range(2))
     units = (2.0 ** torch.randint(-span // 2, span // 2, (1000,))).cuda()
     assert torch.equal(split_linear(x * units, weight / units, route), split_linear(x, weight, route))
@@ -122,3 +122,10 @@ def test_task_is_within_twice_eager(kind, sizes):
     actual, eager, exact = task_results(kind, *sizes)
     for name in exact:
         assert_within_twice_eager(name, actual[name], eager[name], exact[name])
+
+
+@pytest.mark.parametrize("layout", ["dense", "transposed", "offset", "beside NaN"])
+@pytest.mark.parametrize("sizes", [(128, 16, 128), (130, 263, 259)], ids=str)
+def test_tiles_that_are_redone(split_linear, route, sizes, layout):
+    x, weight = map(LAYOUTS[layout], operands("two sets of units", *sizes))
+    assert_each_output_close(split_linear(x, weight, route), x, weight)

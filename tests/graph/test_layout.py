@@ -223,7 +223,7 @@ def test_inductor_convolves_in_the_chosen_format(conv, kernel, moves, kernels, a
 
     choose = lowering.conv_layout
     monkeypatch.setattr(lowering, "conv_layout", stop)
-    # A CPU's rule differs from a GPU's. Here Inductor would choose against the backend, unless it is told not to.
+    # A CPU's rule differs from a GPU's. This one goes against the backend, unless it is switched off.
     monkeypatch.setattr(
         "torch._inductor.graph.GraphLowering.decide_layout_opt",
         lambda *_, **__: not moves and torch._inductor.config.layout_optimization,

@@ -73,8 +73,11 @@ void split(const Operand& a, const Halves& halves, void* stream);
 void multiply_on_hopper(const Operand& a, const Operand& b, const Halves& b_halves, const Output& out,
                         int multiprocessors, void* stream);
 
-// Recomputes in float32 whatever the split could not hold. `out` is contiguous, and is first multiplied by
+// Recomputes whatever the split could not hold. `out` is contiguous, and is first multiplied by
 // the units if `apply_units`. `unsafe` is scratch memory, a flag per tile.
 void guard(const Operand& a, const Operand& b, float* out, bool apply_units, bool* unsafe, void* stream);
+
+// The guard's last step, for the tiles that it has marked unsafe.
+void redo(const Operand& a, const Operand& b, float* out, const bool* unsafe, void* stream);
 
 }  // namespace fusedbn::gemm

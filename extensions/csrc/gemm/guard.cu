@@ -1,4 +1,4 @@
-// Finds the outputs that float16's range may have spoilt, and recomputes them in float32.
+// Finds the outputs that float16's range may have spoilt, and recomputes them.
 //
 // Besides its relative error, a split value is off by up to 2^-25 units, and its partner is below 2^15 units.
 // Over a row that adds about 2^-11 sqrt(depth) unit_a unit_b. This is within the relative error, 2^-22 of
@@ -15,11 +15,6 @@ constexpr int kCheckThreads = 512;
 constexpr int kWarpRows = kTile / (kCheckThreads / 32), kLaneColumns = kTile / 32;
 constexpr int kProbe = 8;  // terms that a lane loads at once
 static_assert(kWarpRows * kLaneColumns <= 32, "a lane keeps its suspects in one word");
-
-__device__ inline int2 tile_origin(const Operand& b) {
-  const int across = tiles_of(b.rows);
-  return make_int2(blockIdx.x / across * kTile, blockIdx.x % across * kTile);
-}
 
 __device__ inline float warp_sum(float value) {
   for (int lanes = 16; lanes > 0; lanes /= 2) value += __shfl_xor_sync(kWholeWarp, value, lanes);
@@ -56,6 +51,7 @@ __global__ void __launch_bounds__(kCheckThreads, kApplyUnits ? 1 : 2)
   const int2 origin = tile_origin(b);
   const int lane = threadIdx.x % 32, first_row = origin.x + threadIdx.x / 32 * kWarpRows;
   unsigned suspects = 0;  // bit j * kWarpRows + i stands for the lane's row i and column j
+  int not_finite = 0;
 #pragma unroll 2
   for (int j = 0; j < kLaneColumns; ++j) {
     const int column = origin.y + 32 * j + lane, rows = column < b.rows ? a.rows - first_row : 0;
@@ -70,11 +66,14 @@ __global__ void __launch_bounds__(kCheckThreads, kApplyUnits ? 1 : 2)
       if (kApplyUnits && i < rows) *place(i) = values[i] = values[i] * a_unit * b_unit;
       const bool sound = fabsf(values[i]) >= floor_in_units * a_unit * b_unit && fabsf(values[i]) <= FLT_MAX;
       suspects |= unsigned{i < rows && !sound} << (j * kWarpRows + i);
+      not_finite += !(fabsf(values[i]) <= FLT_MAX);
     }
   }
-  __syncwarp();
 
-  int trips_left = 32 + 2 * tiles_of(a.depth, 32 * kProbe);
+  // Each suspect takes a trip, and one that is not finite takes all its terms. A hopeless tile takes none.
+  const int whole_sum = tiles_of(a.depth, 32 * kProbe), budget = 32 + 2 * whole_sum;
+  const float fewest_trips = warp_sum(__popc(suspects) + float(not_finite) * whole_sum);
+  int trips_left = __syncthreads_or(fewest_trips > budget) ? 0 : budget;
   unsigned lanes;
   while ((lanes = __ballot_sync(kWholeWarp, suspects)) && trips_left > 0) {
     const int owner = __ffs(lanes) - 1, slot = __ffs(__shfl_sync(kWholeWarp, suspects, owner)) - 1;
@@ -90,66 +89,6 @@ __global__ void __launch_bounds__(kCheckThreads, kApplyUnits ? 1 : 2)
   if (threadIdx.x == 0) unsafe[blockIdx.x] = gave_up;
 }
 
-constexpr int kRedoThreads = 256;
-constexpr int kSlab = 2 * kRun;  // depth that a block holds in shared memory: a run per thread
-constexpr int kRedoChunk = 256;  // depth summed on its own, so that rounding errors grow slowly
-using Slab = float[kSlab][kTile];
-
-// (row, k) of a thread's run in a slab, such that neighbouring threads read neighbouring memory.
-__device__ inline int2 run_place(const Operand& a) {
-  const int thread = threadIdx.x;
-  return a.row_stride == 1 ? make_int2(thread % kTile, thread / kTile * kRun)
-                           : make_int2(thread / 2, thread % 2 * kRun);
-}
-
-// A thread's 8 rows or columns are two runs of 4, half a tile apart.
-__device__ inline int spread(int thread, int i) { return i / 4 * (kTile / 2) + thread * 4 + i % 4; }
-
-// A plain float32 product of the tiles that are marked unsafe.
-__global__ void __launch_bounds__(kRedoThreads, 1)
-    redo_tiles(Operand a, Operand b, float* out, const bool* unsafe) {
-  if (!unsafe[blockIdx.x]) return;
-  __shared__ __align__(16) Slab a_slab, b_slab;
-  const int2 origin = tile_origin(b);
-  const int down = threadIdx.x / 16, across = threadIdx.x % 16;
-  const int2 in_a = run_place(a), in_b = run_place(b);
-  float a_run[kRun], b_run[kRun];
-  const auto fetch = [&](int k) {
-    load_run(a, origin.x + in_a.x, k + in_a.y, a_run);
-    load_run(b, origin.y + in_b.x, k + in_b.y, b_run);
-  };
-
-  float totals[8][8] = {};
-  fetch(0);
-  for (int chunk = 0; chunk < a.depth; chunk += kRedoChunk) {
-    float sums[8][8] = {};
-    for (int k = chunk; k < min(chunk + kRedoChunk, a.depth); k += kSlab) {
-      __syncthreads();
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        a_slab[in_a.y + i][in_a.x] = a_run[i];
-        b_slab[in_b.y + i][in_b.x] = b_run[i];
-      }
-      __syncthreads();
-      fetch(k + kSlab);
-#pragma unroll
-      for (int d = 0; d < kSlab; ++d) {
-#pragma unroll
-        for (int i = 0; i < 64; ++i) {
-          sums[i / 8][i % 8] += a_slab[d][spread(down, i / 8)] * b_slab[d][spread(across, i % 8)];
-        }
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 64; ++i) totals[i / 8][i % 8] += sums[i / 8][i % 8];
-  }
-#pragma unroll
-  for (int i = 0; i < 64; ++i) {
-    const int row = origin.x + spread(down, i / 8), column = origin.y + spread(across, i % 8);
-    if (row < a.rows && column < b.rows) out[int64_t{row} * b.rows + column] = totals[i / 8][i % 8];
-  }
-}
-
 }  // namespace
 
 void guard(const Operand& a, const Operand& b, float* out, bool apply_units, bool* unsafe, void* stream) {
@@ -158,8 +97,8 @@ void guard(const Operand& a, const Operand& b, float* out, bool apply_units, boo
   const auto queue = static_cast<cudaStream_t>(stream);
   const auto check = apply_units ? check_tiles<true> : check_tiles<false>;
   check<<<tiles, kCheckThreads, 0, queue>>>(a, b, out, floor_in_units, unsafe);
-  redo_tiles<<<tiles, kRedoThreads, 0, queue>>>(a, b, out, unsafe);
   check_cuda(cudaGetLastError());
+  redo(a, b, out, unsafe, stream);
 }
 
 }  // namespace fusedbn::gemm

@@ -45,6 +45,12 @@ __device__ inline void split_pair(float first, float second, uint32_t& high, uin
   low = reinterpret_cast<const uint32_t&>(rest);
 }
 
+// The first row and column of this block's tile of the output.
+__device__ inline int2 tile_origin(const Operand& b) {
+  const int across = tiles_of(b.rows);
+  return make_int2(blockIdx.x / across * kTile, blockIdx.x % across * kTile);
+}
+
 // Zero outside the matrix.
 __device__ inline float element(const Operand& a, int row, int k) {
   return row < a.rows && k < a.depth ? __ldg(a.data + row * a.row_stride + k * a.depth_stride) : 0.f;

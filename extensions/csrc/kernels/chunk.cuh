@@ -144,4 +144,16 @@ FUSEDBN_INLINE void store_channel(const ChannelVector& vector, int channel, doub
   if (vector.bytes > 2) *reinterpret_cast<Real<T>*>(to) = Real<T>(value);
 }
 
+// Calls `use(kind, lane)` for each lane, with the activation's kind as a constant. kAnyActivation stands for
+// the kinds from `Lowest` on.
+template <class T, int Kind, int Lowest = kRelu6, class Use>
+FUSEDBN_INLINE void each_lane(const Activation& activation, const Use& use) {
+  if constexpr (Kind == kAnyActivation) {
+    with_kind<Lowest>(activation.kind, [&](auto kind) { each_lane<T, kind.value>(activation, use); });
+  } else {
+    FUSEDBN_UNROLL
+    for (int lane = 0; lane < kLanes<T>; ++lane) use(std::integral_constant<int, Kind>(), lane);
+  }
+}
+
 }  // namespace fusedbn

@@ -17,18 +17,7 @@ struct SideSlot {
   Chunk* second_dy;
 };
 
-// Calls `use(kind, lane)` for each lane, with the activation's kind as a constant.
-template <class T, int Kind, class Use>
-FUSEDBN_INLINE void each_lane(const Activation& activation, const Use& use) {
-  if constexpr (Kind == kAnyActivation) {
-    with_kind<kRelu6>(activation.kind, [&](auto kind) { each_lane<T, kind.value>(activation, use); });
-  } else {
-    FUSEDBN_UNROLL
-    for (int lane = 0; lane < kLanes<T>; ++lane) use(std::integral_constant<int, Kind>(), lane);
-  }
-}
-
-// The same for an activation that comes first.
+// each_lane, for an activation that comes first.
 template <class T, class Use>
 FUSEDBN_INLINE void each_lane_first(const Activation& activation, const Use& use) {
   with_kind<kRelu>(activation.kind - kComesFirst, [&](auto kind) {

@@ -34,10 +34,11 @@ GemmRoute fastest_route(int64_t m, int64_t n, int64_t depth, const gemm::Gpu& gp
     const double plain = work / 1.9e5 / gpu.multiprocessors;
     if (1.25 * split < plain) return GemmRoute::kHopper;
   }
-  // Only data-centre chips multiply float16 enough faster than float32 to pay for three products. At less
-  // depth, float32 is more accurate than the chunks; with a smaller output, the chunks cannot fill the chip.
+  // Only data-centre chips multiply float16 enough faster than float32 to pay for three products, and have
+  // the float64 speed that the guard needs. At less depth, float32 is more accurate than the chunks; with a
+  // smaller output, the chunks cannot fill the chip.
   const bool data_centre =
-      (gpu.major == 8 && gpu.minor == 0) || (gpu.major == 9 && !gpu.hopper_kernel) || gpu.major == 10;
+      gpu.minor == 0 && (gpu.major == 8 || (gpu.major == 9 && !gpu.hopper_kernel) || gpu.major == 10);
   const bool large = depth >= 4096 && std::min(m, n) >= 1024 && m * n >= 1 << 23;
   return data_centre && large ? GemmRoute::kCublas : GemmRoute::kPlain;
 }
@@ -128,6 +129,7 @@ void cublas_product(const GemmInput& x, const GemmInput& weight, Tensor& out, vo
 GemmRoute named_route(std::string_view name, const gemm::Gpu& gpu) {
   TORCH_CHECK_VALUE(name == "cublas" || name == "hopper", "route must be 'cublas', 'hopper' or None, got '",
                     name, "'");
+  TORCH_CHECK_VALUE(gpu.major >= 8, "a split product needs compute capability 8.0 or later");
   TORCH_CHECK_VALUE(name == "cublas" || gpu.hopper_kernel,
                     "route 'hopper' needs compute capability 9.0, and a build for it by CUDA 12.5 or later");
   return name == "cublas" ? GemmRoute::kCublas : GemmRoute::kHopper;

@@ -24,15 +24,6 @@ struct Normalizer {
   }
 };
 
-// Calls `visit` with the activation's kind as a constant, and each lane.
-template <class T, class Visit>
-FUSEDBN_INLINE void for_lanes(const Activation& activation, const Visit& visit) {
-  with_kind<kIdentity>(activation.kind, [&](auto kind) {
-    FUSEDBN_UNROLL
-    for (int lane = 0; lane < kLanes<T>; ++lane) visit(kind, lane);
-  });
-}
-
 template <class T>
 FUSEDBN_INLINE Real<T> gate_at(const PlaneWork& work, int sample, int channel) {
   if (!work.gate) return 1;
@@ -63,7 +54,7 @@ __global__ void __launch_bounds__(kThreads, 2) plane_mean_kernel(const __grid_co
   Normalizer<T> normalized(work.stats, place);
   Values<T> sums[1] = {};
   stream.template for_each<T>([&](int, Values<T> x, Values<T>) {
-    for_lanes<T>(work.activation, [&](auto kind, int lane) {
+    each_lane<T, kAnyActivation, kIdentity>(work.activation, [&](auto kind, int lane) {
       sums[0][lane] += activate<T, kind.value>(normalized(lane, x[lane]), work.activation);
     });
   });
@@ -81,7 +72,7 @@ __global__ void __launch_bounds__(kThreads, 2) gate_kernel(const __grid_constant
   for (int lane = 0; lane < kLanes<T>; ++lane)
     gates[lane] = gate_at<T>(work, place.sample, place.column * kLanes<T> + lane);
   stream.template for_each<T>([&](int step, Values<T> x, Values<T> y) {
-    for_lanes<T>(work.activation, [&](auto kind, int lane) {
+    each_lane<T, kAnyActivation, kIdentity>(work.activation, [&](auto kind, int lane) {
       y[lane] = fma(activate<T, kind.value>(normalized(lane, x[lane]), work.activation), gates[lane],
                     y[lane] - offsets[lane]);
     });
@@ -110,7 +101,7 @@ __global__ void __launch_bounds__(kThreads, 2) gate_sums_kernel(const __grid_con
   Normalizer<T> normalized(work.stats, place);
   Values<T> sums[kPlaneSums] = {};
   stream.template for_each<T>([&](int, Values<T> x, Values<T> dy) {
-    for_lanes<T>(work.activation, [&](auto kind, int lane) {
+    each_lane<T, kAnyActivation, kIdentity>(work.activation, [&](auto kind, int lane) {
       const Real<T> z = normalized(lane, x[lane]), offset = x[lane] - normalized.center[lane];
       const Real<T> g = gate<T, kind.value>(dy[lane], z, work.activation);
       const Real<T> slope = gate<T, kind.value>(Real<T>(1), z, work.activation);
@@ -168,7 +159,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   LaneCoefficients<T> lanes;
   load_for_input_gradient<T>(lanes, work, place);
   stream.template for_each<T>([&](int step, Values<T> x, Values<T> g) {
-    for_lanes<T>(layer.activation, [&](auto kind, int lane) {
+    each_lane<T, kAnyActivation, kIdentity>(layer.activation, [&](auto kind, int lane) {
       const auto& c = lanes[lane];
       const Real<T> z = fma(c.scale, x[lane] - c.center, c.shift);
       g[lane] = gate<T, kind.value>(fma(g[lane], gates[lane], spread[lane]), z, layer.activation);

@@ -10,6 +10,7 @@ from fusedbn._graph.nodes import REQUIRED, bind, example, operation, tensor
 from fusedbn._graph.patterns.fused_call import FusedCall
 from fusedbn._graph.site import Mismatch
 from fusedbn._ops.averages import MOST_IN_A_WINDOW
+from fusedbn._ops.checks import per_dimension
 
 _POOLS = {4: nn.AvgPool2d, 5: nn.AvgPool3d}
 _PLAIN = {
@@ -47,10 +48,7 @@ def window_of(node: fx.Node, rank: int) -> list[int]:
     given = bind(node, input=REQUIRED, kernel_size=REQUIRED, **_PLAIN) if is_pool else None
     if given is None or given["ceil_mode"] is not False or given["divisor_override"] is not None:
         return []
-    settings = []
-    for setting in (given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"]):
-        values = list(setting) if isinstance(setting, (list, tuple)) else [setting]
-        settings.append(values * (rank - 2) if len(values) == 1 else values)
-    sizes, strides, paddings = settings
+    settings = given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"]
+    sizes, strides, paddings = (per_dimension(setting, rank - 2) for setting in settings)
     is_plain = all(type(size) is int for size in sizes) and sizes == strides and not any(paddings)
     return sizes if is_plain else []

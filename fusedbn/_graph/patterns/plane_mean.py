@@ -1,7 +1,5 @@
 """The mean over each plane: alone in a network's head, beside a gate in squeeze-excite, or subtracted."""
 
-from typing import Any
-
 from torch import fx, nn
 
 from fusedbn._convert.patches import replaced_part
@@ -11,6 +9,7 @@ from fusedbn._graph.nodes import REQUIRED, bind, difference, example, nodes_in, 
 from fusedbn._graph.patterns import gate
 from fusedbn._graph.patterns.fused_call import FusedCall, release_type_lenders, replace, users_of_values
 from fusedbn._graph.site import Mismatch
+from fusedbn._ops.checks import per_dimension
 
 _POOLS = {"adaptive_avg_pool2d": nn.AdaptiveAvgPool2d, "adaptive_avg_pool3d": nn.AdaptiveAvgPool3d}
 
@@ -61,13 +60,9 @@ def _is_plane_mean(node: fx.Node, rank: int) -> bool:
         return False
     if name == f"adaptive_avg_pool{rank - 2}d":
         given = bind(node, input=REQUIRED, output_size=REQUIRED)
-        return given is not None and set(_listed(given["output_size"])) == {1}
+        return given is not None and set(per_dimension(given["output_size"])) == {1}
     given = bind(node, input=REQUIRED, dim=REQUIRED, keepdim=False) if name == "mean" else None
-    dimensions = [] if given is None else _listed(given["dim"])
+    dimensions = [] if given is None else per_dimension(given["dim"])
     return all(type(dim) is int for dim in dimensions) and sorted(dim % rank for dim in dimensions) == list(
         range(2, rank)
     )
-
-
-def _listed(setting: Any) -> list[Any]:
-    return list(setting) if isinstance(setting, (list, tuple)) else [setting]

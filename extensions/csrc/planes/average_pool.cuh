@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kThreads, 2) average_kernel(const __grid_const
   const int count = work.by_count.divisor;
   Values<T> sums = {};
   stream.template for_each<T>([&, window = 0, left = count](int, Values<T> x, Values<T>) mutable {
-    for_lanes<T>(work.activation, [&](auto kind, int lane) {
+    each_lane<T, kAnyActivation, kIdentity>(work.activation, [&](auto kind, int lane) {
       sums[lane] += activate<T, kind.value>(normalized(lane, x[lane]), work.activation);
     });
     if (--left > 0) return;

@@ -16,6 +16,8 @@ from fusedbn._graph.rewrite import MUST_STAY_CONTIGUOUS, Settings, rewrite
 from fusedbn._torch import inductor_backend, inductor_setting, mark_cacheable, shorten_fallback_notes
 from fusedbn.extensions.sources import read_sources
 
+_LAYOUT = "layout_optimization"  # an option of Inductor's, which the backend follows too
+
 
 class _Backend:
     __name__ = "fusedbn"
@@ -38,13 +40,13 @@ class _Backend:
                 shorten_fallback_notes()
             inductor = inductor_backend(mode, options)
             self.inductors += [inductor] * (inductor not in self.inductors)
-            settings = Settings(True, inductor_setting(inductor, "layout_optimization"))
+            settings = Settings(True, inductor_setting(inductor, _LAYOUT))
             outcomes = rewrite(module, inputs, settings)
             if module.meta.get(MUST_STAY_CONTIGUOUS):
-                options["layout_optimization"] = False
+                options[_LAYOUT] = False
             compiled = inductor_backend(mode, options | _cache_settings(inductor, outcomes))(module, inputs)
         else:
-            outcomes = rewrite(module, inputs, Settings(inductor=False))
+            outcomes = rewrite(module, inputs, Settings(False, options.get(_LAYOUT, True)))
             compiled = run_as_it_is(module, inputs)
         if report is not None and outcomes:  # Only now: Inductor may ask Dynamo to trace again.
             report(Report(tuple(outcomes)))
@@ -64,8 +66,8 @@ def _check_options(uses_inductor: Any, report: Any, others: dict[str, Any]) -> N
         raise TypeError(f'the option "inductor" must be True or False, not {uses_inductor!r}')
     if report is not None and not callable(report):
         raise TypeError(f'the option "report" must be a function, such as print, not {report!r}')
-    if others and not uses_inductor:
-        raise ValueError(f'only Inductor could take the options {list(others)}, but "inductor" is False')
+    if not uses_inductor and (names := [name for name in others if name != _LAYOUT]):
+        raise ValueError(f'only Inductor could take the options {names}, but "inductor" is False')
 
 
 def _cache_settings(inductor: Any, outcomes: Sequence[Outcome]) -> dict[str, Any]:

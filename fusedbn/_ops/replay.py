@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedbn._ops.dispatch import lazy_extension
 from fusedbn._ops.normalize import layer_kernels
-from fusedbn._torch import is_transformed
+from fusedbn._torch import is_fake, is_transformed
 from fusedbn.extensions.sources import NAMESPACE
 
 # A model whose sizes keep changing would collect recordings for ever.
@@ -32,14 +32,14 @@ class Replayed:
         self._run = self._replay.run
 
     def call(self, *inputs: Tensor) -> Sequence[Tensor]:
-        if is_transformed(inputs[0]):
+        if is_fake(inputs[0]) or is_transformed(inputs[0]):  # DDP runs each bucket's graph on stand-ins.
             return self._function(*inputs)
         outputs = self._run(inputs)
         if outputs is not None:
             return outputs
-        if self._tries_left <= 0 or not self._replay.start(inputs):
-            return self._function(*inputs)
         self._tries_left -= 1
+        if self._tries_left < 0 or not self._replay.start(inputs):
+            return self._function(*inputs)
         try:
             outputs = self._function(*inputs)
         finally:

@@ -102,6 +102,12 @@ def test_nothing_can_tell(function, kernels, moved, monkeypatch):
     assert "torch.channels_last" in str(moved[0])
 
 
+def test_the_option_keeps_the_format_without_inductor_too(kernels, moved, monkeypatch):
+    monkeypatch.setattr(layout_choice, "gains_from_channels_last", lambda *_: True)
+    check(lambda m, x: m.bn(m.wide(x)), kernels, options={"layout_optimization": False})
+    assert not moved
+
+
 def test_a_returned_feature_has_its_whole_gradient(kernels, monkeypatch):
     monkeypatch.setattr(layout_choice, "gains_from_channels_last", lambda *_: True)
 

@@ -140,9 +140,9 @@ def test_only_so_many_sizes_are_recorded():
 
 
 def test_errors_keep_their_kind_and_end_a_recording():
-    counted, x = Counted(lambda x, i: x.gather(0, i)), torch.ones(2)
+    counted, x = Counted(lambda x, i: x.index_select(0, i)), torch.ones(2)
     for _ in range(2):
-        with pytest.raises(RuntimeError, match="index 5 is out of bounds"):
+        with pytest.raises(IndexError, match="out of range"):
             counted(x, torch.tensor([5]))
         assert counted(x, torch.tensor([1])).tolist() == [1]
     assert counted.runs == 2
@@ -187,7 +187,9 @@ def test_endings_without_gradients(name, kernels, sites_in_python):
 
 
 def test_a_training_step_leaves_only_the_endings_to_python(kernels, sites_in_python):
-    function = lambda m, x: F.max_pool2d(m.bn(m.wide(m.other(m.conv(x)).relu())).relu(), 2)  # noqa: E731
+    def function(m, x):
+        return F.max_pool2d(m.bn(m.wide(m.other(m.conv(x)).relu())).relu(), 2)
+
     stock, model = twins(Block(function), kernels, widest(kernels))
     compiled = Compiled(model)
     assert_same_step(stock, compiled, rows(kernels))
@@ -196,8 +198,12 @@ def test_a_training_step_leaves_only_the_endings_to_python(kernels, sites_in_pyt
     assert len(sites_in_python) == 1 and len(compiled.sites) == 2
 
 
+def layer():
+    return nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()
+
+
 def test_changing_sizes_and_weights(kernels, sites_in_python):
-    stock, model = twins(nn.Sequential(*[m for _ in range(2) for m in layer()]), kernels)
+    stock, model = twins(nn.Sequential(*layer(), *layer()), kernels)
     compiled = Compiled(model, dynamic=True)
     for size in (3, 5, 3, 5):
         sites_in_python.clear()
@@ -205,10 +211,6 @@ def test_changing_sizes_and_weights(kernels, sites_in_python):
         for form in (stock, model):
             form[0].weight = nn.Parameter(form[0].weight.detach().flip(0))
     assert not sites_in_python
-
-
-def layer():
-    return nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -222,6 +224,19 @@ def test_a_checkpoint_around_the_compiled_model(reentrant, kernels):
             checkpoint(form, x, use_reentrant=reentrant).square().sum().backward()
         found.append([x.grad, *(parameter.grad for parameter in form.parameters())])
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_buckets_of_ddp(dynamic, kernels, process_group, sites_in_python):
+    stock, model = twins(nn.Sequential(*layer(), *layer(), *layer()), kernels)
+    parallel = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.004)
+    compiled = Compiled(parallel, dynamic=dynamic)
+    for _ in range(2):
+        sites_in_python.clear()
+        x = batch(kernels)
+        found = [list(step(form, x).values()) for form in (compiled, stock)]
+        torch.testing.assert_close(*found)
+    assert len(compiled.sites) == 3 and not sites_in_python
 
 
 def test_a_replayed_step_under_autocast_repeats_the_first(kernels, never_stored, sites_in_python):

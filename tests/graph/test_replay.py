@@ -227,16 +227,18 @@ def test_a_checkpoint_around_the_compiled_model(reentrant, kernels):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_the_buckets_of_ddp(dynamic, kernels, process_group, sites_in_python):
-    stock, model = twins(nn.Sequential(*layer(), *layer(), *layer()), kernels)
-    parallel = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.004)
+def test_the_buckets_of_ddp(dynamic, kernels, process_group, sites_in_python, monkeypatch):
+    """DDP first runs each bucket's graph on stand-ins."""
+    monkeypatch.setattr(torch.distributed, "_DEFAULT_FIRST_BUCKET_BYTES", 64)
+    block = Block(lambda m, x: m.other(m.wide(m.bn(m.conv(x)).relu())).relu())
+    stock, model = twins(block, kernels)
+    parallel = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-4, find_unused_parameters=True)
     compiled = Compiled(parallel, dynamic=dynamic)
+    compiled.model = model
     for _ in range(2):
         sites_in_python.clear()
-        x = batch(kernels)
-        found = [list(step(form, x).values()) for form in (compiled, stock)]
-        torch.testing.assert_close(*found)
-    assert len(compiled.sites) == 3 and not sites_in_python
+        assert_same_step(stock, compiled, batch(kernels))
+    assert compiled.patterns == ["bn + relu"] * 2 and not sites_in_python
 
 
 def test_a_replayed_step_under_autocast_repeats_the_first(kernels, never_stored, sites_in_python):

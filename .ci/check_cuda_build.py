@@ -1,4 +1,5 @@
-"""Runs fusedbn-build with no GPU, fails on register spills, and loads the result with no compiler.
+"""Runs fusedbn-build with no GPU, fails on register spills and on ptxas's fault with wgmma, and loads the
+result with no compiler.
 
 An architecture takes minutes, so the units of a file are compiled for sm_80 and for sm_90 in turn.
 With --all, each is compiled for both.
@@ -8,8 +9,10 @@ import os
 import re
 import sys
 
+import wgmma_fault
+
 from fusedbn import _build_command
-from fusedbn.extensions import build, loader
+from fusedbn.extensions import build, loader, toolchain
 from fusedbn.extensions.catalogue import EXTENSIONS, VARIANTS
 from fusedbn.extensions.targets import Target
 
@@ -49,6 +52,7 @@ def main() -> None:
     os.environ["NVCC_APPEND_FLAGS"] = "-Xptxas=-v,--warn-on-spills,--warning-as-error"
     if _build_command.main([]) != 0:
         sys.exit(1)
+    tools = toolchain.find_toolkits()[0].nvcc.parent
     os.environ.update(PATH="", CXX="")
     loader.Backend.target = TARGET
     libraries = [loader.load_extension(name) for name in EXTENSIONS]
@@ -58,6 +62,7 @@ def main() -> None:
         sys.exit(f"expected kernels without register spills, but the compiler reported {spills}")
     if missing := [code for code in ("75", "80", "86", "90a") if f"for 'sm_{code}'" not in log]:
         sys.exit(f"no kernel was compiled for {missing}")
+    wgmma_fault.check(sorted((libraries[0].parent / "pointwise").glob("launch.cu.*.o")), tools)
     print(f"{len(spills)} kernels compiled without spills; {len(libraries)} extensions loaded")
 
 

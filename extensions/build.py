@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -16,12 +17,14 @@ from fusedbn.extensions.cache import Build, builds_of, cache_root, digest_of, is
 from fusedbn.extensions.catalogue import CORE, EXTENSIONS, NEEDS_NVCC, VARIANTS
 from fusedbn.extensions.errors import BuildError
 from fusedbn.extensions.sources import NAMESPACE, read_sources
-from fusedbn.extensions.targets import Target, present_gpus
+from fusedbn.extensions.targets import HOPPER, WGMMA_TESTED, Target, matrix_instructions, present_gpus
 from fusedbn.extensions.toolchain import (
     Toolchain,
+    driver_takes_ptx_of,
     error_lines,
     find_ninja,
     find_toolchains,
+    known_architectures,
     no_toolchain,
     trial_objection,
     version_objection,
@@ -53,9 +56,28 @@ def compiled_sources(names: Sequence[str]) -> list[str]:
 def recipe_of(target: Target) -> str:
     """It holds no path, so that a cache can be moved to another machine."""
     sources = read_sources(), CORE, EXTENSIONS, VARIANTS
-    flags = _FLAGS, target.flags, target.nvcc_flags, bool(target.architectures)
+    flags = _FLAGS, WGMMA_TESTED, target.flags, target.nvcc_flags, bool(target.architectures)
     pytorch = torch.__version__, torch.version.git_version, torch.compiled_with_cxx11_abi()
     return digest_of((sources, flags, pytorch, torch.version.cuda, platform.machine()))
+
+
+def _candidates(target: Target, gpus: Sequence[int]) -> list[tuple[Toolchain, Target]]:
+    """Each toolchain with what it would build. Those that know every wanted architecture come first."""
+    exact: list[tuple[Toolchain, Target]] = []
+    nearest: list[tuple[Toolchain, Target]] = []
+    for toolchain in find_toolchains(with_cuda=bool(target.architectures)):
+        wanted = known = target
+        if toolkit := toolchain.toolkit:
+            ptx_runs = not gpus or driver_takes_ptx_of(toolkit.version)
+            wanted = target if ptx_runs else target.without_ptx_on(gpus)
+            known = wanted.nearest_among(known_architectures(toolkit), ptx_runs)
+        (exact if known == wanted else nearest).append((toolchain, known))
+    return exact + nearest
+
+
+def _runs_on(build: Build, gpus: Sequence[int]) -> bool:
+    code = build.target if driver_takes_ptx_of(build.cuda) else build.target._replace(ptx=())
+    return all(map(code.code_for, gpus))
 
 
 def choose_build(
@@ -67,24 +89,27 @@ def choose_build(
     failing that any build that runs on `gpus`.
     """
     recipe = recipe_of(target)
-    finished = [build for build in builds_of(recipe) if build.has(names)]
-    suitable = [build for build in finished if build.target.includes(target)]
+    finished = [build for build in builds_of(recipe) if build.has(names) and _runs_on(build, gpus)]
     objections = {}
-    for toolchain in find_toolchains(with_cuda=bool(target.architectures)):
-        toolkit, wanted = toolchain.toolkit, Build(recipe, target, digest_of(toolchain.identity))
+    for toolchain, possible in _candidates(target, gpus):
+        toolkit = toolchain.toolkit
+        wanted = Build(
+            recipe, possible, digest_of(toolchain.identity), toolkit.version[:2] if toolkit else ()
+        )
+        same = [it for it in finished if it.compilers == wanted.compilers and it.target.includes(possible)]
         if toolkit and (objection := version_objection(toolkit)):
             objections[toolkit] = objection
-        elif same := [build for build in suitable if build.compilers == wanted.compilers]:
+        elif same:
             return same[0], None
         elif not is_writable(wanted.folder):
             continue
-        elif toolkit and (objection := trial_objection(toolchain, max(target.architectures))):
+        elif toolkit and (objection := trial_objection(toolchain, max(possible.architectures))):
             objections[toolkit] = objection
         else:
             return wanted, toolchain
-    runnable = [build for build in finished if gpus and all(map(build.target.code_for, gpus))]
-    if suitable or runnable:
-        return max(suitable or runnable, key=lambda it: [it.target.code_for(gpu) or 0 for gpu in gpus]), None
+    suitable = [build for build in finished if build.target.includes(target)] or (finished if gpus else [])
+    if suitable:
+        return max(suitable, key=lambda it: [it.target.code_for(gpu) or 0 for gpu in gpus]), None
     raise no_toolchain(objections) if is_writable(cache_root()) else unwritable(cache_root())
 
 
@@ -93,19 +118,31 @@ def build_extensions(
 ) -> list[Path]:
     """The libraries of these extensions, built if they are not yet."""
     build, toolchain = choose_build(names, target, gpus)
+    if "pointwise" in names and _lacks_wgmma(build):
+        first, last, own = (".".join(map(str, version)) for version in (*WGMMA_TESTED, build.cuda))
+        warnings.warn(
+            f"fusedbn's 1x1 convolutions use mma.sync on Hopper, since the faster wgmma is tested with CUDA "
+            f"{first} to {last}, and not with {own}. Set CUDA_HOME to one of those, or upgrade fusedbn.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
     if toolchain is not None:
         if progress is None and sys.stderr is not None and sys.stderr.isatty():
             print(f"fusedbn: building {', '.join(names)} (once; up to a few minutes)", file=sys.stderr)
         with locked(build.folder):
             if not build.has(names):  # another process may have held the lock
-                _write_inputs(build.folder, target, toolchain)
+                _write_inputs(build, toolchain)
                 _run_ninja(build.folder, build.libraries(names), progress)
     return build.libraries(names)
 
 
+def _lacks_wgmma(build: Build) -> bool:
+    return HOPPER in build.target.architectures and matrix_instructions(HOPPER, build.cuda) != "wgmma"
+
+
 def architecture_flags(target: Target) -> list[str]:
     # Hopper's tensor-core instructions need the "a" target, whose code runs on no later GPU.
-    codes = ["90a" if number == 90 else str(number) for number in target.architectures]
+    codes = ["90a" if number == HOPPER else str(number) for number in target.architectures]
     machine_code = [f"-gencode=arch=compute_{code},code=sm_{code}" for code in codes]
     return machine_code + [f"-gencode=arch=compute_{number},code=compute_{number}" for number in target.ptx]
 
@@ -119,30 +156,30 @@ def _rule(name: str, command: str) -> str:
     return f"rule {name}\n  command = {command} -o $out.$$$$ && mv $out.$$$$ $out\n  description = $out"
 
 
-def _ninja_rules(target: Target, toolchain: Toolchain) -> list[str]:
+def _ninja_rules(build: Build, toolchain: Toolchain) -> list[str]:
     from torch.utils import cpp_extension  # slow to import, and only a build needs it
 
-    cxx, toolkit = toolchain.cxx, toolchain.toolkit
+    target, cxx, toolkit = build.target, toolchain.host_command, toolchain.toolkit
     shared = [*_FLAGS["all"], *target.flags]
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
     headers = [f"-isystem{path}" for path in cpp_extension.include_paths()]
     link = [f"-L{cpp_extension.library_paths()[0]}", *_FLAGS["link"]]
-    kernel_compiler = [cxx, *_FLAGS["emulated"]]
+    kernel_compiler = [*cxx, *_FLAGS["emulated"]]
     if toolkit:
-        kernel_compiler = [str(toolkit.nvcc), "-ccbin", cxx, *_FLAGS["nvcc"], *target.nvcc_flags]
-        kernel_compiler += architecture_flags(target)
+        kernel_compiler = [*toolchain.nvcc_command, *_FLAGS["nvcc"], *target.nvcc_flags]
+        kernel_compiler += architecture_flags(target) + ["-DFUSEDBN_WITHOUT_WGMMA"] * _lacks_wgmma(build)
         link.append(toolkit.runtime.name)
     return [
-        _rule("cpp", f"{_words([cxx, *_FLAGS['host'], abi, *shared, *headers])} -c $in"),
+        _rule("cpp", f"{_words([*cxx, *_FLAGS['host'], abi, *shared, *headers])} -c $in"),
         _rule("cu", f"{_words([*kernel_compiler, *shared])} $unit -c $in"),
-        _rule("link", f"{_words([cxx])} -shared $in {_words(link)} -Wl,-soname,$out"),
+        _rule("link", f"{_words(cxx)} -shared $in {_words(link)} -Wl,-soname,$out"),
     ]
 
 
-def _ninja_file(target: Target, toolchain: Toolchain) -> str:
+def _ninja_file(build: Build, toolchain: Toolchain) -> str:
     core = f"{NAMESPACE}_core"
-    libraries = {core: CORE} | {name: EXTENSIONS[name] for name in extensions_for(target)}
-    lines = _ninja_rules(target, toolchain)
+    libraries = {core: CORE} | {name: EXTENSIONS[name] for name in extensions_for(build.target)}
+    lines = _ninja_rules(build, toolchain)
     for name, paths in libraries.items():
         inputs = [] if name == core else [f"{core}.so"]
         for path in paths:
@@ -153,7 +190,8 @@ def _ninja_file(target: Target, toolchain: Toolchain) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _write_inputs(folder: Path, target: Target, toolchain: Toolchain) -> None:
+def _write_inputs(build: Build, toolchain: Toolchain) -> None:
+    folder = build.folder
     for path, text in read_sources().items():
         copy = folder / "csrc" / path
         if not copy.is_file() or copy.read_text("utf-8") != text:
@@ -162,7 +200,7 @@ def _write_inputs(folder: Path, target: Target, toolchain: Toolchain) -> None:
     # With the CUDA runtime beside them, the libraries need no toolkit to load.
     if toolchain.toolkit and not (runtime := folder / toolchain.toolkit.runtime.name).is_file():
         os.replace(shutil.copyfile(toolchain.toolkit.runtime, folder / "runtime.part"), runtime)
-    (folder / "build.ninja").write_text(_ninja_file(target, toolchain), "utf-8")
+    (folder / "build.ninja").write_text(_ninja_file(build, toolchain), "utf-8")
 
 
 def _run_ninja(folder: Path, libraries: Sequence[Path], progress: Progress | None) -> None:

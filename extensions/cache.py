@@ -1,4 +1,4 @@
-"""The cache: a folder for each build, named RECIPE.ARCHITECTURES.COMPILERS.
+"""The cache: a folder for each build, named RECIPE.ARCHITECTURES-CUDA.COMPILERS.
 
 The parts stay apart so that a machine with no compiler, or with fewer GPUs, can still find its build.
 """
@@ -19,11 +19,13 @@ class Build(NamedTuple):
     recipe: str  # a digest of the sources, the flags and the PyTorch
     target: Target
     compilers: str  # a digest of their identity
+    cuda: tuple[int, ...] = ()  # nvcc's major and minor version
 
     @property
     def folder(self) -> Path:
         codes = [f"sm{number}" for number in self.target.architectures]
         codes += [f"ptx{number}" for number in self.target.ptx]
+        codes += [f"cuda{self.cuda[0]}_{self.cuda[1]}"] if self.cuda else []
         return cache_root() / f"{self.recipe}.{'-'.join(codes) or 'cpu'}.{self.compilers}"
 
     def libraries(self, names: Sequence[str]) -> list[Path]:
@@ -51,7 +53,8 @@ def builds_of(recipe: str) -> list[Build]:
     for name in names:
         if parts := re.fullmatch(rf"{recipe}\.([\w-]+)\.(\w+)", name):
             machine, ptx = (tuple(map(int, re.findall(rf"{kind}(\d+)", parts[1]))) for kind in ("sm", "ptx"))
-            builds.append(Build(recipe, Target(machine, ptx=ptx), parts[2]))
+            cuda = tuple(map(int, re.findall(r"\d+", parts[1].partition("cuda")[2])))
+            builds.append(Build(recipe, Target(machine, ptx=ptx), parts[2], cuda))
     return builds
 
 

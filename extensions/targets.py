@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,10 @@ import torch
 from fusedbn.extensions.errors import BuildError
 
 OLDEST = 75
+HOPPER = 90
+# The first and the last CUDA whose code for Hopper's wgmma instructions has passed tests/conv on a GPU. ptxas
+# has miscompiled them silently, so any other version gets the slower mma.sync.
+WGMMA_TESTED = (12, 8), (13, 5)
 # What PyTorch's own builds take these names for.
 _FAMILIES = {
     "Turing": "7.5",
@@ -38,6 +43,27 @@ class Target(NamedTuple):
 
     def includes(self, other: "Target") -> bool:
         return set(other.architectures) <= set(self.architectures) and set(other.ptx) <= set(self.ptx)
+
+    def without_ptx_on(self, gpus: Sequence[int]) -> "Target":
+        """The same, unless one of these GPUs would need its PTX. Then each GPU gets machine code."""
+        native = self._replace(ptx=())
+        if all(map(native.code_for, gpus)):
+            return self
+        return native._replace(architectures=tuple(sorted({native.code_for(gpu) or gpu for gpu in gpus})))
+
+    def nearest_among(self, known: Collection[int], ptx_runs: bool) -> "Target":
+        """Where a compiler does not know an architecture, the latest that it knows whose code runs there."""
+        usable = Target(tuple(known), ptx=tuple(number for number in known if ptx_runs and number >= 80))
+        codes = {number: usable.code_for(number) or number for number in self.architectures}
+        ptx = {code for number, code in codes.items() if number in self.ptx or code // 10 != number // 10}
+        return self._replace(architectures=tuple(sorted({*codes.values()})), ptx=tuple(sorted(ptx)))
+
+
+def matrix_instructions(architecture: int, cuda: tuple[int, ...]) -> str | None:
+    """Those that this CUDA version gives the 1x1 convolution's kernels, if the architecture runs them."""
+    if architecture == HOPPER and WGMMA_TESTED[0] <= cuda[:2] <= WGMMA_TESTED[1]:
+        return "wgmma"
+    return "mma.sync" if architecture >= 80 else None
 
 
 def dotted(architecture: int) -> str:

@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -57,6 +59,22 @@ class Toolchain(NamedTuple):
     cxx: str
     toolkit: CudaToolkit | None
     identity: str  # changes with whatever changes the compilers' output, but not with where they lie
+    launcher: tuple[str, ...] = ()  # what CXX puts before the compiler, such as ccache
+    cxx_flags: tuple[str, ...] = ()  # and after it
+
+    @property
+    def host_command(self) -> list[str]:
+        return [*self.launcher, self.cxx, *self.cxx_flags]
+
+    @property
+    def nvcc_command(self) -> list[str]:
+        assert self.toolkit is not None
+        return [
+            str(self.toolkit.nvcc),
+            "-ccbin",
+            self.cxx,
+            *(f"-Xcompiler={flag}" for flag in self.cxx_flags),
+        ]
 
 
 def _output_of(*command: str | Path) -> str:
@@ -85,19 +103,35 @@ def _outruns_libstdcxx(cxx: str) -> bool:
     return _symbol_versions(own) > _symbol_versions(_loaded_libstdcxx())
 
 
-def _cxx_compilers() -> dict[str, str]:
-    """The path of each by its name, in the order in which they are tried.
+def _host_toolchain(command: str) -> Toolchain | None:
+    """As make reads CXX: any launcher, the compiler, and any flags. None if a program is missing."""
+    words = [command]
+    if not shutil.which(command):  # A path may hold spaces.
+        with contextlib.suppress(ValueError):
+            words = shlex.split(command)
+    programs = list(itertools.takewhile(lambda word: not word.startswith("-"), words))
+    path = shutil.which(programs[-1]) if programs and shutil.which(programs[0]) else None
+    if path is None:
+        return None
+    launcher, (name, *flags) = programs[:-1], words[len(programs) - 1 :]
+    identity = f"{name} {flags}: {version_of(path)}"
+    return Toolchain(os.path.abspath(path), None, identity, tuple(launcher), tuple(flags))
+
+
+def _host_toolchains() -> list[Toolchain]:
+    """In the order in which they are tried.
 
     conda's nvcc sets CXX to a g++ of its own, while pip's torch loads the system's older C++ library.
     """
-    names = [os.environ.get("CXX") or "g++"]
-    if names != ["g++"] and _outruns_libstdcxx(names[0]) and not _outruns_libstdcxx("g++"):
-        names.insert(0, "g++")
-    return {name: os.path.abspath(path) for name in names if (path := shutil.which(name))}
+    command = os.environ.get("CXX", "").strip() or "g++"
+    hosts = [chosen := _host_toolchain(command)]
+    if chosen and command != "g++" and _outruns_libstdcxx(chosen.cxx) and not _outruns_libstdcxx("g++"):
+        hosts.insert(0, _host_toolchain("g++"))
+    return list(filter(None, hosts))
 
 
 def find_cxx() -> str | None:
-    return next(iter(_cxx_compilers().values()), None)
+    return next((host.cxx for host in _host_toolchains()), None)
 
 
 def find_ninja() -> str | None:
@@ -121,6 +155,18 @@ def driver_cuda() -> tuple[int, int] | None:
         with contextlib.suppress(OSError):
             ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number))
     return (number.value // 1000, number.value % 1000 // 10) if number.value else None
+
+
+def driver_takes_ptx_of(cuda: tuple[int, ...]) -> bool:
+    """A driver runs the machine code of a later minor version of CUDA, but cannot compile its PTX."""
+    driver = driver_cuda()
+    return driver is None or cuda[:2] <= driver
+
+
+@functools.cache
+def known_architectures(toolkit: CudaToolkit) -> frozenset[int]:
+    listed = _output_of(toolkit.nvcc, "--list-gpu-code")
+    return frozenset(map(int, re.findall(r"^sm_(\d+)$", listed, re.MULTILINE)))
 
 
 def _toolkit_at(home: Path) -> CudaToolkit | None:
@@ -180,12 +226,12 @@ def version_objection(toolkit: CudaToolkit) -> str | None:
 
 
 def find_toolchains(with_cuda: bool) -> list[Toolchain]:
-    hosts = [Toolchain(cxx, None, f"{name}: {version_of(cxx)}") for name, cxx in _cxx_compilers().items()]
+    hosts = _host_toolchains()
     if not with_cuda or not hosts:
         return hosts
     flags, toolkits = [os.environ.get(name, "") for name in _NVCC_VARIABLES], find_toolkits()
     return [
-        Toolchain(host.cxx, toolkit, f"{host.identity}; nvcc {toolkit.version} {flags}")
+        host._replace(toolkit=toolkit, identity=f"{host.identity}; nvcc {toolkit.version} {flags}")
         for host in hosts
         for toolkit in toolkits
     ]
@@ -194,12 +240,11 @@ def find_toolchains(with_cuda: bool) -> list[Toolchain]:
 @functools.cache
 def trial_objection(toolchain: Toolchain, architecture: int) -> str | None:
     """Why a small kernel does not compile, if it does not. It takes a second or two."""
-    assert toolchain.toolkit is not None
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "trial.cu").write_text(_TRIAL)
-        flags = ["-ccbin", toolchain.cxx, "-std=c++20", f"-arch=sm_{architecture}", "-cubin"]
+        flags = ["-std=c++20", f"-arch=sm_{architecture}", "-cubin"]
         made = Path(folder, "trial.cubin")
-        output = _output_of(toolchain.toolkit.nvcc, *flags, Path(folder, "trial.cu"), "-o", made)
+        output = _output_of(*toolchain.nvcc_command, *flags, Path(folder, "trial.cu"), "-o", made)
         if made.is_file():
             return None
     cause = [*error_lines(output), *output.splitlines(), "it cannot compile a small kernel"][0]
@@ -214,7 +259,8 @@ def error_lines(output: str) -> list[str]:
 def no_toolchain(objections: dict[CudaToolkit, str]) -> BuildError:
     """Says what is wrong with each toolkit that was found, and how to get another."""
     if find_cxx() is None:
-        return BuildError("no C++ compiler was found; install g++ 10 or later, or set CXX")
+        named = f" as CXX={command!r}" if (command := os.environ.get("CXX")) else ""
+        return BuildError(f"no C++ compiler was found{named}; install g++ 10 or later, or set CXX")
     lines = ["no CUDA compiler that was found works" if objections else "nvcc was not found"]
     chosen = _chosen_home()
     if chosen and not _toolkit_at(chosen):

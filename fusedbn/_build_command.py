@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--info",
         action="store_true",
-        help="build nothing; print the PyTorch, GPUs, compilers and cache found",
+        help="build nothing; print the PyTorch, GPUs, compilers and builds found, and their instructions",
     )
     args = parser.parse_args(argv)
     # With no GPU it names a CUDA_HOME, which need not be the one in use.
@@ -82,9 +82,9 @@ def _build_everything() -> None:
         print("This PyTorch has no CUDA, and a build serves only the PyTorch that it was made with.")
     chosen, compilers = build.choose_build(names, target)
     if compilers is None:
-        print(f"Already built for {_spelt(target)}, in {chosen.folder}")
+        print(f"Already built for {_spelt(chosen.target)}, in {chosen.folder}")
         return
-    print(f"Building for {_spelt(target)} with {compilers.toolkit} and {compilers.cxx}", flush=True)
+    print(f"Building for {_spelt(chosen.target)} with {compilers.toolkit} and {compilers.cxx}", flush=True)
     with _progress() as progress:
         build.build_extensions(names, target, progress=progress)
     print(f"Built in {time.monotonic() - start:.0f} s, in {chosen.folder}")
@@ -121,26 +121,37 @@ def _findings() -> Iterator[tuple[str, str]]:
         target = _target()
         yield "target", _spelt(target)
     except BuildError as error:
-        target = Target((targets.OLDEST,))
+        target = Target((targets.OLDEST, targets.HOPPER))
         yield "target", f"none: {error}"
-    yield from _compilers(max(target.architectures))
+    yield from _compilers(target)
     root = cache.cache_root()
     yield "cache", f"{root} ({'writable' if cache.is_writable(root) else 'read-only'})"
     for found in cache.builds_of(build.recipe_of(target)):
         names = [name for name in build.extensions_for(target) if found.has([name])]
         yield "built", f"{_spelt(found.target)}: {', '.join(names) or 'nothing'} ({found.folder.name})"
+        yield "", _instructions(found.target.architectures, found.cuda)
 
 
-def _compilers(architecture: int) -> Iterator[tuple[str, str]]:
+def _instructions(architectures: Sequence[int], cuda: tuple[int, ...]) -> str:
+    used = (
+        f"{targets.matrix_instructions(number, cuda) or 'cuDNN'} on {targets.dotted(number)}"
+        for number in architectures
+    )
+    return f"1x1 convolutions use {', '.join(used)}"
+
+
+def _compilers(target: Target) -> Iterator[tuple[str, str]]:
     for subject, program in (("C++", toolchain.find_cxx()), ("ninja", toolchain.find_ninja())):
         yield subject, f"{program}, {toolchain.version_of(program)}" if program else "none"
     paired = {found.toolkit: found for found in reversed(toolchain.find_toolchains(with_cuda=True))}
     toolkits = toolchain.find_toolkits()
     for toolkit in toolkits:
-        objection = toolchain.version_objection(toolkit)
-        if objection is None and toolkit in paired:
-            objection = toolchain.trial_objection(paired[toolkit], architecture) or "works"
-        yield "nvcc", f"{toolkit}: {objection or 'not tried'}"
+        possible = target.nearest_among(toolchain.known_architectures(toolkit), ptx_runs=True).architectures
+        verdict = toolchain.version_objection(toolkit)
+        if verdict is None and toolkit in paired:
+            works = f"works; {_instructions(possible, toolkit.version)}"
+            verdict = toolchain.trial_objection(paired[toolkit], max(possible)) or works
+        yield "nvcc", f"{toolkit}: {verdict or 'not tried'}"
     if not toolkits:
         yield "nvcc", "none"
 

@@ -15,6 +15,7 @@ SOURCES = {
 # It logs its arguments, and hands the last four (-c IN -o OUT) to g++.
 NVCC = """#!/bin/sh
 [ "$1" = --version ] && echo "Cuda compilation tools, V{version}" && exit
+[ "$1" = --list-gpu-code ] && printf 'sm_%s\\n' {known} && exit
 echo "$@" >> '{home}/calls'
 [ -n '{complaint}' ] && echo '{complaint}' && exit 1
 case "$*" in *-cubin*) for last; do :; done; touch "$last"; exit;; esac
@@ -47,11 +48,13 @@ class Machine:
         if torch_cuda:
             self.patch.setattr(torch.version, "cuda", torch_cuda)
 
-    def toolkit(self, version, complaint=""):
+    def toolkit(self, version, complaint="", known="75 80 86 89 90 100 103 120"):
         home = self.folder.resolve() / f"cuda{len(self.homes)}"
         for part in ("bin", "lib"):
             (home / part).mkdir(parents=True)
-        (home / "bin/nvcc").write_text(NVCC.format(version=version, home=home, complaint=complaint))
+        (home / "bin/nvcc").write_text(
+            NVCC.format(version=version, home=home, complaint=complaint, known=known)
+        )
         (home / "bin/nvcc").chmod(0o755)
         runtime = f"libcudart.so.{version.partition('.')[0]}"
         make_runtime = ["g++", "-shared", "-x", "c", os.devnull, f"-Wl,-soname,{runtime}", "-o", runtime]

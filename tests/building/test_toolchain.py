@@ -1,5 +1,6 @@
 """Which toolkit is chosen, and what is said when none works."""
 
+import ctypes
 import subprocess
 
 import pytest
@@ -7,8 +8,8 @@ import torch
 
 from fusedbn.extensions import build, fallback, toolchain
 from fusedbn.extensions.errors import BuildError
-from fusedbn.extensions.targets import Target
-from tests.building.test_cache import compiler
+from fusedbn.extensions.targets import Target, present_gpus
+from tests.building.test_cache import compiler, library
 
 MIXED = "ptxas trial.ptx, line 9; fatal   : Unsupported .version 9.5; current version is 9.0"
 GLIBC = (
@@ -98,20 +99,20 @@ def test_a_missing_toolkit_says_what_to_install(machine):
     ],
 )
 def test_a_compiler_that_is_later_than_the_loaded_library_gives_way(machine, own, of_gxx, order):
-    def library(latest):
+    def libstdcxx(latest):
         path = machine.folder / f"libstdc++.so.{latest}"
         path.write_text("".join(f"GLIBCXX_3.4.{number}\0" for number in range(latest + 1)))
         return str(path)
 
     def compiler_with(latest):
-        return compiler(machine.folder, f"echo '{library(latest)}'; exit")
+        return compiler(machine.folder, f"echo '{libstdcxx(latest)}'; exit")
 
     assert b"GLIBCXX_3.4.21" in toolchain._symbol_versions(toolchain._loaded_libstdcxx())
     machine.toolkit("13.0.88")
     compiler_with(of_gxx).rename(machine.folder / "g++")
     machine.patch.setenv("PATH", str(machine.folder))
     machine.patch.setenv("CXX", compiler_with(own).name)
-    machine.patch.setattr(toolchain, "_loaded_libstdcxx", lambda: library(30))
+    machine.patch.setattr(toolchain, "_loaded_libstdcxx", lambda: libstdcxx(30))
     found = [compilers.cxx for compilers in toolchain.find_toolchains(with_cuda=True)]
     assert found == [str(machine.folder / name) for name in order]
 
@@ -126,3 +127,68 @@ def test_a_library_that_needs_a_later_libstdcxx_says_so(tmp_path):
         subprocess.run(command, input=source, text=True, cwd=tmp_path, check=True)
     with pytest.raises(BuildError, match=r"GLIBCXX_3\.4\.999.*set CXX.*LD_PRELOAD"):
         fallback.attempt_load(lambda: torch.ops.load_library(tmp_path / "user.so"), strict=True)
+
+
+def test_cxx_may_hold_a_launcher_and_flags(machine):
+    home, launcher = machine.toolkit("13.0.88"), machine.folder / "ccache"
+    launcher.write_text(f"""#!/bin/sh\necho "$@" >> '{machine.folder}/launched'\nexec "$@"\n""")
+    launcher.chmod(0o755)
+    machine.patch.setenv("PATH", str(machine.folder), prepend=":")
+    machine.patch.setenv("CXX", "ccache g++ -DCHOSEN=1")
+    assert ctypes.CDLL(library()).answer() == 42
+    assert "g++ -DCHOSEN=1 " in (machine.folder / "launched").read_text()
+    assert "/g++ -Xcompiler=-DCHOSEN=1 " in (home / "calls").read_text(), "nvcc takes the compiler alone"
+    machine.patch.setenv("CXX", "g++ -DCHOSEN=1")
+    assert build.choose_build(["top"], Target((90,)))[1] is None, "a launcher changes no result"
+
+
+def test_the_path_in_cxx_may_hold_a_space(machine):
+    (folder := machine.folder / "my tools").mkdir()
+    machine.patch.setenv("CXX", str(compiler(folder, "")))
+    assert toolchain.find_cxx() == str(folder / "cxx")
+
+
+def test_a_missing_launcher_is_named(machine):
+    machine.patch.setenv("CXX", "no-such-launcher g++")
+    with pytest.raises(BuildError, match="no-such-launcher"):
+        library()
+
+
+def chosen_target(machine, gpu):
+    machine.has(gpu, driver=(13, 0))
+    return build.choose_build(["top"], present_gpus(), [gpu])[0].target
+
+
+@pytest.mark.parametrize(
+    ("gpu", "target"), [(107, Target((103,))), (121, Target((120,))), (130, Target((120,), ptx=(120,)))]
+)
+def test_a_gpu_that_nvcc_does_not_know_gets_the_nearest_code_that_runs(machine, gpu, target):
+    machine.toolkit("13.0.88")
+    assert chosen_target(machine, gpu) == target
+    library(present_gpus(), [gpu])
+    assert build.choose_build(["top"], present_gpus(), [gpu])[1] is None
+
+
+def test_a_toolkit_that_knows_the_gpu_comes_first(machine):
+    machine.toolkit("13.0.88")
+    machine.toolkit("13.4.92", known="90 107")
+    assert chosen_target(machine, 107) == Target((107,))
+
+
+@pytest.mark.parametrize(
+    ("version", "target"), [("13.0.88", Target((80,), ptx=(80,))), ("13.2.86", Target((90,)))]
+)
+def test_ptx_that_the_driver_cannot_compile_gives_way_to_machine_code(machine, version, target):
+    machine.toolkit(version)
+    machine.patch.setenv("TORCH_CUDA_ARCH_LIST", "8.0+PTX")
+    library(Target((80,), ptx=(80,)))  # as an image would hold it
+    assert chosen_target(machine, 90) == target
+
+
+def test_nor_is_such_ptx_taken_from_the_cache(machine):
+    machine.toolkit("13.2.86")
+    ptx, native = library(Target((80,), ptx=(80,))), library(Target((90,)))
+    machine.lose_compilers()
+    for driver, expected in (((13, 2), ptx), ((13, 0), native)):
+        machine.has(90, driver=driver)
+        assert library(Target((80,), ptx=(80,)), [90]) == expected

@@ -150,7 +150,7 @@ __device__ inline void split_step(const Values& values, Fragment& fragment, floa
 __device__ inline void start_step(float (&partial)[64], const Fragment& a, uint32_t b_tile, int warpgroup) {
   const uint64_t b_high = matrix_descriptor(b_tile), b_low = b_high + 4;
   wait_for_turn(warpgroup);
-  mma_begin();
+  mma_begin(partial);
   // Tensor cores truncate as they add, so the small terms go first.
   mma<false>(partial, a.low[0], b_high);
   mma<true>(partial, a.low[1], b_high + 2);

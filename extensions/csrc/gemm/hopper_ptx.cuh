@@ -84,7 +84,10 @@ __device__ inline uint64_t matrix_descriptor(uint32_t address) {
 #define FUSEDBN_16(d, i) FUSEDBN_4(d, i), FUSEDBN_4(d, i + 4), FUSEDBN_4(d, i + 8), FUSEDBN_4(d, i + 12)
 #define FUSEDBN_64(d) FUSEDBN_16(d, 0), FUSEDBN_16(d, 16), FUSEDBN_16(d, 32), FUSEDBN_16(d, 48)
 
-__device__ inline void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+// Naming d keeps the compiler from writing it any later.
+__device__ inline void mma_begin(float (&d)[64]) {
+  asm volatile("wgmma.fence.sync.aligned;" : FUSEDBN_64(d)::"memory");
+}
 
 // Starts d = a * b^T, or d += a * b^T, for a warpgroup: a is 64 x 16 and b is 128 x 16.
 template <bool kAdd>

@@ -36,8 +36,8 @@ struct Forward {
   RenormLimits limits;  // they apply if the spread is a standard deviation
   Activation activation;
   int64_t* counter_to_advance;
-  const int64_t* advanced_counter;  // for a schedule or a cumulative average
-  bool cumulative;
+  const void* advanced_counter;  // int64 or float64: for a schedule or a cumulative average
+  bool counter_is_double, cumulative;
   Divider channels_per_counter;  // under vmap, each member of the ensemble has a counter of its own
   void* stats;
   // A rank's moments are a row of means, low parts and squares, then the count.

@@ -35,6 +35,12 @@ FUSEDBN_INLINE Coefficients<R> with_residual(Coefficients<R> own, const Forward&
           stats[kScale * channels]};
 }
 
+FUSEDBN_INLINE double batches_seen(const Forward& f, int channel) {
+  const int64_t bits =
+      static_cast<const int64_t*>(f.advanced_counter)[divide(channel, f.channels_per_counter)];
+  return f.counter_is_double ? same_bits<double>(bits) : double(bits);
+}
+
 template <class T, class Direction>
 struct Channel;
 
@@ -113,11 +119,11 @@ struct Channel<T, Forward> {
 
   FUSEDBN_INLINE Coefficients<R> from_batch(const Forward& f, const Plan& plan, int channel, bool owner,
                                             const Moments& moments, const Count& count) const {
-    const double s = pre_scale, squares = s * s * moments.squares;
+    // A bias before the normalisation cancels, unless it is NaN or infinite: then the variance is NaN.
+    const double s = pre_scale, squares = s * s * moments.squares + 0 * pre_bias;
     const double mean = s * (moments.mean + pre_bias), padded_variance = squares * count.inverse + f.eps;
     const double invstd = inverse_sqrt(padded_variance), std = padded_variance * invstd;
-    const double batches =
-        f.advanced_counter ? double(f.advanced_counter[divide(channel, f.channels_per_counter)]) : 0;
+    const double batches = f.advanced_counter ? batches_seen(f, channel) : 0;
     const bool renorm = f.spread == Spread::kStd;
     Corrections by;
     if (renorm) by = renorm_corrections(f.limits, batches - 1, mean, std, running_mean, running_spread);

@@ -63,14 +63,37 @@ bool backward_needs(const Operands& operands, int operand) {
 // depends on the values that they have by then.
 bool kept_without_version(int operand) { return operand == kBias || operand == kPreBias; }
 
-// Nor do they keep the residual. Where backward needs such a value, the node is given a copy.
+bool requires_grad(const OptionalTensor& tensor) { return present(tensor) && tensor->requires_grad(); }
+
+// Whether PyTorch's own operators would keep this operand for backward. Each keeps only what the gradients of
+// its own arguments need, so a frozen convolution keeps nothing.
+bool stock_keeps(const Operands& operands, int operand) {
+  const auto any_trained = [&](auto... which) { return (requires_grad(operands[which]) || ...); };
+  const bool is_linear = operands.input().dim() == 2;
+  switch (operand) {
+    case kProjection:  // Autocast keeps its 16-bit copy instead.
+      return operands[kProjection]->scalar_type() == operands.input().scalar_type() &&
+             (is_linear ? any_trained(kInput) : any_trained(kInput, kProjection));
+    case kInput:
+      if (operands.has(kProjection))
+        return is_linear ? any_trained(kProjection) : any_trained(kInput, kProjection);
+      [[fallthrough]];
+    case kWeight:
+      return any_trained(kInput, kProjection, kPreBias, kPreScale, kWeight, kBias);
+    case kPreScale:
+      return any_trained(kInput, kProjection, kPreBias);
+    default:
+      return false;
+  }
+}
+
+// A program may change the others in place too. Where backward needs such a value, the node is given a copy.
 bool needs_own_copy(const Layer& layer, int operand) {
   const Operands& operands = layer.operands;
-  if (operand == kPreBias) {
-    return operands.has(kPreBias) &&
-           (operands.activation.comes_first() || (!layer.training && operands.has(kPreScale)));
-  }
-  return operand == kResidual && operands.has(kResidual) && backward_needs(operands, kResidual);
+  if (!operands.has(operand) || operand == kBias) return false;
+  if (operand == kPreBias)
+    return operands.activation.comes_first() || (!layer.training && operands.has(kPreScale));
+  return backward_needs(operands, operand) && !stock_keeps(operands, operand);
 }
 
 const char* key_of(int operand) { return operand == kBias ? "bias" : "pre_bias"; }
@@ -166,8 +189,6 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
     return results;
   }
 };
-
-bool requires_grad(const OptionalTensor& tensor) { return present(tensor) && tensor->requires_grad(); }
 
 variable_list run_with_autograd(Layer& layer) {
   for (int operand = 0; operand < kOperands; ++operand) {

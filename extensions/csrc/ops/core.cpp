@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <mutex>
+#include <stdexcept>
 #include <string_view>
 #include <unordered_map>
 
@@ -88,6 +89,14 @@ void bind_limits(Forward& arguments, at::ArrayRef<double> limits) {
 void start_inspecting(Inspection* target) { inspection = target; }
 
 Inspection* current_inspection() { return inspection; }
+
+Plan plan_or_raise(const Problem& problem, const DeviceLimits& limits, const Choice& forced) {
+  try {
+    return make_plan(problem, limits, forced);
+  } catch (const std::length_error& error) {  // from torch 2.16 on, it would become a RuntimeError
+    C10_THROW_ERROR(ValueError, error.what());
+  }
+}
 
 DeviceLimits planning_limits(at::Device device) {
   DeviceLimits limits = inspection && inspection->limits ? *inspection->limits : limits_of(device.index());
@@ -237,7 +246,7 @@ void Call::launch(const Direction& given, int phases, int tensors, int side_byte
                            bool(phases & kApply)};
   DeviceLimits limits = planning_limits(x_.device());
   while (true) {
-    const Plan plan = make_plan(problem, limits, inspection ? inspection->forced : Choice{});
+    const Plan plan = plan_or_raise(problem, limits, inspection ? inspection->forced : Choice{});
     Direction arguments = given;
     Tensor partials, between;
     if (plan.partial_bytes > 0) partials = new_tensor({plan.partial_bytes}, at::kByte);
@@ -261,7 +270,7 @@ void Call::launch(const Direction& given, int phases, int tensors, int side_byte
   }
 }
 
-void Call::bind_running_stats(Forward& arguments, const RunningStats& running) const {
+void Call::bind_running_stats(Forward& arguments, const RunningStats& running) {
   const bool renorm = arguments.spread == Spread::kStd;
   const char* spread_name = renorm ? "running_std" : "running_var";
   TORCH_CHECK(arguments.training || present(running.mean), "running_mean must be defined in evaluation mode");
@@ -269,8 +278,15 @@ void Call::bind_running_stats(Forward& arguments, const RunningStats& running) c
               " must be defined in evaluation mode");
   TORCH_CHECK_VALUE(present(running.mean) == present(running.spread), "running_mean and ", spread_name,
                     " must either both be None or neither be None");
-  arguments.running_mean = arguments.moved_mean = per_channel("running_mean", running.mean);
-  arguments.running_spread = arguments.moved_spread = per_channel(spread_name, running.spread);
+  // In eval mode on a GPU, PyTorch converts buffers of any floating-point type.
+  const auto bind = [&](const char* name, const OptionalTensor& buffer) {
+    const bool converts = !arguments.training && x_.is_cuda() && buffer->is_floating_point() &&
+                          buffer->scalar_type() != x_.scalar_type() && buffer->scalar_type() != real_type(x_);
+    return converts ? per_channel(name, copies_.emplace_back(buffer->to(real_type(x_))))
+                    : per_channel(name, buffer);
+  };
+  arguments.running_mean = arguments.moved_mean = bind("running_mean", running.mean);
+  arguments.running_spread = arguments.moved_spread = bind(spread_name, running.spread);
   arguments.momentum = running.momentum.value_or(0);
   if (!arguments.training) return;
   TORCH_CHECK(x_.size(1) == 1 || !present(running.mean) ||
@@ -283,16 +299,20 @@ void Call::bind_running_stats(Forward& arguments, const RunningStats& running) c
   const Tensor& counter = *running.counter;
   const bool read = !running.momentum || arguments.limits.scheduled;
   const int64_t channels = x_.size(1), counters = counter.numel();
-  const bool reachable = counter.device() == x_.device() && counter.scalar_type() == at::kLong &&
-                         counter.is_contiguous() && counters > 0 && channels % counters == 0;
-  TORCH_CHECK(reachable || !read, "num_batches_tracked must be one int64 on input's device");
+  const bool reachable =
+      counter.device() == x_.device() && counter.scalar_type() == at::kLong && counter.is_contiguous();
+  TORCH_CHECK(!read || (counters > 0 && channels % counters == 0),
+              "num_batches_tracked must be one number, but has shape ", counter.sizes());
   if (reachable && !read && counters == 1) {
     arguments.counter_to_advance = counter.data_ptr<int64_t>();
     return;
   }
   counter.add_(1);  // in a launch of its own, since blocks that never meet all read it
   if (read) {
-    arguments.advanced_counter = counter.const_data_ptr<int64_t>();
+    // `model.type(...)` casts the counter too, and averaging two models can leave it a fraction.
+    const Tensor readable = reachable ? counter : new_tensor(counter.sizes(), at::kDouble).copy_(counter);
+    arguments.advanced_counter = copies_.emplace_back(readable).const_data_ptr();
+    arguments.counter_is_double = !reachable;
     arguments.channels_per_counter = make_divider(uint32_t(channels / counters));
   }
   arguments.cumulative = !running.momentum;

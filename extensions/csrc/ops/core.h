@@ -38,7 +38,7 @@ class Call {
   Backward backward_arguments(const Operands& operands, const Tensor& grad, const Tensor& stats,
                               const OptionalTensor& mask, bool training, double eps);
   // Call it after every other check: it may advance the counter.
-  void bind_running_stats(Forward& arguments, const RunningStats& running) const;
+  void bind_running_stats(Forward& arguments, const RunningStats& running);
   // Appends the wanted gradients of the per-channel operands to `results`, for the kernels to fill.
   void add_channel_gradients(Backward& arguments, const Operands& operands, const c10::List<bool>& wanted,
                              std::vector<Tensor>& results) const;
@@ -93,6 +93,9 @@ struct Inspection {
 };
 void start_inspecting(Inspection* inspection);
 Inspection* current_inspection();  // null outside tests and tuning
+
+// make_plan(), with a ValueError for an input that is too large.
+Plan plan_or_raise(const Problem& problem, const DeviceLimits& limits, const Choice& forced);
 
 // The limits that plans for this device are made within.
 DeviceLimits planning_limits(at::Device device);

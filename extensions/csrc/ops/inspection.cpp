@@ -34,7 +34,7 @@ std::vector<int64_t> plan_for(at::IntArrayRef p, at::IntArrayRef limits, at::Int
   TORCH_CHECK(p.size() == 9, "one value for each field of a problem");
   const Problem problem = {p[0],      p[1],      p[2],       bool(p[3]), int(p[4]),
                            int(p[5]), int(p[6]), bool(p[7]), bool(p[8])};
-  return describe(make_plan(problem, to_limits(limits), to_choice(choice)));
+  return describe(plan_or_raise(problem, to_limits(limits), to_choice(choice)));
 }
 
 }  // namespace

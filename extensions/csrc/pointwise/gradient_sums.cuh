@@ -29,7 +29,7 @@ struct BandSums {
       // The branch also keeps the compiler from holding the terms of several turns at once.
       if (first > 0 && first * kSliceChannels >= inputs) break;
       Sums16x32 terms[kAtOnce] = {};
-      begin_batch();
+      begin_batch(terms, of_tile);
       start_over_rows<T, false>(terms, band, input_rows, bytes_of_slice, first);
       if (first == 0) {
         start_row_sums<T>(of_tile, band.steps[0], ones);

@@ -49,8 +49,9 @@ struct GroupGradient {
   Factor inputs[kInputSlices];
   Sums16x32 sums[kInputSlices];
 
-  // `which` must not be a constant, even where there is one slice. If a load alone defines a factor,
-  // ptxas 13.0 gives its registers away after the first product, although the next slice needs them.
+  // `which` must not be a constant, even where there is one slice. If a load alone defines a factor, ptxas
+  // 12.9 and 13.0 give its registers away after the first product, although the next slice needs them.
+  // .ci/wgmma_fault.py looks for that in the machine code.
   FUSEDBN_INLINE void take_input(const Lane& lane, const char* group, int which) {
     FUSEDBN_UNROLL
     for (int slice = 0; slice < kInputSlices; ++slice) {
@@ -75,7 +76,7 @@ struct GroupGradient {
       FUSEDBN_UNROLL
       for (int i = 0; i < 4; ++i) dz.steps[step][i] = result.words[i];
     }
-    begin_batch();
+    begin_batch(sums);
     start_over_rows<T, true>(sums, dz, packed, kWeightSliceBytes);
     end_batch();
     wait_for_products(sums);

@@ -21,9 +21,9 @@ struct SharedFactor {
   int half = 0;  // along rows
 };
 
-// Only with the compiler whose code has been tested, since ptxas has got these instructions wrong: see
-// take_input() in input_gradient.cuh.
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && __CUDACC_VER_MAJOR__ == 13 && __CUDACC_VER_MINOR__ == 0
+// The builder withholds these instructions from a compiler whose code has not run on a GPU, since ptxas has
+// got them wrong: see take_input() in input_gradient.cuh.
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(FUSEDBN_WITHOUT_WGMMA)
 
 // The tensor cores read shared memory by another way than ordinary loads do.
 FUSEDBN_INLINE void publish_to_warp_groups() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -89,8 +89,13 @@ FUSEDBN_INLINE void pin(Sums16x32 (&sums)[Pieces]) {
   for (int piece = 0; piece < Pieces; ++piece) asm volatile("" : FUSEDBN_PIECE(sums[piece])::"memory");
 }
 
-// Products are started in batches, and run beside the warp's other work.
-FUSEDBN_INLINE void begin_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+// Products are started in batches, and run beside the warp's other work. The fence must follow every write to
+// their sums, the zeroing too.
+template <class... Sums>
+FUSEDBN_INLINE void begin_batch(Sums&... sums) {
+  (pin(sums), ...);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
 FUSEDBN_INLINE void end_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Until all batches have ended. Only then may their sums be read, and their factors change.
@@ -131,7 +136,8 @@ FUSEDBN_INLINE void start_row_sums(float (&sums)[4], const uint32_t (&a)[4], con
   multiply_add<T>(sums, a, round_pair(T{}, 1, 1), round_pair(T{}, 1, 1));
 }
 
-FUSEDBN_INLINE void begin_batch() {}
+template <class... Sums>
+FUSEDBN_INLINE void begin_batch(Sums&...) {}
 FUSEDBN_INLINE void end_batch() {}
 template <class... Sums>
 FUSEDBN_INLINE void wait_for_products(Sums&...) {}
@@ -158,7 +164,7 @@ struct Factor {
 template <class T, int Slices>
 FUSEDBN_INLINE void start_times_rows(Sums16x32 (&sums)[1], const Factor (&factors)[Slices], const char* rows,
                                      int bytes_of_slice) {
-  begin_batch();
+  begin_batch(sums);
   start_pieces<T, 1, false, false>(sums, factors[0].steps[0], {rows, 0, 512});
   FUSEDBN_UNROLL
   for (int step = 1; step < 2 * Slices; ++step) {

@@ -11,7 +11,7 @@ from torch.fx import Proxy
 from fusedbn._ops.activations import ActivationLike, parse_activation
 from fusedbn._ops.normalize import normalize
 from fusedbn._ops.operands import Operands, Running
-from fusedbn._torch import BatchNormBase
+from fusedbn._torch import BatchNormBase, check_input_dim
 
 _TORCH_TAKES_BIAS = "bias" in inspect.signature(BatchNormBase.__init__).parameters
 
@@ -78,7 +78,7 @@ class _FusedBatchNorm(OptionalBias, metaclass=_CountsConvertedLayers):
         """`activation(norm(input) + residual)`, in one kernel each way."""
         if isinstance(input, Proxy):
             return trace_as_leaf(self, input, residual, activation)
-        self._check_input_dim(input)
+        check_input_dim(self, input)
         running, training = running_state(self)
         parsed = parse_activation(activation)
         operands = Operands(input, self.weight, self.bias, residual=residual, activation=parsed)

@@ -15,37 +15,21 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from fusedbn import _torch
+from fusedbn._graph.nodes import CHECKPOINT, operation, operator_name
+from tests.convert.helpers import HAS_TORCHSCRIPT
 from tests.sources import SOURCES, imports_of
 
 
 def test_every_name_is_tested_here():
     tree = ast.parse(Path(_torch.__file__).read_text())
     names = {node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
-    names |= {node.targets[0].id for node in tree.body if isinstance(node, ast.Assign)}
+    names |= {ast.unparse(node.targets[0]).strip("(") for node in tree.body if isinstance(node, ast.Assign)}
     tested = set(re.findall(r"\b_torch\.(\w+)", Path(__file__).read_text()))
     assert {name for name in names if not name.startswith("_")} - tested == set()
 
 
 def test_private_imports_the_module_of_a_name():
     assert _torch.private("torch.nn.modules.batchnorm._NormBase") in nn.InstanceNorm1d.__mro__
-
-
-@pytest.mark.parametrize(
-    ("holder", "name", "dotted"),
-    [
-        (torch, "_check", "torch._check"),
-        (forward_ad, "_current_level", "torch.autograd.forward_ad._current_level"),
-        (nn.modules.module, "_global_backward_hooks", "torch.nn.modules.module._global_backward_hooks"),
-        (nn.modules.batchnorm._NormBase, "_check_input_dim", None),
-    ],
-)
-def test_a_missing_name_fails_the_import_and_is_named(holder, name, dotted, monkeypatch):
-    monkeypatch.delattr(holder, name)
-    spec = importlib.util.spec_from_file_location("again", _torch.__file__)
-    with pytest.raises(
-        ImportError, match=rf"fusedbn needs \S*{dotted or name}, which torch .* does not have"
-    ):
-        spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
 def test_batch_norm_base():
@@ -58,7 +42,7 @@ def test_batch_norm_base():
 def test_a_layer_checks_its_input_through_the_subclass_hook():
     assert "_check_input_dim" in _torch.SUBCLASS_HOOKS
     with pytest.raises(ValueError, match="expected 4D input"):
-        nn.BatchNorm2d(3)._check_input_dim(torch.ones(2, 3))
+        _torch.check_input_dim(nn.BatchNorm2d(3), torch.ones(2, 3))
 
 
 def test_suggest_memory_format():
@@ -85,12 +69,6 @@ def test_outside_compile():
     assert compiled(torch.zeros(1)) == (0, 1)
 
 
-def test_check_sizes():
-    _torch.check_sizes(True, lambda: "unused")
-    with pytest.raises(RuntimeError, match="the cause"):
-        _torch.check_sizes(False, lambda: "the cause")
-
-
 class AddsExporting(nn.Module):
     def forward(self, x):
         return x + int(_torch.is_exporting())
@@ -101,7 +79,13 @@ def test_is_exporting():
     model, x = AddsExporting(), torch.zeros(1)
     assert model(x) == torch.compile(model, backend="eager", fullgraph=True)(x) == 0
     assert torch.export.export(model, (x,)).module()(x) == 1
-    assert torch.jit.trace(model, x, check_trace=False)(x) == 1
+    assert torch.export.export(model, (x,), strict=True).module()(x) == 1
+    assert not HAS_TORCHSCRIPT or torch.jit.trace(model, x, check_trace=False)(x) == 1
+
+
+def test_torchscript_is_known_where_pytorch_has_it():
+    assert not _torch.is_jit_scripting() and not _torch.is_jit_tracing()
+    assert not isinstance(nn.ReLU(), _torch.ScriptModule)
 
 
 def test_constant_under_compile():
@@ -135,13 +119,6 @@ def test_has_hooks_sees_a_compiled_module():
     layer = nn.ReLU()
     layer.compile(backend="eager")
     assert _torch.has_hooks(layer)
-
-
-def test_backward_is_running():
-    x, seen = torch.ones((), requires_grad=True), [_torch.backward_is_running()]
-    x.register_hook(lambda _: seen.append(_torch.backward_is_running()))
-    x.backward()
-    assert seen == [False, True]
 
 
 def test_checkpoint_regions():
@@ -212,6 +189,7 @@ def test_watch_process_group(monkeypatch):
 
 
 def test_hook_tables():
+    _torch.require_module_tables()
     layer = nn.ReLU()
     with layer.register_forward_pre_hook(print), nn.modules.module.register_module_forward_hook(repr):
         assert [hook for name in _torch.HOOK_TABLES for hook in vars(layer)[name].values()] == [print]
@@ -258,7 +236,7 @@ def test_data_parallel_replicates_through_the_instance():
 
 
 def test_a_convolution_runs_through_its_helper(monkeypatch):
-    monkeypatch.setattr(nn.Conv2d, _torch.CONVOLUTION_HELPER, lambda *_: 7)
+    monkeypatch.setattr(nn.Conv2d, *_torch.CONVOLUTION_HELPERS, lambda *_: 7)
     assert nn.Conv2d(1, 1, 1)(None) == 7
 
 
@@ -274,6 +252,13 @@ def test_function_modes():
             assert _torch.function_modes() == [mode]
 
 
+def test_without_function_modes():
+    with torch.overrides.BaseTorchFunctionMode() as outer, torch.overrides.BaseTorchFunctionMode() as inner:
+        with _torch.without_function_modes():
+            assert not _torch.any_function_mode()
+        assert _torch.any_function_mode() and _torch.function_modes() == [outer, inner]
+
+
 def test_spin_gpu_calls_sleep(monkeypatch):
     cycles = []
     monkeypatch.setattr(torch.cuda, "_sleep", cycles.append)
@@ -286,12 +271,6 @@ def test_spin_gpu_keeps_the_stream_busy():
     _torch.spin_gpu(1)
     _torch.spin_gpu(10**9)
     assert not torch.cuda.current_stream().query()
-
-
-def test_without_cudnn():
-    with _torch.without_cudnn():
-        assert not torch.backends.cudnn.enabled
-    assert torch.backends.cudnn.enabled
 
 
 def test_inductor_settings():
@@ -325,9 +304,11 @@ def test_function_homes():
 
 
 def test_inductor_backend_and_its_settings():
-    backend = _torch.inductor_backend("reduce-overhead", {})
-    assert _torch.inductor_setting(backend, "triton.cudagraphs")
-    assert _torch.inductor_setting(backend, "layout_optimization")
+    backend = _torch.inductor_backend("reduce-overhead", {}, {})
+    assert backend.config["triton.cudagraphs"] and _torch.inductor_may_change_layout(backend)
+    assert not _torch.inductor_may_change_layout(
+        _torch.inductor_backend(None, {"layout_optimization": False}, {})
+    )
     with _torch.inductor_settings(**_torch.mark_cacheable(backend, [inspect.unwrap], "key")):
         assert {"inspect.unwrap": "key"} in torch._inductor.config.save_config_portable().values()
 
@@ -356,12 +337,6 @@ def test_is_transformed():
     assert seen == [False, True]
 
 
-def test_as_compiling():
-    with _torch.as_compiling():
-        assert torch.compiler.is_compiling()
-    assert not torch.compiler.is_compiling()
-
-
 def test_what_the_nodes_of_a_graph_hold():
     nodes = []
 
@@ -372,8 +347,8 @@ def test_what_the_nodes_of_a_graph_hold():
         torch.ones(1)
     )
     assert _torch.is_fake(nodes[0].meta["example_value"]) and not _torch.is_fake(torch.ones(1))
-    assert list(filter(None, (_torch.operator_name(node.target) for node in nodes))) == ["aten::cos"]
-    assert sum(_torch.is_checkpoint(node.target) for node in nodes) == 1
+    assert list(filter(None, (operator_name(node.target) for node in nodes))) == ["aten::cos"]
+    assert sum(operation(node) == CHECKPOINT for node in nodes) == 1
 
 
 def is_private(name):

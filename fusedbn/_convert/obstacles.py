@@ -13,6 +13,7 @@ from fusedbn._convert.frozen import find_frozen_norm
 from fusedbn._convert.marks import conversion_of, has_own_forward
 from fusedbn._convert.methods import implementations, reached_from_forward, rewritten
 from fusedbn._convert.source import place_of
+from fusedbn._torch import ScriptModule
 
 # With one of these, a copy of the module might keep running the original.
 _COPYING_METHODS = (
@@ -31,7 +32,7 @@ class Obstacle(NamedTuple):
 
 
 def is_norm(module: nn.Module) -> bool:
-    if isinstance(module, torch.jit.ScriptModule):
+    if isinstance(module, ScriptModule):
         return "BatchNorm" in getattr(module, "original_name", "")
     return isinstance(module, stock_callables.NORM_CLASSES) or _is_frozen_norm(type(module))
 
@@ -66,7 +67,7 @@ def has_stock_binding(module: nn.Module) -> bool:
 
 def refusal(module: nn.Module) -> Obstacle | None:
     """Why nothing may be set on the module."""
-    if isinstance(module, torch.jit.ScriptModule):
+    if isinstance(module, ScriptModule):
         return Obstacle("it is TorchScript", "convert the Python module instead")
     if isinstance(module, torch.fx.GraphModule):
         return Obstacle("it is a torch.fx graph", "convert the module that was traced instead")

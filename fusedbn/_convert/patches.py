@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fusedbn._ops.activations import ACTIVATION_MODULES, SATURATING
-from fusedbn._torch import CONVOLUTION_HELPER, constant_under_compile, function_modes
+from fusedbn._torch import CONVOLUTION_HELPERS, constant_under_compile, function_modes
 
 _FUNCTION_TYPES = (FunctionType, BuiltinFunctionType, MethodDescriptorType)
 
@@ -43,8 +43,8 @@ def _parts() -> dict[Any, list[tuple[Any, str]]]:
         parts[name] = [(torch, name)]
     parts["relu6"] += [(F, "hardtanh")]
     for kind, name in HARMLESS_MODULES.items():
-        helper = [(kind, CONVOLUTION_HELPER)] if name[:-2] == "conv" else []
-        parts[kind] = [(kind, "forward"), (F, name), *helper]
+        helpers = [(kind, helper) for helper in CONVOLUTION_HELPERS if name[:-2] == "conv"]
+        parts[kind] = [(kind, "forward"), (F, name), *helpers]
     return parts
 
 

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import fx, nn
 from torch.nn.parameter import is_lazy
 
@@ -20,7 +19,7 @@ from fusedbn._convert.deferral import ANOTHER_NORM, Deferred, Run
 from fusedbn._convert.marks import conversion_of, has_own_forward
 from fusedbn._convert.sandbox import sandbox
 from fusedbn._convert.swap import check_model
-from fusedbn._torch import has_hooks, has_plain_call
+from fusedbn._torch import ScriptModule, has_hooks, has_plain_call
 
 
 @dataclass(frozen=True)
@@ -162,7 +161,7 @@ class _Log:
 def _why_observed(module: nn.Module) -> str:
     if has_hooks(module):
         return "has hooks, or is compiled by itself"
-    if has_own_forward(module) and not isinstance(module, torch.jit.ScriptModule):
+    if has_own_forward(module) and not isinstance(module, ScriptModule):
         return "has a forward that was replaced on the instance"
     return "" if has_plain_call(type(module)) else "defines __call__"
 

@@ -20,13 +20,14 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from fusedbn._convert.marks import Entry
-from fusedbn._torch import HOOK_TABLES, global_hook_tables
+from fusedbn._torch import HOOK_TABLES, ScriptModule, global_hook_tables, require_module_tables
 
 
 @contextlib.contextmanager
 def sandbox(model: nn.Module, inputs: Any) -> Iterator[Any]:
     """Gives a copy of `inputs`. Hooks stay registered, but do nothing."""
-    modules = [module for module in _reachable(model) if not isinstance(module, torch.jit.ScriptModule)]
+    require_module_tables()
+    modules = [module for module in _reachable(model) if not isinstance(module, ScriptModule)]
     copier = _Copier(modules)
     states = [copier.attributes(module) for module in modules]
     devices = {tensor.device.index for tensor in model.parameters() if tensor.is_cuda}

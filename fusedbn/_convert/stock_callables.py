@@ -14,7 +14,13 @@ from fusedbn._batch_renorm import AnyBatchRenorm
 from fusedbn._convert.patches import HARMLESS_MODULES, replaced_part, shipped
 from fusedbn._ops.activations import ACTIVATION_MODULES, ActivationLike, parse_activation
 from fusedbn._sync import SyncBatchNorm, Synchronised
-from fusedbn._torch import BatchNormBase, constant_under_compile, traceable_assert
+from fusedbn._torch import (
+    BatchNormBase,
+    constant_under_compile,
+    is_jit_scripting,
+    is_jit_tracing,
+    traceable_assert,
+)
 
 FUSED_LAYERS: dict[type, type] = {
     nn.BatchNorm1d: BatchNorm1d,
@@ -43,7 +49,7 @@ INERT_TYPES = {
     *HARMLESS_MODULES,
     *ACTIVATION_MODULES,
 }
-_QUESTIONS = (traceable_assert, torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_compiling)
+_QUESTIONS = (traceable_assert, is_jit_scripting, is_jit_tracing, torch.compiler.is_compiling)
 
 
 def is_followed(callee: Any) -> bool:

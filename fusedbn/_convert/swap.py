@@ -19,7 +19,7 @@ from fusedbn._convert.source import Unsupported
 from fusedbn._convert.stock_callables import FUSED_LAYERS, STOCK_LAYERS
 from fusedbn._convert.sync_check import check_synchronisable
 from fusedbn._sync import SyncBatchNorm
-from fusedbn._torch import BatchNormBase
+from fusedbn._torch import BatchNormBase, ScriptModule
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -93,7 +93,7 @@ def _lacks_sync(module: nn.Module) -> bool:
 
 
 def _check_sync(module: nn.Module) -> None:
-    if isinstance(module, torch.jit.ScriptModule) and obstacles.is_norm(module):
+    if isinstance(module, ScriptModule) and obstacles.is_norm(module):
         if getattr(module, "original_name", "").startswith("Frozen"):
             return
         raise Unsupported("it is TorchScript")

@@ -9,11 +9,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusedbn._graph.call import fused_batch_norm, gated, plane_mean
+from fusedbn._graph.call import contiguous_gradient, fused_batch_norm, gated, plane_mean
 from fusedbn._graph.eager import run_as_it_is
 from fusedbn._graph.report import Outcome, Report
 from fusedbn._graph.rewrite import MUST_STAY_CONTIGUOUS, Settings, rewrite
-from fusedbn._torch import inductor_backend, inductor_setting, mark_cacheable, shorten_fallback_notes
+from fusedbn._torch import (
+    inductor_backend,
+    inductor_may_change_layout,
+    mark_cacheable,
+    shorten_fallback_notes,
+)
 from fusedbn.extensions.sources import read_sources
 
 _LAYOUT = "layout_optimization"  # an option of Inductor's, which the backend follows too
@@ -31,20 +36,23 @@ class _Backend:
         inputs: Sequence[Any],
         mode: str | None = None,
         options: dict[str, Any] | None = None,
+        **keywords: Any,
     ) -> Callable[..., Any]:
+        """`keywords` are what later releases of torch.compile pass on as well, such as `name`."""
         options = dict(options or {})
         uses_inductor, report = options.pop("inductor", True), options.pop("report", None)
         _check_options(uses_inductor, report, options)
-        if uses_inductor:
+        inductor = inductor_backend(mode, options, keywords) if uses_inductor else None
+        if inductor is not None:
             if torch.__version__ < "2.14":
                 shorten_fallback_notes()
-            inductor = inductor_backend(mode, options)
             self.inductors += [inductor] * (inductor not in self.inductors)
-            settings = Settings(True, inductor_setting(inductor, _LAYOUT))
-            outcomes = rewrite(module, inputs, settings)
-            if module.meta.get(MUST_STAY_CONTIGUOUS):
+            may_change_layout = inductor_may_change_layout(inductor)
+            outcomes = rewrite(module, inputs, Settings(True, may_change_layout))
+            if may_change_layout and module.meta.get(MUST_STAY_CONTIGUOUS):
                 options[_LAYOUT] = False
-            compiled = inductor_backend(mode, options | _cache_settings(inductor, outcomes))(module, inputs)
+            options |= _cache_settings(inductor, outcomes)
+            compiled = inductor_backend(mode, options, keywords)(module, inputs)
         else:
             outcomes = rewrite(module, inputs, Settings(False, options.get(_LAYOUT, True)))
             compiled = run_as_it_is(module, inputs)
@@ -74,7 +82,7 @@ def _cache_settings(inductor: Any, outcomes: Sequence[Outcome]) -> dict[str, Any
     """PyTorch's caches see a call's name, but not its code, nor the operators that it chooses."""
     operators = [outcome.operators for outcome in outcomes]
     key = hashlib.sha256(repr((source_digest(), operators)).encode()).hexdigest()
-    return mark_cacheable(inductor, (fused_batch_norm, gated, plane_mean), key)
+    return mark_cacheable(inductor, (fused_batch_norm, gated, plane_mean, contiguous_gradient), key)
 
 
 @functools.cache

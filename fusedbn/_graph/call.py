@@ -1,7 +1,7 @@
-"""The function that takes a site's place in the graph, and the two that use a deferred result."""
+"""The functions that the backend puts into a graph. The first takes a site's place."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from fusedbn._ops.activations import NO_ACTIVATION, Activation, put_first
 from fusedbn._ops.averages import normalize_and_average, normalize_and_center
 from fusedbn._ops.checks import real_type
+from fusedbn._ops.compiling import as_compiling
 from fusedbn._ops.conv_batch_norm import Geometry, normalize_convolution, normalize_transposed_convolution
 from fusedbn._ops.deferred import Deferred, apply_gate, defer, normalize_for_inductor
 from fusedbn._ops.linear_batch_norm import normalize_linear
@@ -18,7 +19,7 @@ from fusedbn._ops.max_pool import Pooling, normalize_and_pool
 from fusedbn._ops.normalize import Finish, normalize, normalize_twice
 from fusedbn._ops.operands import Operands, Running
 from fusedbn._ops.recomputation import step_then_move
-from fusedbn._torch import as_compiling, suggest_memory_format
+from fusedbn._torch import suggest_memory_format
 
 # An operation's name, and its number or per-channel tensor.
 Steps = Sequence[tuple[str, Any]]
@@ -69,6 +70,8 @@ def fused_batch_norm(
     pre_scale, pre_bias = None, None if product is None else product[1]
     if before or after:
         filled = functools.partial(input.new_full, (_channels(input, product),), dtype=real_type(input))
+        if product is None and _only_steps_are_trained(after, before, input, weight, bias):
+            input = input.clone()  # PyTorch would keep the norm's result, and its input may be changed.
         weight, bias = _fold(after, weight, bias, filled)
         pre_scale, pre_bias = _fold_before(before, pre_bias, filled)
     if product is not None and not traced and _is_always_stored(input, product):
@@ -122,9 +125,10 @@ def plane_mean(deferred: Deferred, rank: int, channels_last: bool) -> Tensor:
     deferred.require_use("mean")
     assert deferred.mean is not None
     (batch, channels), planes = deferred.mean.shape, [1] * (rank - 2)
+    # A copy, since PyTorch's mean is no view, and a view refuses `detach_`.
     if channels_last:
-        return deferred.mean.view(batch, *planes, channels).movedim(-1, 1)
-    return deferred.mean.view(batch, channels, *planes)
+        return deferred.mean.view(batch, *planes, channels).movedim(-1, 1).clone()
+    return deferred.mean.view(batch, channels, *planes).clone()
 
 
 def gated(deferred: Deferred, gate: Tensor, residual: Tensor | None = None, traced: bool = False) -> Tensor:
@@ -135,6 +139,20 @@ def gated(deferred: Deferred, gate: Tensor, residual: Tensor | None = None, trac
     return output
 
 
+def contiguous_gradient(tensor: Tensor) -> Tensor:
+    """The same values, whose gradient will be contiguous, unless the tensor is channels-last itself.
+
+    The backward of `view_as` must flatten the gradient, and that copies a channels-last one.
+    """
+    if not tensor.requires_grad or not torch.is_grad_enabled():
+        return tensor
+    if tensor.is_contiguous():
+        return tensor.flatten().view_as(tensor)
+    # A slice of the channels flattens without a copy only within each sample.
+    is_planar = suggest_memory_format(tensor) == torch.contiguous_format
+    return tensor.flatten(1).view_as(tensor) if is_planar else tensor
+
+
 def _ask_for_format(output: Tensor) -> None:
     """Inductor then writes the gradient as the kernel reads it, and saves the kernel a copy."""
     if output.requires_grad:
@@ -142,6 +160,13 @@ def _ask_for_format(output: Tensor) -> None:
         output.register_hook(
             lambda grad: None if grad is None else grad.contiguous(memory_format=memory_format)
         )
+
+
+def _only_steps_are_trained(after: Steps, before: Steps, *others: Tensor | None) -> bool:
+    def any_trained(values: Iterable[Any]) -> bool:
+        return torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values)
+
+    return not before and any_trained(operand for _, operand in after) and not any_trained(others)
 
 
 def _is_always_stored(input: Tensor, product: tuple[Any, ...]) -> bool:
@@ -172,6 +197,9 @@ def _fold(
     steps: Steps, scale: Tensor | None, shift: Tensor | None, filled: Callable[[float], Tensor]
 ) -> tuple[Tensor | None, Tensor | None]:
     """The coefficients of `x * scale + shift` followed by the steps, in the statistics' type."""
+    if torch.is_grad_enabled() and any(name == "mul" and isinstance(by, Tensor) for name, by in steps):
+        # The products keep their factors for backward, and PyTorch's layer would not have kept these.
+        scale, shift = (None if given is None else given.clone() for given in (scale, shift))
     for name, operand in steps:
         if isinstance(operand, Tensor):
             vector = filled(0.0)

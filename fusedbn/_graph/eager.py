@@ -1,35 +1,70 @@
-"""Runs a graph without Inductor. Dynamo's graphs are made for AOTAutograd, and some things need mending."""
+"""Runs a graph without Inductor. Dynamo makes its graphs for a compiler, and leaves some things to that."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, fx
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
-from fusedbn._graph.nodes import CHECKPOINT, operation, sees_functions
+from fusedbn._graph.first_order import apply_first_order
+from fusedbn._graph.nodes import CHECKPOINT, graphs_in, higher_order_name, operation, sees_functions
 from fusedbn._graph.stretches import replay_stretches
-from fusedbn._torch import overrides_operators
+from fusedbn._torch import any_function_mode, overrides_operators, without_function_modes
 
 
 def run_as_it_is(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    _keep_checkpointing(module)
+    for part in graphs_in(module):
+        for node in part.graph.nodes:
+            _mend(node, part)
+        part.recompile()
     replay_stretches(module)
-    # The graph already holds what their __torch_function__ does. Torch 2.11 would do it a second time.
+    # The graph already holds what a subclass's or a mode's __torch_function__ does. Older releases of
+    # PyTorch would do it a second time.
     traced_through = [sees_functions(input) and not overrides_operators(type(input)) for input in inputs]
-    if not any(traced_through):
-        return module.forward
+    strips = any(traced_through)
 
     def forward(*inputs: Any) -> Any:
-        pairs = zip(inputs, traced_through, strict=True)
-        return module.forward(*(input.as_subclass(Tensor) if strip else input for input, strip in pairs))
+        if any_function_mode():
+            with without_function_modes():
+                return forward(*inputs)
+        if strips:
+            pairs = zip(inputs, traced_through, strict=True)
+            inputs = tuple(input.as_subclass(Tensor) if strip else input for input, strip in pairs)
+        return module.forward(*inputs)
 
     return forward
 
 
-def _keep_checkpointing(module: fx.GraphModule) -> None:
-    """Run as it is, a region of torch 2.11 would keep all its tensors, unless it has a selective policy."""
-    for part in (part for part in module.modules() if isinstance(part, fx.GraphModule)):
-        for node in (node for node in part.graph.nodes if operation(node) == CHECKPOINT):
-            if not any("context_fn" in key for key in getattr(part, node.args[0].target).meta):
-                node.target, node.kwargs = checkpoint, node.kwargs | {"use_reentrant": False}
-                part.recompile()
+def _mend(node: fx.Node, owner: fx.GraphModule) -> None:
+    """Replaces an operator that runs another graph, where it is right only for a compiler."""
+    target: Any = node.target
+    name = higher_order_name(target)
+    if operation(node) == CHECKPOINT:
+        _as_real_checkpoint(node, getattr(owner, str(node.all_input_nodes[0].target)))
+    elif name == "autograd_function_apply":
+        node.target = _named(functools.partial(apply_first_order, target), name)
+    elif name == "invoke_subgraph":  # Older releases run it on stand-in tensors only.
+        node.target = _named(lambda region, _identifier, *inputs: region(*inputs), name)
+
+
+def _as_real_checkpoint(node: fx.Node, region: fx.GraphModule) -> None:
+    """Dynamo's operator draws new random numbers when it recomputes, or else keeps all its tensors."""
+    contexts = next((value for key, value in region.meta.items() if "context_fn" in key), noop_context_fn)
+    keywords = {**node.kwargs, "use_reentrant": False}
+    if node.kwargs.get("use_reentrant") is not False:  # That kind recomputes the region to its end.
+        keywords["early_stop"] = False
+    node.target, node.kwargs = (
+        _named(functools.partial(checkpoint, context_fn=contexts), CHECKPOINT),
+        keywords,
+    )
+
+
+def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """A graph's code calls its functions by name."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    call.__name__ = name
+    return call

@@ -2,7 +2,7 @@
 
 Inductor gives a custom operator the strides that it was traced with, so left to itself it would copy around
 every fused call. Here the format changes before a convolution, and changes back before anything that could
-tell: a view, a random mask, foreign code, or the graph's end.
+tell: a view, a random mask, foreign code, or the graph's end. Gradients change back where they leave.
 """
 
 import math
@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
+from fusedbn._graph.call import contiguous_gradient
 from fusedbn._graph.effects import Memory, storages
+from fusedbn._graph.movable import is_movable
 from fusedbn._graph.nodes import (
     FUSED,
     OWN_LAYER,
@@ -24,10 +26,10 @@ from fusedbn._graph.nodes import (
     tensor,
     usual_size,
 )
-from fusedbn._graph.operations import FOR_ANY_FORMAT, FOR_SHAPE_ALONE, POOLS
+from fusedbn._graph.operations import FOR_SHAPE_ALONE, POOLS
 from fusedbn._torch import suggest_memory_format
 
-_MOVED, _COPY_OF = "fusedbn_channels_last", "fusedbn_copy_of"
+_MOVED, _COPY_OF, _ENTERS = "fusedbn_channels_last", "fusedbn_copy_of", "fusedbn_enters_channels_last"
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTIONS = ("conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d")
 
@@ -51,6 +53,20 @@ def rehearse(graph: fx.Graph) -> tuple[set[fx.Node], set[fx.Node]]:
 
 def move_to_channels_last(graph: fx.Graph) -> None:
     _move(graph)
+
+
+def restore_gradients(graph: fx.Graph) -> None:
+    """Gives contiguous gradients to the tensors that a moved operation takes from outside, weights too."""
+    inside = {node for node in graph.nodes if _MOVED in node.meta or _ENTERS in node.meta}
+    for node in sorted(inside):
+        for source in [source for source in node.all_input_nodes if source not in inside]:
+            value = tensor(source)
+            if value is None or not value.is_floating_point() or value.dim() < 3:
+                continue
+            with graph.inserting_before(node):
+                view = graph.call_function(contiguous_gradient, (source,))
+            view.meta["example_value"] = value
+            node.replace_input_with(source, view)
 
 
 def pin_weights(graph: fx.Graph, ranks: tuple[int, ...]) -> None:
@@ -158,7 +174,7 @@ def _takes_any_format(node: fx.Node, memory: Memory) -> bool:
     # Channels-last, cuDNN takes up to 30 times as long for 3-D convolutions in groups.
     if (factors := factors_of(node)) and example(factors[1]).dim() == 5 and not is_dense(node, *factors):
         return False
-    value = tensor(node) if operation(node) in (*FOR_ANY_FORMAT, FUSED, OWN_LAYER) else None
+    value = tensor(node) if operation(node) in (FUSED, OWN_LAYER) or is_movable(node) else None
     if value is None or "out" in node.kwargs:
         return False
     is_new = not storages(node) & storages(node.all_input_nodes) or operation(node) == FUSED
@@ -191,6 +207,7 @@ def _restored(source: fx.Node) -> fx.Node:
 
 def _in_rows(source: fx.Node, user: fx.Node, is_moved: bool) -> fx.Node:
     copy = _copy("contiguous", source, _FORMATS[example(source).dim()], user)
+    copy.meta[_ENTERS] = True
     if not is_moved and not runs_channels_last(source):
         copy.meta[_COPY_OF] = source
     return copy

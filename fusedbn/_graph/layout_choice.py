@@ -7,6 +7,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from fusedbn._graph.layout import factors_of, is_dense, is_planar, rehearse
+from fusedbn._graph.movable import inductor_would_meet_a_fault
 from fusedbn._graph.nodes import example, operation, tensor, usual_size
 from fusedbn._graph.operations import FUSED_IN_ROWS
 from fusedbn._graph.patterns.average_pool import window_of
@@ -21,6 +22,8 @@ _MOST_WORK_FOR_EACH_ELEMENT = 2000  # multiplications, for each element of a con
 def gains_from_channels_last(graph: fx.Graph, inductor: bool) -> bool:
     found = _convolutions(graph)
     starts = [example(node) for node in found if is_planar(node)]
+    if inductor and inductor_would_meet_a_fault(graph):
+        return False
     if inductor and inductor_moves(graph):
         is_tf32 = all(value.element_size() == 4 and _uses_tensor_cores(value) for value in starts)
         return not is_tf32 or _saves_copies(graph, found, inductor)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false, has_free_unbacked_symbols
 
-from fusedbn._graph.call import fused_batch_norm, gated, plane_mean
-from fusedbn._torch import FUNCTION_HOMES, is_checkpoint, is_fake, operator_name
+from fusedbn._graph.call import contiguous_gradient, fused_batch_norm, gated, plane_mean
+from fusedbn._torch import FUNCTION_HOMES, is_fake
 from fusedbn.extensions.sources import NAMESPACE
 
 REQUIRED: Any = object()
@@ -17,9 +17,19 @@ REQUIRED: Any = object()
 OWN_LAYER, FUSED, CHECKPOINT = f"{NAMESPACE}::normalize", "a fused BatchNorm", "checkpoint"
 GATED = "a fused gate"
 STORES_PRODUCT = "fusedbn_stores_product"  # in the `meta` of a site's call
-_CALLS = ((fused_batch_norm, FUSED), (gated, GATED), (plane_mean, "mean"))
+_CALLS = ((fused_batch_norm, FUSED), (gated, GATED), (plane_mean, "mean"), (contiguous_gradient, "view"))
 _AUGMENTED = {f"i{name}": f"{name}_" for name in dir(operator) if hasattr(operator, f"__i{name}__")}
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"}
+
+
+def operator_name(target: Any) -> str | None:
+    """Such as "aten::mm", if `target` is an overload of a registered operator."""
+    return target.name().partition(".")[0] if isinstance(target, type(torch.ops.aten.mm.default)) else None
+
+
+def higher_order_name(target: Any) -> str | None:
+    """Such as "cond", if a node with this target runs other graphs."""
+    return target.__name__ if getattr(target, "namespace", None) == "higher_order" else None
 
 
 def _spelling(node: fx.Node) -> str | None:
@@ -31,7 +41,7 @@ def _spelling(node: fx.Node) -> str | None:
     for function, name in _CALLS:
         if target is function:
             return name
-    if is_checkpoint(target):
+    if (higher_order_name(target) or "").endswith("activation_checkpoint"):
         return CHECKPOINT
     if isinstance(target, BuiltinFunctionType) and target.__module__ in (*FUNCTION_HOMES, "builtins"):
         return _AUGMENTED.get(target.__name__, target.__name__)
@@ -72,6 +82,11 @@ def bind(node: fx.Node, **parameters: Any) -> dict[str, Any] | None:
         return None
     bound = parameters | given | node.kwargs
     return None if any(value is REQUIRED for value in bound.values()) else bound
+
+
+def graphs_in(module: fx.GraphModule) -> list[fx.GraphModule]:
+    """The module itself, and the regions that it runs."""
+    return [part for part in module.modules() if isinstance(part, fx.GraphModule)]
 
 
 def nodes_in(*arguments: Any) -> list[fx.Node]:

@@ -8,13 +8,14 @@ from torch import fx
 
 from fusedbn._graph import layout, layout_choice, patterns
 from fusedbn._graph.call import fused_batch_norm
-from fusedbn._graph.effects import Memory, tidy
+from fusedbn._graph.effects import Memory, storages, tidy
 from fusedbn._graph.nodes import (
     CHECKPOINT,
     FUSED,
     OWN_LAYER,
     STORES_PRODUCT,
     describe,
+    graphs_in,
     operation,
     sees_functions,
 )
@@ -36,6 +37,7 @@ class Settings(NamedTuple):
     inductor: bool
     may_change_layout: bool = True
     checkpointed: bool = False
+    has_foreign_backward: bool = False  # the graph holds code of its own that is given gradients
 
 
 def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> list[Outcome]:
@@ -44,6 +46,8 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -
         if sees_functions(input):
             return _leave(module, f"the graph is given a {type(input).__name__}, which sees each function")
     graph = module.graph
+    if any(_is_foreign(node) for part in graphs_in(module) for node in part.graph.nodes):
+        settings = settings._replace(has_foreign_backward=True)
     outcomes: list[Outcome | FusedCall] = []
     if any(map(is_batch_norm, graph.nodes)):
         tidy(graph)
@@ -65,11 +69,19 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -
         layout.move_to_channels_last(graph)
         if settings.inductor:
             layout.pin_weights(graph, (5,) if inductor_moves else (4, 5))
+        if (
+            not settings.inductor or settings.has_foreign_backward
+        ):  # Inductor's own gradients have any strides.
+            layout.restore_gradients(graph)
     module.meta[MUST_STAY_CONTIGUOUS] = is_fused and inductor_moves and not moves
     _add_endings(graph, [call for call in outcomes if isinstance(call, FusedCall)])
     graph.lint()
     module.recompile()
     return [found.outcome if isinstance(found, FusedCall) else found for found in outcomes]
+
+
+def _is_foreign(node: fx.Node) -> bool:
+    return node.op == "call_function" and operation(node) is None and bool(storages(node))
 
 
 def _add_endings(graph: fx.Graph, calls: Sequence[FusedCall]) -> None:
@@ -92,8 +104,7 @@ def _rewrite_region(region: Any, node: fx.Node, settings: Settings) -> list[Outc
 
 
 def _leave(module: fx.GraphModule, reason: str) -> list[Outcome]:
-    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
-    norms = [node for graph in graphs for node in graph.nodes if is_batch_norm(node)]
+    norms = [node for part in graphs_in(module) for node in part.graph.nodes if is_batch_norm(node)]
     return [Outcome(layer_name(node), reason=reason) for node in norms]
 
 

@@ -7,10 +7,11 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from fusedbn._graph.call import fused_batch_norm
-from fusedbn._graph.nodes import difference, example, nodes_in
+from fusedbn._graph.nodes import difference, example, nodes_in, operator_name
 from fusedbn._graph.site import Mismatch, Site
+from fusedbn._ops.compiling import as_compiling
 from fusedbn._ops.operands import Operands
-from fusedbn._torch import as_compiling, operator_name, with_symbolic_sizes
+from fusedbn._torch import with_symbolic_sizes
 from fusedbn.extensions.sources import NAMESPACE
 from fusedbn.extensions.toolchain import BuildError
 

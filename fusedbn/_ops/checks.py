@@ -75,7 +75,15 @@ def check_running_stats(
             raise RuntimeError(f"normalisation is not differentiable with respect to {name}")
     if (mean is None) != (spread is None):
         raise ValueError(f"running_mean and {spread_name} must either both be None or neither be None")
+    if not training and input.is_cuda:  # There PyTorch converts buffers of any floating-point type.
+        mean, spread = (_as_type_of(input, buffer) for buffer in (mean, spread))
     check_per_channel(input, **{"running_mean": mean, spread_name: spread})
+
+
+def _as_type_of(input: Tensor, buffer: Tensor | None) -> Tensor | None:
+    if buffer is None or buffer.dtype in (input.dtype, real_type(input)) or not buffer.is_floating_point():
+        return buffer
+    return buffer.to(input.dtype)
 
 
 def check_batch_size(input: Tensor) -> None:

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from fusedbn._ops import stem
 from fusedbn._ops.activations import comes_first
 from fusedbn._ops.checks import per_dimension
+from fusedbn._ops.compiling import is_compiling
 from fusedbn._ops.normalize import Finish, normalize
 from fusedbn._ops.operands import Operands, Running
 from fusedbn._ops.pointwise import has_tensor_cores_for, kernels_take, pointwise_serves, with_projection
@@ -143,7 +144,7 @@ def _subsample(input: Tensor, strides: list[int]) -> Tensor:
     if max(strides) == 1:
         return input
     index = (slice(None), slice(None), *[slice(None, None, stride) for stride in strides])
-    return input[index] if torch.compiler.is_compiling() else _Subsample.apply(input, index)
+    return input[index] if is_compiling() else _Subsample.apply(input, index)
 
 
 class _Subsample(torch.autograd.Function):
@@ -164,8 +165,14 @@ class _Subsample(torch.autograd.Function):
             or type(grad) is not Tensor
             or functorch_is_active()
             or not rows.is_contiguous()
+            or rows.storage_offset() != 0
         ):
             spread[index] = rows
         else:  # PyTorch's strided copy moves one element at a time, so make the elements wide
-            spread.view(torch.int64)[index] = rows.view(torch.int64)
+            _as_words(spread)[index] = _as_words(rows)
         return spread.movedim(-1, 1), None
+
+
+def _as_words(rows: Tensor) -> Tensor:
+    """Flat first, since a contiguous tensor may have any stride where its size is 1."""
+    return rows.view(-1).view(torch.int64).view(*rows.shape[:-1], -1)

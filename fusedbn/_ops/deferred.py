@@ -59,7 +59,10 @@ def apply_gate(deferred: Deferred, gate: Tensor, residual: Tensor | None) -> Ten
     value, operands = deferred.value, deferred.operands
     if operands is not None:
         state = operands.activation, deferred.stats, deferred.eps, *operands[: measured.TAKEN]
-        if _kernels_take(value, gate, residual):
+        # PyTorch keeps none of a frozen norm's operands, so a program may change them before backward.
+        others_trained = gate.requires_grad or (residual is not None and residual.requires_grad)
+        is_frozen = torch.is_grad_enabled() and others_trained and not value.requires_grad
+        if _kernels_take(value, gate, residual) and not is_frozen:
             return _Gate.apply(value, deferred.sums, gate, residual, *state)
         ones = along_planes(value.new_ones(value.size(0), 1), value)
         value = _Gate.apply(value, deferred.sums, ones, None, *state)

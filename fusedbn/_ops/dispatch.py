@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -53,7 +53,7 @@ def lazy_extension(name: str, fakes: Functions, in_python: Functions | None = No
             watch_process_group(kernels.note_process_group)
         library = torch.library.Library(NAMESPACE, "FRAGMENT")  # the registrations last as long as it does
         for operator, fake in fakes.items():
-            checked = _refusing_mixed_devices(fake, argument_names(getattr(OPS, operator).default))
+            checked = _refusing_mixed_devices(fake, getattr(OPS, operator).default)
             torch.library.register_fake(f"{NAMESPACE}::{operator}", checked, lib=library)
         for operator, function in (in_python or {}).items():
             library.impl(operator, function, "CompositeImplicitAutograd")
@@ -90,19 +90,20 @@ def kernels_serve(input: Tensor, is_available: Callable[[], bool]) -> bool:
     )
 
 
-def _named_tensors(names: list[str], arguments: tuple[Any, ...]) -> Iterator[tuple[str, Tensor]]:
-    for name, value in zip(names, arguments, strict=False):
-        if name == "operands":
+def _named_tensors(names: list[str], arguments: Sequence[Any]) -> Iterator[tuple[str, Tensor]]:
+    for place, value in enumerate(arguments):
+        name = names[place] if place < len(names) else f"argument {place}"
+        if isinstance(value, list):  # the operands, or flags
             yield from _named_tensors(list(Operands._fields), value)
         elif isinstance(value, Tensor):
             yield name.replace("running_spread", "running_var or running_std"), value
 
 
-def _refusing_mixed_devices(fake: Callable[..., Any], names: list[str]) -> Callable[..., Any]:
+def _refusing_mixed_devices(fake: Callable[..., Any], operator: Any) -> Callable[..., Any]:
     """One meta argument sends a call to the fake, which must not answer real input with empty memory."""
 
     def checked(*arguments: Any) -> Any:
-        tensors = dict(_named_tensors(names, arguments))
+        tensors = dict(_named_tensors(argument_names(operator), arguments))
         on_meta = [name for name, tensor in tensors.items() if tensor.is_meta]
         if 0 < len(on_meta) < len(tensors):
             raise RuntimeError(f"{on_meta[0]} is on the meta device, but other arguments are not")

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from fusedbn._ops.dispatch import kernels_serve, lazy_extension
-from fusedbn._torch import check_sizes, is_exporting
+from fusedbn._torch import is_exporting
 from fusedbn.extensions.loader import OPS
 
 # Below this many multiply-adds no GPU gains from the split, so nothing more is looked at.
@@ -54,7 +54,8 @@ def _is_plain_float32(tensor: Tensor, input: Tensor) -> bool:
 
 
 def _fake_split_linear(x: Tensor, weight: Tensor, *_: object) -> Tensor:
-    check_sizes(x.size(1) == weight.size(1), lambda: "x and weight must have as many columns each")
+    if x.size(1) != weight.size(1):
+        raise RuntimeError("x and weight must have as many columns each")
     return x.new_empty(x.size(0), weight.size(0))
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fusedbn._ops.activations import comes_first
 from fusedbn._ops.checks import check_eps, check_running_stats
+from fusedbn._ops.compiling import is_compiling
 from fusedbn._ops.differentiable_backward import differentiable_backward
 from fusedbn._ops.dispatch import kernels_serve, lazy_extension
 from fusedbn._ops.normalize import dense_like, fake_gradients, layer_kernels, new_real
@@ -61,7 +62,7 @@ def measure(operands: Operands, running: Running, eps: float) -> Tensor:
         with torch.no_grad():
             return OPS._measure.default(*arguments_of(operands), *buffers, eps)
 
-    if torch.compiler.is_compiling() and running.mean is not None and compiler_may_recompute():
+    if is_compiling() and running.mean is not None and compiler_may_recompute():
         check_running_stats(operands.input, running.mean, running.spread, "running_var", True)
         return step_then_move(step, running, operands.input)
     return step(running)
@@ -99,9 +100,7 @@ def needs_more_than_kernels(*grads: Tensor | None) -> bool:
     """The kernels give plain first derivatives."""
     if torch.is_grad_enabled():
         return True
-    return not torch.compiler.is_compiling() and any(
-        grad is not None and is_transformed(grad) for grad in grads
-    )
+    return not is_compiling() and any(grad is not None and is_transformed(grad) for grad in grads)
 
 
 def backward_by_aten(ctx: Any, operands: Operands, stats: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:

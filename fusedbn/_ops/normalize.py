@@ -17,6 +17,7 @@ from fusedbn._ops.checks import (
     check_running_stats,
     real_type,
 )
+from fusedbn._ops.compiling import is_compiling
 from fusedbn._ops.differentiable_backward import differentiable_backward
 from fusedbn._ops.dispatch import is_foreign, kernels_serve, lazy_extension
 from fusedbn._ops.ensembles import as_one_layer
@@ -48,7 +49,7 @@ def normalize(
     check_eps(eps, training)
     if limits:
         check_renorm(running, limits)
-    if functorch_is_active() and not torch.compiler.is_compiling() and operands.input.numel() != 0:
+    if functorch_is_active() and not is_compiling() and operands.input.numel() != 0:
         check_operands(operands, running, training, renorm=bool(limits))
         operands = after_first_activation(operands)
         run = functools.partial(normalize, training=training, eps=eps, limits=limits)
@@ -56,7 +57,7 @@ def normalize(
         if output is not None:
             return output
     if training and limits and operands.input.numel() != 0 and not is_exporting():
-        if torch.compiler.is_compiling():  # there the step is given copies, which would hide a bad buffer
+        if is_compiling():  # there the step is given copies, which would hide a bad buffer
             check_operands(operands, running, training, renorm=True)
         return renorm_step(lambda moved: _serve(operands, moved, True, eps, limits), running, operands.input)
     return _serve(operands, running, training, eps, limits)
@@ -66,9 +67,7 @@ def normalize_twice(
     operands: Operands, running: Running, training: bool, eps: float
 ) -> tuple[Tensor, Tensor]:
     """The result under two names, whose gradients the kernels add. Neither may be changed in place."""
-    if not kernels_serve(operands.input, layer_kernels) or (
-        torch.compiler.is_compiling() and compiler_may_recompute()
-    ):
+    if not kernels_serve(operands.input, layer_kernels) or (is_compiling() and compiler_may_recompute()):
         output = normalize(operands, running, training, eps)
         return output, output
     check_eps(eps, training)
@@ -94,7 +93,7 @@ def normalize_on_kernels(
     operands: Operands, running: Running, training: bool, eps: float, limits: Sequence[float] = ()
 ) -> Tensor:
     """The operator, once its extensions are loaded, in the form that suits any compiler that traces it."""
-    if not torch.compiler.is_compiling():
+    if not is_compiling():
         return _call_operator(operands, running, training, eps, limits)
     # A graph cannot hand the value of a tensor, or of a NumPy number, to the operator.
     call = _call_operator if _are_numbers(eps, *limits) else _call_operator_outside_graph

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fusedbn._ops.activations import NO_ACTIVATION, RELU, activate_in_place, add_and_activate
+from fusedbn._ops.compiling import is_compiling
 from fusedbn._ops.differentiable_backward import differentiable_backward
 from fusedbn._ops.operands import STATS_ROWS, Operands, Running, tensors_of
 from fusedbn._ops.wide_math import along_channels, move_running_stats, renorm_corrections
@@ -29,7 +30,7 @@ def cpu_serves(operands: Operands, training: bool) -> bool:
     input = operands.input
     return (
         input.is_cpu
-        and not torch.compiler.is_compiling()
+        and not is_compiling()
         and input.dtype != torch.float64
         and input.numel() > (_SMALL_ELEMENTS if training or torch.is_grad_enabled() else 0)
         and operands.pre_scale is None

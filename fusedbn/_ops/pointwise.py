@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedbn._ops.activations import NO_ACTIVATION, comes_first
+from fusedbn._ops.compiling import is_compiling
 from fusedbn._ops.dispatch import kernels_serve, lazy_extension
 from fusedbn._ops.normalize import layer_kernels, new_channel_gradient, new_real
 from fusedbn._ops.operands import STATS_ROWS, Operands, operands_from, saves_mask
@@ -83,11 +84,14 @@ def _has_tensor_cores(device: int) -> bool:
 
 
 def with_projection(operands: Operands, weight: Tensor, dtype: torch.dtype) -> Operands:
-    """Casts as autocast would. The kernels round a float32 weight themselves, as they read it."""
+    """Casts as autocast would. The kernels round a float32 weight themselves, as they read it.
+
+    For backward the operator then copies that weight. A compiler would drop the copy, but not a cast.
+    """
     input = operands.input if operands.input.dtype == dtype else operands.input.to(dtype)
-    return operands._replace(
-        input=input, projection=weight if weight.dtype in (dtype, torch.float32) else weight.to(dtype)
-    )
+    stays_wide = weight.dtype == torch.float32 and not (is_compiling() and torch.is_grad_enabled())
+    stays = stays_wide or weight.dtype == dtype
+    return operands._replace(input=input, projection=weight if stays else weight.to(dtype))
 
 
 def _new_rows(input: Tensor, channels: int) -> Tensor:

@@ -12,14 +12,15 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy
+from torch.utils.module_tracker import ModuleTracker
 
 from fusedbn._ops.checks import real_type
+from fusedbn._ops.compiling import is_compiling
 from fusedbn._ops.dispatch import is_foreign
 from fusedbn._ops.operands import Running
 from fusedbn._ops.wide_math import move_running_stats, widen
 from fusedbn._torch import (
     activation_memory_budget,
-    backward_is_running,
     checkpoint_regions,
     compiling_a_region,
     outside_compile,
@@ -34,6 +35,7 @@ Step = Callable[[Running], Any]
 _first_runs: WeakKeyDictionary[Any, list[list[Tensor]]] = WeakKeyDictionary()
 # For each recomputation, those that it has yet to use.
 _remaining: WeakKeyDictionary[Any, Iterator[list[Tensor]]] = WeakKeyDictionary()
+_TRACKER = ModuleTracker()  # It says whether backward is running.
 
 
 def compiler_may_recompute() -> bool:
@@ -54,7 +56,7 @@ def step_then_move(step: Step, running: Running, input: Tensor) -> Any:
 def renorm_step(step: Step, running: Running, input: Tensor) -> Tensor:
     """Renorm's step. Run again, it gives the same output and leaves the buffers alone."""
     buffers = [buffer for buffer in running[:3] if isinstance(buffer, Tensor)]
-    if not torch.compiler.is_compiling():
+    if not is_compiling():
         recalled = _recall(buffers)
         return step(running if recalled is None else _running_from(recalled, running.momentum))
 
@@ -86,7 +88,7 @@ def _recall(buffers: Sequence[Tensor]) -> list[Tensor] | None:
                 )
             break
         starting.append(region)
-    if recalled is None and backward_is_running():
+    if recalled is None and _TRACKER.is_bw:
         raise RuntimeError(
             "a Batch Renormalization layer is run in training mode during backward, as reentrant activation "
             "checkpointing does. Its running statistics have moved since forward, so the gradients would be "

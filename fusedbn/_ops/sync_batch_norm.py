@@ -216,7 +216,10 @@ class _SyncedNorm(torch.autograd.Function):
         residual = operands.residual if mask is None and activation != NO_ACTIVATION else None
         # PyTorch's operators do not keep the residual, so the caller may go on to change it.
         residual = residual.clone() if residual is not None and any(ctx.needs_input_grad) else None
-        ctx.save_for_backward(operands.input, operands.weight, residual, stats, mask)
+        kept = [operands.input, operands.weight]
+        if any(ctx.needs_input_grad) and not any(t is not None and t.requires_grad for t in tensors[:3]):
+            kept = [None if t is None else t.clone() for t in kept]  # nor anything of a frozen layer
+        ctx.save_for_backward(*kept, residual, stats, mask)
         ctx.steps, ctx.activation, ctx.exchange = steps, activation, exchange
         return output
 

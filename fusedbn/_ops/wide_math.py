@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from fusedbn._ops.activations import NO_ACTIVATION, add_and_activate, comes_first
+from fusedbn._ops.compiling import is_compiling
 from fusedbn._ops.operands import Operands, Running
-from fusedbn._torch import functorch_is_active, suggest_memory_format
+from fusedbn._torch import functorch_is_active, is_jit_tracing, suggest_memory_format
 
 
 def widen(tensor: Tensor, input: Tensor) -> Tensor:
@@ -31,7 +32,7 @@ def batch_dims(input: Tensor) -> list[int]:
 
 def like_input(result: Tensor, input: Tensor) -> Tensor:
     result = result.to(input.dtype)
-    if functorch_is_active() or torch.jit.is_tracing():  # they have no memory formats
+    if functorch_is_active() or is_jit_tracing():  # they have no memory formats
         return result
     return result.contiguous(memory_format=suggest_memory_format(input))
 
@@ -62,8 +63,9 @@ def standardize(operands: Operands, eps: float) -> tuple[Tensor, Tensor, Tensor]
     input = operands.input
     x, mean, variance = center(input)
     if operands.pre_bias is not None:
-        mean = mean + operands.pre_bias
-        x = x + per_channel(operands.pre_bias, input) * 0  # it cancels: a gradient of zero, not None
+        # It cancels. But its gradient is zero and not None, and if it is not finite the variance is NaN.
+        nothing = widen(operands.pre_bias, input) * 0
+        x, mean, variance = x + along_channels(nothing, input), mean + operands.pre_bias, variance + nothing
     if operands.pre_scale is not None:
         scale = widen(operands.pre_scale, input)
         x, mean, variance = x * per_channel(scale, input), mean * scale, variance * scale.square()
@@ -131,7 +133,7 @@ def move_running_stats(running: Running, mean: Tensor, spread: Tensor, only_if: 
         factor = factor.to(mean.dtype)
     if running.momentum is None and running.counter is not None:
         factor = _batches_seen(running.counter, mean).reciprocal()
-    traced = torch.compiler.is_compiling() or functorch_is_active()
+    traced = is_compiling() or functorch_is_active()
     for buffer, target in ((running.mean, mean), (running.spread, spread)):
         moved = buffer.to(target.dtype) * (1 - factor) + target * factor
         moved = moved if only_if is None else moved.where(only_if, buffer)

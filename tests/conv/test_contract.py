@@ -266,6 +266,31 @@ def test_double_backward(fused, gate, training):
         ), name
 
 
+@kernel
+@pytest.mark.parametrize("shape", [(4, 8, 2, 2), (4, 8, 2, 5), (1, 8, 5, 2)], ids=str)
+def test_double_backward_where_a_stride_leaves_one_position(fused, shape):
+    def penalized(function, x, *arguments, **keywords):
+        y = function(x, *arguments, **keywords)
+        return y * torch.autograd.grad(y, x, step.dy.to(y.dtype), create_graph=True)[0].square().mean()
+
+    step = ConvStep.random(fused, shape, 16, geometry={"stride": 2}, training=False)
+    actual = step.run(functools.partial(penalized, functional.conv_batch_norm))
+    exact = step.run(functools.partial(penalized, stock), torch.Tensor.double)
+    for name in ("dx", "dconv_weight"):
+        assert relative_error(actual[name], exact[name]) < 4 * torch.finfo(torch.bfloat16).eps, name
+
+
+@pytest.mark.parametrize("value", ["nan", "inf", "-inf"])
+@pytest.mark.parametrize(("size", "dtype"), [(1, torch.bfloat16), (3, torch.float32)], ids=str)
+def test_a_bias_that_is_not_finite_shows_in_training(device, size, dtype, value):
+    step = ConvStep.random(device, (3, 16, 6, 5), 16, dtype, kernel=size, conv_bias=True, activation="silu")
+    step.conv_bias[3] = float(value)
+    actual, expected = step.run(), step.exact()
+    assert actual["y"][:, 3].isnan().all()
+    for name, result in actual.items():
+        assert torch.equal(result.isfinite(), expected[name].isfinite()), name
+
+
 @pytest.mark.may_use_aten
 def test_torch_func_and_fx(device):
     step = ConvStep.random(device, (3, 16, 6, 5), 40, torch.float64)

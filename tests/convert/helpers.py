@@ -1,9 +1,13 @@
 import copy
 
+import pytest
 import torch
 
 import fusedbn
 from tests.convert.blocks import C
+
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # torch 2.16 has removed it
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this PyTorch has no TorchScript")
 
 
 def randomise(model):

@@ -177,5 +177,5 @@ def compare(stock, model, run, inputs):
     except RuntimeError as error:
         assert "modified by an inplace operation" in str(error)
         return False
-    torch.testing.assert_close(gradients(model, leaves, output), expected_gradients)
+    torch.testing.assert_close(gradients(model, leaves, output), expected_gradients, check_stride=True)
     return True

@@ -12,7 +12,7 @@ import fusedbn
 from fusedbn._ops.activations import parse_activation
 from fusedbn._ops.operands import operands_from
 from tests.convert import blocks
-from tests.convert.helpers import assert_same, example, pair, step
+from tests.convert.helpers import HAS_TORCHSCRIPT, assert_same, example, needs_torchscript, pair, step
 
 
 class Assorted(blocks.Residual):
@@ -140,8 +140,9 @@ CAPTURES = {
     "fx": torch.fx.symbolic_trace,
     "export": lambda model: torch.export.export(model, (example(),)).module(),
     "strict export": lambda model: torch.export.export(model, (example(),), strict=True).module(),
-    "jit.trace": lambda model: torch.jit.trace(model, example()),
 }
+if HAS_TORCHSCRIPT:
+    CAPTURES["jit.trace"] = lambda model: torch.jit.trace(model, example())
 
 
 @pytest.mark.filterwarnings("ignore:.*jit.trace", "ignore::torch.jit.TracerWarning")
@@ -163,6 +164,7 @@ def test_fx_runs_the_code_of_a_subclass_once(build):
     torch.testing.assert_close(torch.fx.symbolic_trace(copy.deepcopy(model))(x), model(x))
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_scripting_names_the_cure():
     with pytest.raises(RuntimeError, match=r"fusedbn\.revert"):

@@ -15,7 +15,7 @@ from torch import nn
 import fusedbn
 from tests.convert import blocks
 from tests.convert.blocks import conv, norm
-from tests.convert.helpers import assert_same, example, pair, patterns
+from tests.convert.helpers import HAS_TORCHSCRIPT, assert_same, example, pair, patterns
 
 with_and_without_input = pytest.mark.parametrize("count", [0, 1], ids=["no input", "input"])
 
@@ -39,7 +39,8 @@ class Restless(blocks.Residual):
         self.outsiders = [outsider]
         self.calls, self.history, self.guarded = 0, [], {"lock": self.lock, "seen": []}
         self.holder = Holder(Holder(self.lock))
-        self.scripted, self.traced = torch.jit.script(norm()), torch.jit.trace(norm(), example().float())
+        self.scripted = torch.jit.script(norm()) if HAS_TORCHSCRIPT else norm()
+        self.traced = torch.jit.trace(norm(), example().float()) if HAS_TORCHSCRIPT else norm()
         self.indirect = [lambda x: self.extra(x)]
         self.outside = functools.partial(lambda layer, x: layer(x.cpu()).to(x), outsider)
 

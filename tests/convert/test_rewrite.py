@@ -13,7 +13,7 @@ from torch import nn
 import fusedbn
 from tests.convert import blocks
 from tests.convert.blocks import C, conv, norm
-from tests.convert.helpers import assert_same, example, pair, patterns, randomise
+from tests.convert.helpers import assert_same, example, needs_torchscript, pair, patterns, randomise
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -113,6 +113,7 @@ def test_the_meaning_stays(device, name):
     assert_same(*pair(MODELS[name]()), device=device)
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("form", ["traced", "scripted", "loaded"])
 def test_a_torchscript_child(device, form, tmp_path):

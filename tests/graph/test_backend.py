@@ -1,5 +1,7 @@
 """The backend's name, its options, its report, and its dealings with Inductor."""
 
+import functools
+import inspect
 import os
 import pkgutil
 import re
@@ -130,3 +132,18 @@ def test_the_digest_covers_the_kernels_and_the_python_around_them(monkeypatch):
         found.add(digest())
     monkeypatch.setattr(backend, "read_sources", dict)
     assert len(found | {digest()}) == 4
+
+
+@pytest.mark.parametrize("inductor", [False, True])
+def test_what_later_releases_give_a_backend(inductor, monkeypatch):
+    given = {}
+    monkeypatch.setattr(
+        "torch._inductor.compile_fx.compile_fx",
+        lambda module, _, **keywords: given.update(keywords) or module,
+    )
+    named = {"name": "block"} if "name" in inspect.signature(torch.compile).parameters else {}
+    later = functools.partial(backend.backend, not_yet_invented=1)
+    for chosen in ("fusedbn", later):
+        compiled = torch.compile(lambda x: x + 1, backend=chosen, options={"inductor": inductor}, **named)
+        assert compiled(torch.ones(1)) == 2
+        assert ("block" in given.values()) == bool(inductor and named)

@@ -255,3 +255,35 @@ def test_with_inductors_own_code(mode, kernels):
     compiled = Compiled(model, "inductor", torch._inductor.list_mode_options(mode) if mode else None)
     for _ in range(3):
         assert_same_step(stock, compiled, rows(kernels))
+
+
+@pytest.mark.parametrize("form", ["alone", "traced"])
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda y: y.mean((2, 3)),
+        lambda y: y.mean((2, 3), keepdim=True),
+        lambda y: F.avg_pool2d(y, 2),
+        lambda y: F.max_pool2d(y, 2),
+        centred,
+    ],
+)
+def test_a_result_is_no_view(pool, form, kernels):
+    stock, model = pair(lambda m, x: pool(m.bn(x).relu()), kernels)
+    compiled, x = Compiled(model, form), rows(kernels)
+    torch.testing.assert_close(compiled(x).detach_(), stock(x).detach_())
+    assert compiled.sites[0].ending
+
+
+@pytest.mark.parametrize("value", ["nan", "inf"])
+@pytest.mark.parametrize(
+    "function", [stem, squeeze_excite, lambda m, x: m.bn(m.conv(x) + m.wide.bias[:, None, None])]
+)
+def test_a_folded_bias_that_is_not_finite_shows(function, value, kernels):
+    stock, model = pair(function, kernels)
+    for twin in (stock, model):
+        twin.wide.bias.data[3] = float(value)
+    x = rows(kernels)
+    found = [(run(x), run.bn.running_var) for run in (Compiled(model), stock)]
+    torch.testing.assert_close(*found, equal_nan=True, rtol=1e-4, atol=1e-4)
+    assert found[0][0][:, 3].isnan().all()

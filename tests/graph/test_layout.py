@@ -261,4 +261,4 @@ def test_a_dense_block_needs_no_copy_before_its_convolution(kernels, moved, monk
     monkeypatch.setattr(layout_choice, "gains_from_channels_last", lambda *_: True)
     check(lambda m, x: m.conv(m.bn(torch.cat([F.dropout(m.wide(x), 0.0), m.conv(x)])).relu()), kernels)
     copies = moved[0].find_nodes(op="call_method", target="contiguous")
-    assert {node.args[0].op for node in copies} == {"placeholder"}
+    assert {node.args[0].args[0].op for node in copies} == {"placeholder"}

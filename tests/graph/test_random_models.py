@@ -1,14 +1,16 @@
-"""Random programs give what they give without the backend: outputs, gradients and buffers."""
+"""Random programs give what they give without the backend: outputs, buffers, gradients and their strides."""
 
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from fusedbn._graph import layout_choice
 from tests.convert.random_models import check_transform, compare
 from tests.graph.support import Block, Compiled, batch, twins
+from tests.graph.test_without_inductor import KEEP_CONVOLUTIONS, noisy
 
 pytestmark = pytest.mark.kernel
 
@@ -36,6 +38,25 @@ ENDINGS = [
     *["{0} = {0} * {0}.new_empty(3, 1, 1, 1).bernoulli_()", "{0} = {1} * F.adaptive_avg_pool2d({0}, 1)"],
     *["{0} += {1}", "{1} += {0}", "{0} = {1}", "{1}[1] = 0.5", "{0}.relu_()", "m.kept.append({1})"],
 ]
+
+# Random numbers, checkpoints and padded pools. Their results show a change of format, or a second draw.
+RANDOM = [
+    *["{0} = m.bn(m.wide({1}))", "{0} = F.silu(m.other(m.conv({1})))", "{0} = m.conv({0}) + {1}"] * 2,
+    *["{0} = F.dropout({1})", "{0} = F.dropout2d({1})", "{0} = F.rrelu({1}, training=True)"],
+    *["{0} = {0} + torch.randn_like({1})", "{0} = {0} * torch.empty_like({1}).bernoulli_()"],
+    *["{0} = F.avg_pool2d({0}, 3, 1, 1)", "{0} = F.avg_pool2d({0}, 5, 1, 2, count_include_pad=False)"],
+    *["{0} = F.max_pool2d({0}, 2, 1, 1, 2)", "{0} = F.avg_pool2d(F.pad({0}, (1, 1, 1, 1)), 3, 1)"],
+    "{0} = checkpoint(noisy, m, {1}, use_reentrant=False)",
+    "{0} = checkpoint(noisy, m, {1}, use_reentrant=False, context_fn=KEEP_CONVOLUTIONS)",
+    "{0} = checkpoint(lambda x: F.avg_pool2d(m.other(m.wide(x)).tanh(), 3, 1, 1), {1}, use_reentrant=False)",
+]
+NAMES = {
+    "torch": torch,
+    "F": F,
+    "checkpoint": checkpoint,
+    "noisy": noisy,
+    "KEEP_CONVOLUTIONS": KEEP_CONVOLUTIONS,
+}
 
 
 def parts(compiled):
@@ -67,14 +88,15 @@ def program(seed, statements):
     [
         (STATEMENTS, {"conv", "scale", "shift", "bn", "add", "silu"}),
         (ENDINGS, {"minus the mean", "mean", "gate", "two gradients", "the bn that adds it"}),
+        (RANDOM, {"conv", "bn", "silu"}),
     ],
-    ids=["sites", "endings"],
+    ids=["sites", "endings", "random"],
 )
 def test_dense_programs_in_channels_last(statements, expected, kernels, monkeypatch):
     monkeypatch.setattr(layout_choice, "gains_from_channels_last", lambda *_: True)
     compiled, differentiated = [], 0
     for seed in range(9):
-        namespace = {"torch": torch, "F": F}
+        namespace = dict(NAMES)
         exec(program(seed, statements), namespace)
         stock, model = twins(type("Model", (Block,), {"forward": namespace["forward"]})(None), kernels)
         stock.kept, model.kept = [], []

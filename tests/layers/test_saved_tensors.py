@@ -131,3 +131,16 @@ def test_the_biases_are_changed_in_place(device, training, create_graph):
         found.append(torch.autograd.grad(y, leaves, dy, create_graph=create_graph))
     for actual, expected in zip(*found, strict=True):
         assert_near(actual, expected, roundings=16, scale=1)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_frozen_layers_input_and_weight_are_changed_in_place(device, form):
+    layer = randomized(fusedbn.BatchNorm1d(4)).to(device).requires_grad_(False)
+    x, residual, dy = torch.randn(3, 9, 4, device=device)
+    wide = residual.double().requires_grad_()
+    (expected,) = torch.autograd.grad(Unfused(layer)(x.double(), wide, "silu"), wide, dy.double())
+    residual = residual.clone().requires_grad_()
+    y = FORMS[form](layer)(x := x.clone(), residual, "silu")
+    x.zero_()
+    layer.weight.zero_()
+    assert_near(torch.autograd.grad(y, residual, dy)[0], expected, roundings=16)

@@ -83,3 +83,42 @@ def test_onednn_layout():
     ours, x = randomized(fusedbn.BatchNorm2d(4)).eval(), torch.randn(3, 4, 5, 5)
     expected = Unfused(ours)(x.double())
     assert_near(ours(x.to_mkldnn()).to_dense(), expected)
+
+
+@pytest.mark.parametrize("count", [0, 2.5])
+@pytest.mark.parametrize("counter", [torch.float32, torch.float16, torch.int32, "on the CPU"], ids=str)
+def test_a_counter_that_is_no_int64_beside_the_input(device, counter, count):
+    layers = [kind(4, momentum=None).to(device) for kind in (fusedbn.BatchNorm1d, torch.nn.BatchNorm1d)]
+    for layer in layers:
+        placed = {"dtype": counter, "device": device} if isinstance(counter, torch.dtype) else {}
+        layer.num_batches_tracked = torch.tensor(count).to(**placed or {"dtype": torch.int64})
+    for x in torch.randn(3, 9, 4, device=device):
+        for layer in layers:
+            layer(x)
+    torch.testing.assert_close(*(layer.state_dict() for layer in layers))
+
+
+def test_update_bn_after_a_cast_of_the_whole_model(device):
+    batches = list(torch.randn(3, 9, 4, device=device))
+    layers = [kind(4).type(torch.float32).to(device) for kind in (fusedbn.BatchNorm1d, torch.nn.BatchNorm1d)]
+    for layer in layers:
+        torch.optim.swa_utils.update_bn(batches, layer)
+    torch.testing.assert_close(*(layer.state_dict() for layer in layers))
+
+
+def test_a_schedule_reads_a_counter_that_was_cast(device):
+    layers = [fusedbn.BatchRenorm1d(4, schedule=(1, 3, 3)).to(device) for _ in range(2)]
+    layers[0].type(torch.float32)
+    for x in torch.randn(4, 9, 4, device=device) * 5 + 3:
+        torch.testing.assert_close(layers[0](x), layers[1](x), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.kernel
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=str)
+def test_buffers_of_another_type_in_eval_mode(kernels, dtype):
+    x, state = torch.randn(9, 4, device=kernels), (torch.rand(2, 4, device=kernels) + 0.5).to(dtype)
+    expected = torch.nn.functional.batch_norm(x.double(), *state.double())
+    assert torch.nn.functional.batch_norm(x, *state).dtype == torch.float32
+    assert_near(fusedbn.functional.batch_norm(x, *state), expected)
+    assert_near(torch.func.vjp(lambda x: fusedbn.functional.batch_norm(x, *state), x)[0], expected)

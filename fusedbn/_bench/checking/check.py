@@ -13,10 +13,16 @@ from fusedbn._bench.checking.compare import Comparison, Norms
 from fusedbn._bench.checking.contestant import Contestant, Context
 from fusedbn._bench.checking.diagnose import LARGE_MEAN, TRAINING, explain
 from fusedbn._bench.checking.random_state import random_buffer, random_gradient, random_parameter
-from fusedbn._bench.checking.stepping import assign, copies_of, gradients_of, leaves_of, widened
+from fusedbn._bench.checking.stepping import (
+    assign,
+    copies_of,
+    gradients_of,
+    leaves_of,
+    widened,
+    without_cudnn,
+)
 from fusedbn._bench.checking.ties import Gates, TieProbe, allow_for_ties
 from fusedbn._bench.suites.case import Case, Data, is_float
-from fusedbn._torch import without_cudnn
 
 # `create(factory, *arguments)` makes an object where the model on trial is to run.
 Create = Callable[..., Any]

@@ -1,6 +1,7 @@
 """The parts of a step that are the same for every model in a check."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -35,3 +36,13 @@ def gradients_of(outputs: list[Tensor], leaves: dict[str, Tensor], grads: list[T
     names = [name for name, leaf in leaves.items() if leaf.requires_grad]
     found = torch.autograd.grad(outputs, [leaves[name] for name in names], grads, allow_unused=True)
     return {name: grad for name, grad in zip(names, found, strict=True) if grad is not None}
+
+
+@contextlib.contextmanager
+def without_cudnn() -> Iterator[None]:
+    """`torch.backends.cudnn.flags` also resets other settings, and raises once `fp32_precision` is set."""
+    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled

@@ -15,9 +15,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fusedbn._bench.checking.compare import Comparison, Norms, norms_of, rounding_floor
-from fusedbn._bench.checking.stepping import gradients_of, leaves_of, widened
+from fusedbn._bench.checking.stepping import gradients_of, leaves_of, widened, without_cudnn
 from fusedbn._bench.suites.case import Case, is_float
-from fusedbn._torch import without_cudnn
 
 _GATES = {"relu", "relu_", "leaky_relu", "leaky_relu_"}
 # 32 float32 roundings.

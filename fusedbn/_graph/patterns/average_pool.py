@@ -6,6 +6,7 @@ from torch import fx, nn
 
 from fusedbn._convert.patches import replaced_part
 from fusedbn._graph.effects import Memory
+from fusedbn._graph.movable import AVERAGE_POOL_SETTINGS
 from fusedbn._graph.nodes import REQUIRED, bind, example, operation, tensor
 from fusedbn._graph.patterns.fused_call import FusedCall
 from fusedbn._graph.site import Mismatch
@@ -13,13 +14,6 @@ from fusedbn._ops.averages import MOST_IN_A_WINDOW
 from fusedbn._ops.checks import per_dimension
 
 _POOLS = {4: nn.AvgPool2d, 5: nn.AvgPool3d}
-_PLAIN = {
-    "stride": None,
-    "padding": 0,
-    "ceil_mode": False,
-    "count_include_pad": True,
-    "divisor_override": None,
-}
 
 
 def match(call: FusedCall, memory: Memory) -> None:
@@ -45,7 +39,7 @@ def match(call: FusedCall, memory: Memory) -> None:
 def window_of(node: fx.Node, rank: int) -> list[int]:
     """Empty for anything else."""
     is_pool = rank in _POOLS and operation(node) == f"avg_pool{rank - 2}d" and tensor(node) is not None
-    given = bind(node, input=REQUIRED, kernel_size=REQUIRED, **_PLAIN) if is_pool else None
+    given = bind(node, input=REQUIRED, kernel_size=REQUIRED, **AVERAGE_POOL_SETTINGS) if is_pool else None
     if given is None or given["ceil_mode"] is not False or given["divisor_override"] is not None:
         return []
     settings = given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"]

@@ -9,13 +9,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fusedbn._torch import CHILD_TABLE, HOOK_TABLES
+from fusedbn._torch import CHILD_TABLE, HOOK_TABLES, require_module_tables
 
 _ADVICE = "Write the model anew with `--reference ... --export`, or edit forward and its Assumptions."
 
 
 def structure_of(model: nn.Module) -> str:
     """A digest of the layers' names and classes, their numbers of hooks, and the objects that they hold."""
+    require_module_tables()
     rows: list[Any] = []
     for path, layer in model.named_modules(remove_duplicate=False):
         if path:

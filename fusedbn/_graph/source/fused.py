@@ -7,16 +7,22 @@ from torch import Tensor, nn
 
 from fusedbn._graph import call
 from fusedbn._graph.source.assumptions import Assumptions
-from fusedbn._graph.source.layers import ActivationSpelling, activation_from, norm_from, product_from
+from fusedbn._graph.source.layers import (
+    ActivationSpelling,
+    MovedConvolution,
+    activation_from,
+    norm_from,
+    product_from,
+)
 
-__all__ = ["Assumptions", "batch_norm", "gated", "plane_mean", "require"]
+__all__ = ["Assumptions", "batch_norm", "contiguous_gradient", "gated", "plane_mean", "require"]
 
 
 def batch_norm(
     input: Tensor,
     norm: nn.Module | Mapping[str, Any],
     *,
-    product: nn.Module | tuple[Any, ...] | None = None,
+    product: nn.Module | MovedConvolution | tuple[Any, ...] | None = None,
     before: Sequence[tuple[str, Any]] = (),
     after: Sequence[tuple[str, Any]] = (),
     residual: Any = None,
@@ -89,6 +95,14 @@ def plane_mean(deferred: Any, rank: int, channels_last: bool) -> Tensor:
 def gated(deferred: Any, gate: Tensor, residual: Tensor | None = None) -> Tensor:
     """`deferred * gate + residual`, for what `batch_norm` gives with `defer_for` "mean" or "gate"."""
     return call.gated(deferred, gate, residual)
+
+
+def contiguous_gradient(value: Tensor | nn.Module) -> Any:
+    """Stands for a contiguous tensor where it meets channels-last ones, and keeps its gradient contiguous.
+
+    For a convolution layer, it does that for the weight. The result is called, or given as `product`.
+    """
+    return call.contiguous_gradient(value) if isinstance(value, Tensor) else MovedConvolution(value)
 
 
 def require(condition: object, assumption: str) -> None:

@@ -4,9 +4,11 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fusedbn._batch_norm import running_state
+from fusedbn._graph.call import contiguous_gradient
 from fusedbn._ops.activations import (
     ACTIVATION_MODULES,
     NO_ACTIVATION,
@@ -40,7 +42,7 @@ _read_buffers = operator.itemgetter(*_BUFFERS)
 
 def _parameters(layer: Any) -> tuple[Any, Any]:
     """As attributes they take a microsecond each. DataParallel's copies have them only so."""
-    table = vars(layer)[PARAMETER_TABLE]
+    table = vars(layer).get(PARAMETER_TABLE, ())
     return (
         (table["weight"], table["bias"])
         if "weight" in table and "bias" in table
@@ -51,7 +53,7 @@ def _parameters(layer: Any) -> tuple[Any, Any]:
 def norm_from(norm: Any) -> tuple[Any, ...]:
     """The values of `NORM_FIELDS`, from a layer or from what `functional.layer_arguments` gives."""
     if type(norm) in NORMS:
-        buffers = vars(norm)[BUFFER_TABLE]
+        buffers = vars(norm).get(BUFFER_TABLE, ())
         if norm.training and norm.track_running_stats and len(buffers) == len(_BUFFERS):
             return *_parameters(norm), (*_read_buffers(buffers), norm.momentum), True, norm.eps
         return *_parameters(norm), *running_state(norm), norm.eps
@@ -66,10 +68,25 @@ def norm_from(norm: Any) -> tuple[Any, ...]:
     )
 
 
+class MovedConvolution:
+    """A convolution layer that is given channels-last input, and whose weight's gradient stays contiguous."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.layer = layer
+
+    def __call__(self, input: Tensor) -> Tensor:
+        weight, bias, settings = product_from(self, input)  # type: ignore[misc]
+        name = "conv_transpose" if type(self.layer) in _TRANSPOSED else "conv"
+        return getattr(torch, f"{name}{weight.dim() - 2}d")(input, weight, bias, *settings)
+
+
 def product_from(product: Any, input: Tensor) -> tuple[Any, ...] | None:
     if product is None:
         return None
     kind = type(product)
+    if kind is MovedConvolution:
+        weight, *others = product_from(product.layer, input)  # type: ignore[misc]
+        return contiguous_gradient(weight), *others
     if kind is not tuple and kind not in PRODUCTS:
         raise TypeError(f"product must be PyTorch's Linear or one of its convolutions, not {kind.__name__}")
     weight, bias = product[:2] if kind is tuple else _parameters(product)

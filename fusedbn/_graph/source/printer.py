@@ -10,8 +10,10 @@ from typing import Any
 
 from torch import fx, nn
 
-from fusedbn._graph.call import fused_batch_norm
-from fusedbn._graph.nodes import example
+from fusedbn._graph.call import contiguous_gradient, fused_batch_norm
+from fusedbn._graph.layout import runs_channels_last
+from fusedbn._graph.movable import DECIDING_SETTINGS
+from fusedbn._graph.nodes import example, operation
 from fusedbn._graph.site import Site
 from fusedbn._graph.source import fused, layers
 from fusedbn._graph.source.program import LiveFactor, is_scalar
@@ -39,7 +41,9 @@ class Printer:
         nodes = list(tracer.graph.nodes)
         present = set(nodes)
         self._intact = {
-            c.node for c in tracer.calls if c.node and c.node in present and form_of(c.node) == c.form
+            call.node
+            for call in tracer.calls
+            if call.node and call.node in present and fx.map_arg(form_of(call.node), _unwrapped) == call.form
         }
         self._absorbed = [call for call in tracer.calls if call.node not in self._intact]
         self._read_live: set[str] = set()
@@ -55,6 +59,10 @@ class Printer:
         for call in self._absorbed:
             if call.settings and call.path not in self._read_live:
                 tracer.settings.setdefault(call.path, {}).update(call.settings)
+        for node in sorted(self._intact):
+            if (name := DECIDING_SETTINGS.get(operation(node) or "")) and runs_channels_last(node):
+                call = node.meta["layer"]
+                tracer.settings.setdefault(call.path, {})[name] = call.settings[name]
 
     def _statement_of(self, node: fx.Node) -> fx.Node:
         return self._statement_of(next(iter(node.users))) if node in self._inlined else node
@@ -149,7 +157,8 @@ class Printer:
     def _expression(self, node: fx.Node) -> str:
         args, target = node.args, node.target
         if node in self._intact:
-            return f"{self._layer(node.meta['layer'].path)}({self._value(args[0])})"
+            layer = _with_gradient_of(args[1:], self._layer(node.meta["layer"].path))
+            return f"{layer}({self._value(args[0])})"
         if target is call_layer:
             return self._call(self._layer(str(args[0])), args[1:], node.kwargs)
         if target is fused_batch_norm:
@@ -218,12 +227,13 @@ class Printer:
 
     def _product(self, product: tuple[Any, ...]) -> str:
         def matches(call: LayerCall) -> bool:
-            if not self._are_nodes_of([call.layer.weight, call.layer.bias], product[:2]):
+            if not self._are_nodes_of([call.layer.weight, call.layer.bias], map(_unwrapped, product[:2])):
                 return False
             own: Any = layers.product_from(call.layer, call.layer.weight)  # type: ignore[arg-type]
             return literal(own[2:]) == literal(product[2:])
 
-        return self._live_layer(layers.PRODUCTS, matches) or self._value(product)
+        layer = self._live_layer(layers.PRODUCTS, matches)
+        return self._value(product) if layer is None else _with_gradient_of(product, layer)
 
     def _are_nodes_of(self, tensors: Any, nodes: Any) -> bool:
         return all(self.tracer.is_node_of(*pair) for pair in zip(tensors, nodes, strict=True))
@@ -237,8 +247,20 @@ class Printer:
         return self._layer(*paths)
 
 
+def _unwrapped(value: Any) -> Any:
+    return value.args[0] if isinstance(value, fx.Node) and value.target is contiguous_gradient else value
+
+
+def _with_gradient_of(arguments: Any, layer: str) -> str:
+    """The layer stands for these arguments. If the weight's gradient is restored, it stands for that too."""
+    is_wrapped = any(_unwrapped(argument) is not argument for argument in arguments)
+    return f"fused.contiguous_gradient({layer})" if is_wrapped else layer
+
+
 def _is_inlined(node: fx.Node) -> bool:
-    """A size that the next statement alone uses is written inside it."""
+    """A size that the next statement alone uses is written inside it, as is `contiguous_gradient`."""
+    if node.target is contiguous_gradient:
+        return True
     if not is_scalar(node) or len(node.users) != 1:
         return False
     (user,), between = node.users, node.next

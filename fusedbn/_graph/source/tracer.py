@@ -22,7 +22,7 @@ from fusedbn._graph.source.fused import require
 from fusedbn._graph.source.layers import NORMS
 from fusedbn._graph.source.spelling import is_literal, literal
 from fusedbn._graph.source.symbols import Symbol, symbol_class
-from fusedbn._torch import HOOK_TABLES, new_fake_mode, traceable_assert
+from fusedbn._torch import HOOK_TABLES, new_fake_mode, require_module_tables, traceable_assert
 
 _READS_VALUES = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
 _READS_VALUES |= {f"__{name}__" for name in ("bool", "int", "float", "index", "array", "repr", "format")}
@@ -79,6 +79,7 @@ class Tracer(TorchFunctionMode):
 
     def __init__(self, model: nn.Module, symbolic: bool) -> None:
         super().__init__()
+        require_module_tables()
         self.model, self.symbolic = model, symbolic
         self.graph = fx.Graph()
         self.calls: list[LayerCall] = []

@@ -8,6 +8,7 @@ import warnings
 from unittest import mock
 
 import torch
+import torch._dynamo  # while it can still find every name
 from torch import nn
 from torch.nn import functional as F
 

@@ -1,7 +1,6 @@
 """The backend's name, its options, its report, and its dealings with Inductor."""
 
 import functools
-import inspect
 import os
 import pkgutil
 import re
@@ -141,7 +140,7 @@ def test_what_later_releases_give_a_backend(inductor, monkeypatch):
         "torch._inductor.compile_fx.compile_fx",
         lambda module, _, **keywords: given.update(keywords) or module,
     )
-    named = {"name": "block"} if "name" in inspect.signature(torch.compile).parameters else {}
+    named = {"name": "block"} if torch.__version__ >= "2.15" else {}  # earlier, no backend is given it
     later = functools.partial(backend.backend, not_yet_invented=1)
     for chosen in ("fusedbn", later):
         compiled = torch.compile(lambda x: x + 1, backend=chosen, options={"inductor": inductor}, **named)

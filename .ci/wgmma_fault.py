@@ -23,7 +23,7 @@ from fusedbn.extensions import build, toolchain
 from fusedbn.extensions.catalogue import VARIANTS
 from fusedbn.extensions.targets import HOPPER, Target
 
-_SOURCES, _UNIT = Path(build.__file__).parent / "csrc", "pointwise/launch.cu"
+_SOURCES, _UNIT = Path(build.__file__).parent / "csrc", "fusions/conv1x1/launch.cu"
 _GUARD = "Depth > kSliceChannels ? Depth / kSliceChannels : (shape.inputs + 31) >> 5;"
 _INSTRUCTION = re.compile(r"\s*/\*(\w+)\*/\s+(@!?U?P\d\s+)?([\w.]+)\s*(.*);")
 # They zero a factor before a load that may be skipped, or bring back one that was put aside.
@@ -146,7 +146,7 @@ def main(home: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         check([_compile(home, _SOURCES, unit, Path(folder, f"{i}.o")) for i, unit in enumerate(units)], tools)
         planted = shutil.copytree(_SOURCES, Path(folder, "csrc"))
-        kernel = planted / "pointwise/input_gradient.cuh"
+        kernel = planted / "fusions/conv1x1/input_gradient.cuh"
         kernel.write_text(kernel.read_text().replace(_GUARD, "Depth / kSliceChannels;"))
         if not faults_in(disassemble(_compile(home, planted, units[0], Path(folder, "planted.o")), tools)):
             sys.exit("the search did not find the planted fault")

@@ -118,7 +118,7 @@ def build_extensions(
 ) -> list[Path]:
     """The libraries of these extensions, built if they are not yet."""
     build, toolchain = choose_build(names, target, gpus)
-    if "pointwise" in names and _lacks_wgmma(build):
+    if "conv1x1" in names and _lacks_wgmma(build):
         first, last, own = (".".join(map(str, version)) for version in (*WGMMA_TESTED, build.cuda))
         warnings.warn(
             f"fusedbn's 1x1 convolutions use mma.sync on Hopper, since the faster wgmma is tested with CUDA "

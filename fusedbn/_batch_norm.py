@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
+from fusedbn._norm.layer import normalize
+from fusedbn._norm.source import Source
 from fusedbn._ops.activations import ActivationLike, parse_activation
-from fusedbn._ops.normalize import normalize
 from fusedbn._ops.operands import Operands, Running
 from fusedbn._torch import BatchNormBase, check_input_dim
 
@@ -82,7 +83,7 @@ class _FusedBatchNorm(OptionalBias, metaclass=_CountsConvertedLayers):
         running, training = running_state(self)
         parsed = parse_activation(activation)
         operands = Operands(input, self.weight, self.bias, residual=residual, activation=parsed)
-        return normalize(operands, running, training, self.eps)
+        return normalize(operands, Source(running, training, self.eps))
 
 
 class BatchNorm1d(_FusedBatchNorm, nn.BatchNorm1d):

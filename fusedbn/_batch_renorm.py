@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from fusedbn._batch_norm import trace_as_leaf
+from fusedbn._norm.layer import normalize, normalize_outside_compile
+from fusedbn._norm.source import Source, exchange_within
 from fusedbn._ops.activations import ActivationLike, parse_activation
 from fusedbn._ops.checks import check_limits
-from fusedbn._ops.normalize import normalize
 from fusedbn._ops.operands import Operands, Running
-from fusedbn._ops.sync_batch_norm import exchange_within, synced_batch_norm
-from fusedbn._torch import BatchNormBase, outside_compile
+from fusedbn._torch import BatchNormBase
 
 _Layer = TypeVar("_Layer", bound="AnyBatchRenorm")
 # sb3-contrib's names in a checkpoint, and torchrl's for the same. Both keep a variance, without eps.
@@ -25,7 +25,6 @@ SB3_NAMES = {
     "steps": "num_batches_tracked",
 }
 _DEFAULT_EPS = 1e-5
-_synced_outside_compile = outside_compile(synced_batch_norm)
 
 
 class _Steps(NamedTuple):
@@ -194,10 +193,10 @@ class AnyBatchRenorm(nn.Module):
         parsed = parse_activation(activation)
         operands = Operands(input, self.weight, self.bias, residual=residual, activation=parsed)
         exchange = exchange_within(self.process_group) if self.sync and self.training else None
-        if exchange is None:
-            return normalize(operands, running, self.training, self.eps, limits)
-        run = _synced_outside_compile if torch.compiler.is_compiling() else synced_batch_norm
-        return run(operands, running, self.eps, exchange, limits)
+        run = (
+            normalize_outside_compile if exchange is not None and torch.compiler.is_compiling() else normalize
+        )
+        return run(operands, Source(running, self.training, self.eps, limits, exchange))
 
     def extra_repr(self) -> str:
         names = ("eps", "momentum", "affine", "rmax", "dmax", "schedule", *(["sync"] if self.sync else []))

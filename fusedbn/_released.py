@@ -1,4 +1,4 @@
-"""The private modules that the first release's `models/` files import. Users have copied those files.
+"""Private modules that are gone, but that users' copies of released `models/` files or their pickles name.
 
 `fusedbn._batch_norm`, `_batch_renorm` and `_sync` still hold what those files take from them. Nothing in the
 project itself uses this module.
@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from fusedbn._assumptions import Assumptions
+from fusedbn._norm.backward_alone import batch_norm_backward
+from fusedbn._norm.layer import normalize
+from fusedbn._norm.source import Source
 from fusedbn._ops import operands as current
-from fusedbn._ops.batch_norm_backward import batch_norm_backward
 from fusedbn._ops.linear import linear
-from fusedbn._ops.normalize import normalize
 
 
 class Operands(NamedTuple):
@@ -28,10 +30,12 @@ class Operands(NamedTuple):
 def run_scaled_batch_norm(operands: Operands, running: current.Running, training: bool, eps: float) -> Tensor:
     input, residual, weight, bias, pre_scale, pre_bias = operands
     renamed = current.Operands(input, weight, bias, pre_scale, pre_bias, residual=residual)
-    return normalize(renamed, running, training, eps)
+    return normalize(renamed, Source(running, training, eps))
 
 
 OLD_MODULES: dict[str, dict[str, object]] = {
+    "fusedbn._graph.source": {"Assumptions": Assumptions},
+    "fusedbn._graph.source.assumptions": {"Assumptions": Assumptions},
     "fusedbn._normalize": {"run_scaled_batch_norm": run_scaled_batch_norm},
     "fusedbn._reductions": {"batch_norm_backward": batch_norm_backward},
     "fusedbn.extensions.linear": {"linear": linear},

@@ -7,28 +7,25 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from fusedbn._batch_norm import _FusedBatchNorm, running_state
+from fusedbn._norm.layer import normalize
+from fusedbn._norm.source import Exchange, Source, exchange_within
 from fusedbn._ops.activations import ActivationLike, parse_activation
 from fusedbn._ops.operands import Operands
-from fusedbn._ops.sync_batch_norm import GroupExchange, NoExchange, exchange_within, synced_batch_norm
 from fusedbn._torch import outside_compile
 
 
 def run_synced(
-    layer: Any,
-    input: Tensor,
-    residual: Tensor | None,
-    activation: ActivationLike,
-    exchange: NoExchange,
+    layer: Any, input: Tensor, residual: Tensor | None, activation: ActivationLike, exchange: Exchange
 ) -> Tensor:
     parsed = parse_activation(activation)
     operands = Operands(input, layer.weight, layer.bias, residual=residual, activation=parsed)
-    return synced_batch_norm(operands, running_state(layer)[0], layer.eps, exchange)
+    return normalize(operands, Source(running_state(layer)[0], True, layer.eps, exchange=exchange))
 
 
 _run_outside_compile = outside_compile(run_synced)
 
 
-def exchange_of(layer: Any) -> GroupExchange | None:
+def exchange_of(layer: Any) -> Exchange | None:
     """None where this call shares its statistics with no other rank."""
     return exchange_within(layer.process_group) if layer.training else None
 

@@ -11,7 +11,7 @@ import inspect
 import pkgutil
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -492,6 +492,35 @@ def mark_cacheable(backend: Any, functions: Iterable[Callable[..., Any]], key: s
     setting = name.rpartition(".")[2]
     keys = {f"{function.__module__}.{function.__name__}": key for function in functions}
     return {setting: backend.config.get(setting, private(name)) | keys}
+
+
+_TREE_NAMES = (
+    "torch._dynamo.backends.common.aot_autograd",
+    "torch._dynamo.backends.cudagraphs.check_for_skip",
+    "torch._dynamo.backends.cudagraphs.find_input_mutations",
+    "torch._dynamo.backends.cudagraphs.get_device_index",
+    "torch._dynamo.backends.cudagraphs.get_stack_traces",
+    "torch._dynamo.backends.debugging.boxed_nop",
+    "torch._inductor.compile_fx.get_static_input_idxs",
+    "torch._inductor.cudagraph_trees.cudagraphify_impl",
+    "torch._inductor.cudagraph_trees.get_manager",
+    "torch._inductor.cudagraph_trees.reset_cudagraph_trees",
+    "torch._inductor.cudagraph_utils.get_placeholder_info",
+    "torch._inductor.utils.count_tangents",
+)
+
+
+def cuda_graph_trees() -> Any:
+    """An object with these functions as its attributes, or None."""
+    if _lacks(*_TREE_NAMES, loss="without Inductor, the backend uses no CUDA graphs"):
+        return None
+    return SimpleNamespace(**{name.rpartition(".")[2]: private(name) for name in _TREE_NAMES})
+
+
+def boxed(function: _Function) -> _Function:
+    """Tells AOTAutograd that it takes its arguments as one list, which it may empty to free them."""
+    function._boxed_call = True  # type: ignore[attr-defined]
+    return function
 
 
 def shorten_fallback_notes() -> None:

@@ -7,18 +7,15 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from fusedbn._batch_norm import running_state
+from fusedbn._fusions.convolution import convolved
+from fusedbn._fusions.linear import multiplied
+from fusedbn._fusions.max_pool import Pooling, max_pooled
+from fusedbn._fusions.product import Geometry
+from fusedbn._norm.backward_alone import batch_norm_backward, channel_dot, channel_sum, channel_sum_and_dot
+from fusedbn._norm.layer import normalize
+from fusedbn._norm.source import Source
 from fusedbn._ops.activations import ActivationLike, parse_activation
-from fusedbn._ops.batch_norm_backward import (
-    batch_norm_backward,
-    channel_dot,
-    channel_sum,
-    channel_sum_and_dot,
-)
-from fusedbn._ops.conv_batch_norm import Geometry, normalize_convolution
 from fusedbn._ops.linear import linear
-from fusedbn._ops.linear_batch_norm import normalize_linear
-from fusedbn._ops.max_pool import Pooling, normalize_and_pool
-from fusedbn._ops.normalize import normalize
 from fusedbn._ops.operands import Operands, Running
 from fusedbn._torch import BatchNormBase
 
@@ -90,7 +87,7 @@ def batch_norm(
         )
     running = _running(running_mean, running_var, momentum, num_batches_tracked, training)
     operands = Operands(input, weight, bias, residual=residual, activation=parse_activation(activation))
-    return normalize(operands, running, training, eps)
+    return normalize(operands, Source(running, training, eps))
 
 
 def batch_norm_max_pool2d(
@@ -124,7 +121,7 @@ def batch_norm_max_pool2d(
         )
     running = _running(running_mean, running_var, momentum, num_batches_tracked, training)
     operands = Operands(input, weight, bias, activation=parse_activation(activation))
-    return normalize_and_pool(operands, running, training, eps, pooling)
+    return max_pooled(operands, Source(running, training, eps), pooling)
 
 
 def batch_renorm(
@@ -151,7 +148,7 @@ def batch_renorm(
         )
     running = _running(running_mean, running_std, momentum, None, training)
     operands = Operands(input, weight, bias, residual=residual, activation=parse_activation(activation))
-    return normalize(operands, running, training, eps, [rmax, dmax])
+    return normalize(operands, Source(running, training, eps, [rmax, dmax]))
 
 
 def conv_batch_norm(
@@ -193,7 +190,7 @@ def conv_batch_norm(
     running = _running(running_mean, running_var, momentum, num_batches_tracked, training)
     parsed = parse_activation(activation)
     operands = Operands(input, weight, bias, pre_bias=conv_bias, residual=residual, activation=parsed)
-    return normalize_convolution(operands, conv_weight, geometry, running, training, eps)
+    return normalize(*convolved(operands, Source(running, training, eps), conv_weight, geometry))
 
 
 def linear_batch_norm(
@@ -225,4 +222,4 @@ def linear_batch_norm(
         )
     running = _running(running_mean, running_var, momentum, num_batches_tracked, training)
     operands = Operands(input, weight, bias, scale, linear_bias, activation=parse_activation(activation))
-    return normalize_linear(operands, linear_weight, running, training, eps)
+    return normalize(*multiplied(operands, Source(running, training, eps), linear_weight))

@@ -85,12 +85,12 @@ def check_model(transform, device):
 
 def check_compiled(device):
     import fusedbn
-    from fusedbn._graph import worth
+    from fusedbn._fusions import inductor
 
     def compile_fx(module, inputs, **_):  # All but Inductor's code generation, which is slow on a CPU.
         return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
 
-    worth.FEWEST_ELEMENTS = 0
+    inductor.FEWEST_ELEMENTS = 0
     with mock.patch("torch._inductor.compile_fx.compile_fx", compile_fx):
         check_model(lambda model: torch.compile(model, backend="fusedbn"), device)
     check_model(lambda model: torch.compile(fusedbn.convert(model), backend="aot_eager"), device)

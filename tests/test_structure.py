@@ -5,17 +5,21 @@ import ast
 import pytest
 
 import fusedbn
+from fusedbn._fusions.catalogue import CONSUMERS
 from tests.sources import SOURCES, imports_of
 
 # A part may import itself and the parts in later rows. `layers` is every other module of the package.
 ORDER = [
     ["_bench", "_build_command"],
     ["models", "reference"],
+    ["_modelnew"],
     ["__init__"],
     ["_released", "apex"],
-    ["_graph"],
-    ["_convert"],
+    ["_convert", "_graph.backend"],
     ["layers"],
+    ["_fusions"],
+    ["_graph"],
+    ["_norm", "_patches", "_report"],
     ["_ops"],
     ["extensions"],
     ["_torch"],
@@ -28,6 +32,8 @@ PUBLIC |= {
 
 
 def part_of(dotted):
+    if dotted.startswith("fusedbn._graph.backend"):  # It hands the list of fusions to the rest of `_graph`.
+        return "_graph.backend"
     name = [*dotted.split("."), "__init__"][1]
     if name in ROW:
         return name
@@ -60,3 +66,13 @@ def test_models_and_examples_use_public_names_only(module):
 
 def test_references_are_plain_pytorch():
     assert [name for name in SOURCES if name.startswith("fusedbn.reference.") and own_imports(name)] == []
+
+
+def test_the_backend_names_no_fusion():
+    """Not a module of one, nor a keyword that chooses one."""
+    trees = {name: tree for name, tree in SOURCES.items() if name.startswith("fusedbn._graph.")}
+    imported = {dotted for name in trees for dotted in own_imports(name) if "._fusions." in dotted}
+    assert imported == {"fusedbn._fusions.catalogue.FUSIONS", "fusedbn._fusions.call.fused_batch_norm"}
+    nodes = [node for tree in trees.values() for node in ast.walk(tree)]
+    words = {getattr(node, field, None) for node in nodes for field in ("id", "attr", "arg", "value")}
+    assert "twice" in CONSUMERS and "traced" in words and not words & CONSUMERS.keys()

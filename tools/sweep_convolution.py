@@ -1,7 +1,7 @@
 """Times the choices behind conv_batch_norm's two sets of rules. Needs a GPU. See docs/convolution.md.
 
-python tools/sweep_convolution.py tilings   for extensions/csrc/pointwise/tiling.cpp
-python tools/sweep_convolution.py routes    for is_faster() in fusedbn/_ops/pointwise.py
+python tools/sweep_convolution.py tilings   for extensions/csrc/fusions/conv1x1/tiling.cpp
+python tools/sweep_convolution.py routes    for is_faster() in fusedbn/_fusions/conv1x1.py
 """
 
 import argparse
@@ -21,9 +21,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from fusedbn import functional
 from fusedbn._bench.timing.timers import graph_times
-from fusedbn._ops import pointwise
+from fusedbn._fusions import conv1x1
+from fusedbn._norm.kernels import layer_kernels
 from fusedbn._ops.activations import parse_activation
-from fusedbn._ops.normalize import layer_kernels
 from fusedbn._ops.operands import Operands, tensors_of
 from fusedbn.extensions.loader import OPS, load_extension
 
@@ -99,7 +99,7 @@ def sweep_tilings(problem: Problem) -> Iterator[dict[str, Any]]:
 
     def forward(sample: Sample) -> Any:
         operands = Operands(sample.x, gamma, beta, residual=sample.residual, projection=sample.weight)
-        return OPS._pointwise_train(tensors_of(operands), *activation, True, None, None, None, 0.1, 1e-5, [])
+        return OPS._conv1x1_train(tensors_of(operands), *activation, True, None, None, None, 0.1, 1e-5, [])
 
     _, stats, mask = forward(samples[0])
 
@@ -107,7 +107,7 @@ def sweep_tilings(problem: Problem) -> Iterator[dict[str, Any]]:
         tensors = tensors_of(Operands(sample.x, gamma, beta, projection=sample.weight))
         wanted = [True, True, True, False, False, problem.residual, True]
         saved = stats, mask if problem.residual else None
-        return OPS._pointwise_backward(tensors, *activation, sample.dy, None, *saved, True, 1e-5, wanted)
+        return OPS._conv1x1_backward(tensors, *activation, sample.dy, None, *saved, True, 1e-5, wanted)
 
     def run_with(place: int, tiling: tuple[int, ...], sample: Sample) -> Any:
         OPS._force_tilings([-1] * 5 * place + list(tiling) + [-1] * 5 * (len(_TILINGS) - 1 - place))
@@ -139,7 +139,7 @@ def sweep_routes(problem: Problem) -> Iterator[dict[str, Any]]:
         given = (sample.x, sample.weight, gamma, beta, sample.residual)
         leaves = [tensor.detach().requires_grad_(training) for tensor in given if tensor is not None]
         with (
-            mock.patch.object(pointwise, "is_faster", lambda *_: fused),
+            mock.patch.object(conv1x1, "is_faster", lambda *_: fused),
             torch.autocast("cuda", torch.bfloat16, cache_enabled=False),
         ):
             y = functional.conv_batch_norm(
@@ -166,7 +166,7 @@ def main() -> None:
     parser.add_argument("rules", choices=["tilings", "routes"])
     parser.add_argument("--json", type=Path, help="where to write every time")
     arguments = parser.parse_args()
-    if not (torch.cuda.is_available() and layer_kernels() and pointwise.pointwise_kernels()):
+    if not (torch.cuda.is_available() and layer_kernels() and conv1x1.conv1x1_kernels()):
         sys.exit("the sweep needs a GPU and the kernels")
     if arguments.rules == "tilings":
         load_extension("inspection")

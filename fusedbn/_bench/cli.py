@@ -14,8 +14,6 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 import fusedbn
-from fusedbn._bench.export.modules import ExportError
-from fusedbn._bench.export.single_file import export_task
 from fusedbn._bench.reporting import plot, report, results
 from fusedbn._bench.reporting.results import Document
 from fusedbn._bench.running import ranks, selection
@@ -27,6 +25,8 @@ from fusedbn._bench.suites.case import UsageError
 from fusedbn._bench.suites.problems import Problem, find_problems
 from fusedbn._bench.suites.tasks import TASKS
 from fusedbn._bench.timing.contenders import COMPILE_MODES, PEERS
+from fusedbn._modelnew.export.modules import ExportError
+from fusedbn._modelnew.export.single_file import export_task
 
 EXIT_CORRECT, EXIT_WRONG, EXIT_USAGE = 0, 1, 2
 

@@ -18,12 +18,12 @@ from torch.fx import Proxy
 from fusedbn._convert import layer_calls, stock_callables, synchronise
 from fusedbn._convert.marks import Entry, class_attribute, conversion_of, is_unobserved
 from fusedbn._convert.methods import find_function, is_method_of, rewritten
-from fusedbn._convert.patches import HARMLESS_MODULES, active_mode, replaced_part
+from fusedbn._patches import HARMLESS_MODULES, active_mode, replaced_part
 
 ANOTHER_NORM = "another BatchNorm"
 
 
-class Deferred:
+class Waiting:
     """The result of a BatchNorm call, which stands in for the tensor in a rewritten method's variables."""
 
     def __init__(self, layer: nn.Module, function: Callable[..., Tensor], input: Tensor) -> None:
@@ -52,7 +52,7 @@ class Run:
     tensor_type: Any = Tensor  # Exactly: a subclass may give any operation another meaning.
 
     def __init__(self) -> None:
-        self.waiting: Deferred | None = None
+        self.waiting: Waiting | None = None
         self.layer_calls = 0
 
     # What rewritten code calls.
@@ -66,7 +66,7 @@ class Run:
             return self.call_unknown(callee, input, *args, **kwargs)
         alone = len(args) == 0 and len(kwargs) == 0  # torch.compile cannot take the truth of every tuple
 
-        if type(input) is Deferred:
+        if type(input) is Waiting:
             if alone and stock_callables.returns_its_input(callee):
                 return input
             if input.output is not None:
@@ -112,7 +112,7 @@ class Run:
         self.note_stock(layer, "its input or its buffers do not suit the kernels")
         return False
 
-    def frozen_norm(self, layer: nn.Module, input: Any, *state: Any) -> Deferred:
+    def frozen_norm(self, layer: nn.Module, input: Any, *state: Any) -> Waiting:
         mean, variance, weight, bias, eps = state
         call = layer_calls.FunctionalCall(mean, variance, weight, bias, eps=eps)
         return self.start(layer, call.local, input.to(mean.dtype))  # As its arithmetic promotes it.
@@ -135,14 +135,14 @@ class Run:
         if self.waiting is not None and (patch := replaced_part("add")) is not None:
             self.flush(f"{patch}, which is patched")
         if self.takes_residual(left):
-            other = right.output if type(right) is Deferred else right
+            other = right.output if type(right) is Waiting else right
             if self.is_residual(other, left.input, False):
                 left.residual = other
                 return left
         elif self.takes_residual(right):
-            other = left.output if type(left) is Deferred else left
+            other = left.output if type(left) is Waiting else left
             # `left += right` has to change `left`, unless nobody else can hold it.
-            unseen = type(left) is Deferred and not left.shared
+            unseen = type(left) is Waiting and not left.shared
             if (unseen or not in_place) and self.is_residual(other, right.input, True):
                 right.residual = other
                 return right
@@ -154,7 +154,7 @@ class Run:
 
     def value(self, value: Any, cause: Any = None) -> Any:
         """`value` as the model's own code expects it."""
-        if type(value) is not Deferred:
+        if type(value) is not Waiting:
             return value
         if value.output is None:
             self.flush(cause)
@@ -181,7 +181,7 @@ class Run:
 
     def shaped(self, value: Any, cause: Any) -> Any:
         """Something that has the shape of `value`."""
-        if type(value) is Deferred:
+        if type(value) is Waiting:
             value = value.input if value.output is None else value.output
         return value if type(value) is self.tensor_type else self.inert(value, cause)
 
@@ -208,7 +208,7 @@ class Run:
         if is_layer and type(input) is self.tensor_type:
             return functools.partial(self.call_layer, callee, kind.forward)  # A shortcut for the usual layer.
         if isinstance(callee, nn.Module):
-            if type(input) is Deferred:  # Any module may turn out to be an activation, or to do nothing.
+            if type(input) is Waiting:  # Any module may turn out to be an activation, or to do nothing.
                 return self.method(callee, "forward") if find_function(kind, "forward") >= 0 else None
             may_normalise = (
                 conversion_of(callee) is not None
@@ -223,7 +223,7 @@ class Run:
         # What is rewritten is kept, so a function that is made anew for a call or an instance must not be.
         if kind is Inherited or (kind is MethodType and is_method_of(type(callee.__self__), callee.__func__)):
             return self.bind(callee.__self__, callee.__func__)
-        if kind is FunctionType and type(input) is Deferred and not callee.__code__.co_flags & CO_NESTED:
+        if kind is FunctionType and type(input) is Waiting and not callee.__code__.co_flags & CO_NESTED:
             function = rewritten(None, callee).function
             return None if function is None else functools.partial(function, _fusedbn_run=self)
         return None
@@ -296,11 +296,11 @@ class Run:
 
     def start(
         self, layer: nn.Module, function: Any, input: Any, residual: Any = None, activation: Any = None
-    ) -> Deferred:
+    ) -> Waiting:
         """Lets `function(input, residual, activation)` wait, unless there is nothing to wait for."""
         self.flush(ANOTHER_NORM)
         self.layer_calls += 1
-        deferred = self.waiting = Deferred(layer, function, input)
+        deferred = self.waiting = Waiting(layer, function, input)
         if residual is not None or activation is not None:
             deferred.residual = residual
             self.evaluate(deferred, activation, "nothing: the call names its own residual")
@@ -308,14 +308,14 @@ class Run:
             self.flush("operations that a tensor subclass or a TorchFunctionMode has to see")
         return deferred
 
-    def evaluate(self, deferred: Deferred, activation: Any, cause: Any) -> Any:
+    def evaluate(self, deferred: Waiting, activation: Any, cause: Any) -> Any:
         input, residual = deferred.input, deferred.residual
         self.waiting = deferred.input = deferred.residual = None
         deferred.output = deferred.function(input, residual, activation)
         return deferred.output
 
     def takes_residual(self, value: Any) -> bool:
-        return type(value) is Deferred and value.output is None and value.residual is None
+        return type(value) is Waiting and value.output is None and value.residual is None
 
     def is_residual(self, other: Any, input: Tensor, comes_first: bool) -> bool:
         """Whether the sum neither broadcasts nor promotes, and has the layout of `input`."""

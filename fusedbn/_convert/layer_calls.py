@@ -10,8 +10,8 @@ from torch.nn import functional as F
 from fusedbn import functional
 from fusedbn._batch_norm import BatchNorm2d, _FusedBatchNorm
 from fusedbn._convert import stock_callables
-from fusedbn._convert.patches import active_mode, replaced_part
 from fusedbn._ops.activations import ActivationLike, add_and_activate, parse_activation
+from fusedbn._patches import active_mode, replaced_part
 from fusedbn._sync import SyncBatchNorm
 from fusedbn._torch import outside_compile
 

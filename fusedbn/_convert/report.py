@@ -3,9 +3,8 @@
 import contextlib
 import functools
 import inspect
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from torch import fx, nn
@@ -15,41 +14,12 @@ from fusedbn._batch_norm import _FusedBatchNorm
 from fusedbn._batch_renorm import AnyBatchRenorm
 from fusedbn._convert import obstacles, stock_callables
 from fusedbn._convert.attachment import attach, detach, entry_names
-from fusedbn._convert.deferral import ANOTHER_NORM, Deferred, Run
+from fusedbn._convert.deferral import ANOTHER_NORM, Run, Waiting
 from fusedbn._convert.marks import conversion_of, has_own_forward
 from fusedbn._convert.sandbox import sandbox
 from fusedbn._convert.swap import check_model
+from fusedbn._report import Report, Site
 from fusedbn._torch import ScriptModule, has_hooks, has_plain_call
-
-
-@dataclass(frozen=True)
-class Site:
-    """One call of a BatchNorm layer."""
-
-    name: str
-    residual: bool = False
-    activation: str | None = None
-    reason: str | None = None  # Why no activation was fused.
-
-    @property
-    def pattern(self) -> str:
-        return " + ".join(["BatchNorm", *["add"] * self.residual, *filter(None, [self.activation])])
-
-
-@dataclass(frozen=True, repr=False)
-class Report:
-    """What `explain` found. Print it, or read `sites`."""
-
-    sites: tuple[Site, ...]
-
-    def __repr__(self) -> str:
-        rows = [(site.name or "(the model)", site.pattern, site.reason or "") for site in self.sites]
-        if not rows:
-            return "The model has no BatchNorm."
-        names, patterns = (max(len(row[column]) for row in rows) for column in (0, 1))
-        lines = [f"{name:{names}}  {pattern:{patterns}}  {reason}".rstrip() for name, pattern, reason in rows]
-        totals = Counter(site.pattern for site in self.sites).most_common()
-        return "\n".join([*lines, "", ", ".join(f"{count} x {pattern}" for pattern, count in totals)])
 
 
 def explain(model: nn.Module, /, *example_args: Any, **example_kwargs: Any) -> Report:
@@ -188,7 +158,7 @@ class _Recorder(Run):
     def note_stock(self, layer: nn.Module, reason: str) -> None:
         self.log.add(layer, reason=f"not on the kernels: {reason}")
 
-    def evaluate(self, deferred: Deferred, activation: Any, cause: Any) -> Any:
+    def evaluate(self, deferred: Waiting, activation: Any, cause: Any) -> Any:
         if activation is not None:
             facts = {"activation": stock_callables.activation_name(activation)}
         elif cause is None:
@@ -212,7 +182,7 @@ class _Symbolic(_Recorder):
 
     tensor_type = fx.Proxy
 
-    def start(self, layer: nn.Module, function: Any, *arguments: Any, **keywords: Any) -> Deferred:
+    def start(self, layer: nn.Module, function: Any, *arguments: Any, **keywords: Any) -> Waiting:
         return super().start(layer, lambda *_: self.log.tracer.placeholder(), *arguments, **keywords)
 
     def is_frozen_norm(self, layer: nn.Module, input: Any, *state: Any) -> bool:

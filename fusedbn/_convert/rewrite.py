@@ -7,7 +7,7 @@
 
 Control flow and attribute reads stay where they are, so nothing about the model is frozen. Two rules hold:
 
-1. A variable that may hold a `Deferred` is passed on as it is only by its last read. Every other read goes
+1. A variable that may hold a `Waiting` is passed on as it is only by its last read. Every other read goes
    through `run.value`.
 2. Code that is not understood is preceded by `run.flush`.
 """
@@ -150,7 +150,7 @@ class _Rewriter:
         return [*start, *checks, ast.For(target, iterable, body + checks, self.block(node.orelse, live))]
 
     def deferred(self, node: ast.expr) -> ast.expr:
-        """An expression that may give a `Deferred`."""
+        """An expression that may give a `Waiting`."""
         match node:
             case ast.Name(id=name) if name in self.last_reads:
                 return node

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 
 from fusedbn._batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from fusedbn._batch_renorm import AnyBatchRenorm
-from fusedbn._convert.patches import HARMLESS_MODULES, replaced_part, shipped
 from fusedbn._ops.activations import ACTIVATION_MODULES, ActivationLike, parse_activation
+from fusedbn._patches import HARMLESS_MODULES, replaced_part, shipped
 from fusedbn._sync import SyncBatchNorm, Synchronised
 from fusedbn._torch import (
     BatchNormBase,

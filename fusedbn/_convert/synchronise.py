@@ -12,7 +12,7 @@ from torch import nn
 from fusedbn._convert import stock_callables
 from fusedbn._convert.layer_calls import FunctionalCall
 from fusedbn._convert.marks import conversion_of
-from fusedbn._convert.patches import OwnMode
+from fusedbn._patches import OwnMode
 from fusedbn._sync import exchange_of
 from fusedbn._torch import outside_compile
 

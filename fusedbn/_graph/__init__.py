@@ -1,6 +1,5 @@
-"""The torch.compile backend: fusions across operators, matched on Dynamo's graph.
+"""The torch.compile backend. It knows graphs, memory and layout, and is given the fusions as a list.
 
-`rewrite` starts a `site.Site` at each BatchNorm, grows it with the `patterns`, and replaces its nodes by one
-`call`. `effects` says whether the nodes may move together, `trial` whether the call gives what they gave, and
-`worth` whether Inductor would do better. Only `registration` is imported with fusedbn: the rest needs Dynamo.
+`rewrite` starts a `site.Site` at each of the `norms`, lets the fusions grow it, and replaces its nodes by one
+call. `effects` says whether the nodes may move together, and `trial` whether the call gives what they gave.
 """

@@ -7,13 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
-from fusedbn._graph.call import contiguous_gradient, fused_batch_norm, gated, plane_mean
+from fusedbn._fusions.call import fused_batch_norm
+from fusedbn._fusions.catalogue import FUSIONS
+from fusedbn._graph.cuda_graphs import run_as_cuda_graphs
 from fusedbn._graph.eager import run_as_it_is
-from fusedbn._graph.report import Outcome, Report
-from fusedbn._graph.rewrite import MUST_STAY_CONTIGUOUS, Settings, rewrite
+from fusedbn._graph.nodes import OPERATION, graphs_in
+from fusedbn._graph.report import Outcome
+from fusedbn._graph.rewrite import MUST_STAY_CONTIGUOUS, Fusions, Settings, rewrite
+from fusedbn._report import Report
 from fusedbn._torch import (
+    cuda_graph_trees,
     inductor_backend,
     inductor_may_change_layout,
     mark_cacheable,
@@ -21,6 +26,7 @@ from fusedbn._torch import (
 )
 from fusedbn.extensions.sources import read_sources
 
+ALL_FUSIONS = Fusions(fused_batch_norm, FUSIONS)
 _LAYOUT = "layout_optimization"  # an option of Inductor's, which the backend follows too
 
 
@@ -28,7 +34,7 @@ class _Backend:
     __name__ = "fusedbn"
 
     def __init__(self) -> None:
-        self.inductors: list[Any] = []
+        self.resets: list[Callable[[], None]] = []
 
     def __call__(
         self,
@@ -40,55 +46,69 @@ class _Backend:
     ) -> Callable[..., Any]:
         """`keywords` are what later releases of torch.compile pass on as well, such as `name`."""
         options = dict(options or {})
-        uses_inductor, report = options.pop("inductor", True), options.pop("report", None)
+        uses_inductor, report = _flag(options, "inductor", True), options.pop("report", None)
+        cuda_graphs = _flag(options, "cuda_graphs", False)
         _check_options(uses_inductor, report, options)
+        if uses_inductor and cuda_graphs:
+            options["triton.cudagraphs"] = True
         inductor = inductor_backend(mode, options, keywords) if uses_inductor else None
         if inductor is not None:
             if torch.__version__ < "2.14":
                 shorten_fallback_notes()
-            self.inductors += [inductor] * (inductor not in self.inductors)
             may_change_layout = inductor_may_change_layout(inductor)
-            outcomes = rewrite(module, inputs, Settings(True, may_change_layout))
+            outcomes = rewrite(module, inputs, Settings(ALL_FUSIONS, True, True, may_change_layout))
             if may_change_layout and module.meta.get(MUST_STAY_CONTIGUOUS):
                 options[_LAYOUT] = False
-            options |= _cache_settings(inductor, outcomes)
+            options |= _cache_settings(inductor, module, outcomes)
             compiled = inductor_backend(mode, options, keywords)(module, inputs)
+            self.resets.append(inductor.reset)
         else:
-            outcomes = rewrite(module, inputs, Settings(False, options.get(_LAYOUT, True)))
-            compiled = run_as_it_is(module, inputs)
+            on_gpu = any(isinstance(input, Tensor) and input.is_cuda for input in inputs)
+            trees = cuda_graph_trees() if cuda_graphs and on_gpu else None
+            settings = Settings(ALL_FUSIONS, False, trees is not None, options.get(_LAYOUT, True))
+            outcomes = rewrite(module, inputs, settings)
+            compiled = run_as_cuda_graphs(module, inputs, trees) if trees else run_as_it_is(module, inputs)
+            self.resets += [trees.reset_cudagraph_trees] if trees else []
         if report is not None and outcomes:  # Only now: Inductor may ask Dynamo to trace again.
             report(Report(tuple(outcomes)))
         return compiled
 
     def reset(self) -> None:
         """torch.compiler.reset() calls it, to free the CUDA graphs."""
-        while self.inductors:
-            self.inductors.pop().reset()
+        while self.resets:
+            self.resets.pop()()
 
 
 backend = _Backend()
 
 
-def _check_options(uses_inductor: Any, report: Any, others: dict[str, Any]) -> None:
-    if not isinstance(uses_inductor, bool):
-        raise TypeError(f'the option "inductor" must be True or False, not {uses_inductor!r}')
+def _flag(options: dict[str, Any], name: str, default: bool) -> bool:
+    if not isinstance(value := options.pop(name, default), bool):
+        raise TypeError(f'the option "{name}" must be True or False, not {value!r}')
+    return value
+
+
+def _check_options(uses_inductor: bool, report: Any, others: dict[str, Any]) -> None:
     if report is not None and not callable(report):
         raise TypeError(f'the option "report" must be a function, such as print, not {report!r}')
     if not uses_inductor and (names := [name for name in others if name != _LAYOUT]):
         raise ValueError(f'only Inductor could take the options {names}, but "inductor" is False')
 
 
-def _cache_settings(inductor: Any, outcomes: Sequence[Outcome]) -> dict[str, Any]:
+def _cache_settings(inductor: Any, module: fx.GraphModule, outcomes: Sequence[Outcome]) -> dict[str, Any]:
     """PyTorch's caches see a call's name, but not its code, nor the operators that it chooses."""
     operators = [outcome.operators for outcome in outcomes]
     key = hashlib.sha256(repr((source_digest(), operators)).encode()).hexdigest()
-    return mark_cacheable(inductor, (fused_batch_norm, gated, plane_mean, contiguous_gradient), key)
+    calls = [node.target for part in graphs_in(module) for node in part.graph.nodes if OPERATION in node.meta]
+    return mark_cacheable(inductor, calls, key)
 
 
 @functools.cache
 def source_digest() -> str:
     """Not the version, which a checkout keeps while its code changes."""
     package = Path(__file__).resolve().parents[1]
-    paths = sorted(path for part in ("_graph", "_ops") for path in (package / part).rglob("*.py"))
+    paths = sorted(
+        path for part in ("_fusions", "_graph", "_norm", "_ops") for path in (package / part).rglob("*.py")
+    )
     paths.append(package / "_torch.py")
     return hashlib.sha256(repr(([path.read_bytes() for path in paths], read_sources())).encode()).hexdigest()

@@ -9,7 +9,6 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from fusedbn._graph.first_order import apply_first_order
 from fusedbn._graph.nodes import CHECKPOINT, graphs_in, higher_order_name, operation, sees_functions
-from fusedbn._graph.stretches import replay_stretches
 from fusedbn._torch import any_function_mode, overrides_operators, without_function_modes
 
 
@@ -18,7 +17,6 @@ def run_as_it_is(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[...,
         for node in part.graph.nodes:
             _mend(node, part)
         part.recompile()
-    replay_stretches(module)
     # The graph already holds what a subclass's or a mode's __torch_function__ does. Older releases of
     # PyTorch would do it a second time.
     traced_through = [sees_functions(input) and not overrides_operators(type(input)) for input in inputs]

@@ -10,8 +10,8 @@ from torch import Tensor, fx
 from fusedbn._graph import operations
 from fusedbn._graph.nodes import (
     CHECKPOINT,
+    CONSUMER,
     FUSED,
-    GATED,
     OWN_LAYER,
     describe,
     example,
@@ -54,7 +54,7 @@ def written(node: fx.Node) -> list[fx.Node] | None:
         return []
     if (statistics := running_statistics(node)) is not None:
         return statistics
-    if name in operations.QUERIES or name == GATED:
+    if name in operations.QUERIES or name == CONSUMER:
         return []
     gives_values = isinstance(value, (Tensor, tuple, list, *_NUMBERS)) or name == "setitem"
     if name in (None, CHECKPOINT) or name.startswith("_") or not gives_values:

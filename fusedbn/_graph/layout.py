@@ -9,17 +9,17 @@ import math
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from fusedbn._graph.call import contiguous_gradient
 from fusedbn._graph.effects import Memory, storages
 from fusedbn._graph.movable import is_movable
 from fusedbn._graph.nodes import (
     FUSED,
+    OPERATION,
     OWN_LAYER,
     REQUIRED,
     bind,
     example,
+    is_dynamic,
     is_in_place,
     nodes_in,
     operation,
@@ -44,15 +44,25 @@ def rehearse(graph: fx.Graph) -> tuple[set[fx.Node], set[fx.Node]]:
     twins: dict[fx.Node, fx.Node] = {}
     twin = fx.Graph()
     twin.output(twin.graph_copy(graph, twins))
-    _move(twin)
+    move_to_channels_last(twin)
     copied = {node.meta.get(_COPY_OF) for node in twin.nodes}
     return {node for node in twins if _MOVED in twins[node].meta}, {
         node for node in twins if twins[node] in copied
     }
 
 
-def move_to_channels_last(graph: fx.Graph) -> None:
-    _move(graph)
+def contiguous_gradient(tensor: Tensor) -> Tensor:
+    """The same values, whose gradient will be contiguous, unless the tensor is channels-last itself.
+
+    The backward of `view_as` must flatten the gradient, and that copies a channels-last one.
+    """
+    if not tensor.requires_grad or not torch.is_grad_enabled():
+        return tensor
+    if tensor.is_contiguous():
+        return tensor.flatten().view_as(tensor)
+    # A slice of the channels flattens without a copy only within each sample.
+    is_planar = suggest_memory_format(tensor) == torch.contiguous_format
+    return tensor.flatten(1).view_as(tensor) if is_planar else tensor
 
 
 def restore_gradients(graph: fx.Graph) -> None:
@@ -65,7 +75,7 @@ def restore_gradients(graph: fx.Graph) -> None:
                 continue
             with graph.inserting_before(node):
                 view = graph.call_function(contiguous_gradient, (source,))
-            view.meta["example_value"] = value
+            view.meta |= {"example_value": value, OPERATION: "view"}
             node.replace_input_with(source, view)
 
 
@@ -79,9 +89,9 @@ def pin_weights(graph: fx.Graph, ranks: tuple[int, ...]) -> None:
         if weight is None or weight.op != "placeholder" or nodes_in(node.args, node.kwargs).count(weight) > 1:
             continue
         value, dtype = example(weight), example(node).dtype
-        if value.dim() not in ranks or has_free_symbols(value) or value.storage_offset() != 0:
+        if value.dim() not in ranks or is_dynamic(value) or value.storage_offset() != 0:
             continue
-        if dtype.itemsize == 2 and math.prod(value.shape[2:]) == 1:  # The pointwise kernels may take it.
+        if dtype.itemsize == 2 and math.prod(value.shape[2:]) == 1:  # A producer may read it as it is.
             continue
         rows = _FORMATS[value.dim()]
         strides = torch.empty(value.shape, device="meta", memory_format=rows).stride()
@@ -94,7 +104,7 @@ def pin_weights(graph: fx.Graph, ranks: tuple[int, ...]) -> None:
         node.replace_input_with(weight, pinned)
 
 
-def _move(graph: fx.Graph) -> None:
+def move_to_channels_last(graph: fx.Graph) -> None:
     memory = Memory(graph)
     moved: dict[fx.Node, fx.Node | None] = {}  # with its contiguous copy, once there is one
     certain: set[fx.Node] = set()  # those that no contiguous operand can have brought back

@@ -1,46 +1,46 @@
 """Whether a contiguous graph runs faster channels-last. The figures are from an H100."""
 
 import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from fusedbn._graph.layout import factors_of, is_dense, is_planar, rehearse
 from fusedbn._graph.movable import inductor_would_meet_a_fault
-from fusedbn._graph.nodes import example, operation, tensor, usual_size
-from fusedbn._graph.operations import FUSED_IN_ROWS
-from fusedbn._graph.patterns.average_pool import window_of
+from fusedbn._graph.nodes import example, is_dynamic, operation, tensor, usual_size
 
 Convolutions = dict[fx.Node, tuple[fx.Node, fx.Node]]
+# Each says whether a fusion would take this node if it ran channels-last.
+Wishes = Sequence[Callable[[fx.Node], bool]]
 
 # The time of a change of format, where cuDNN's own is 1. Inductor fuses about half of them with a neighbour.
 _INDUCTOR_COPY, _COPY_IN, _COPY_BACK = 0.5, 2.0, 3.0
 _MOST_WORK_FOR_EACH_ELEMENT = 2000  # multiplications, for each element of a convolution's input and result
 
 
-def gains_from_channels_last(graph: fx.Graph, inductor: bool) -> bool:
+def gains_from_channels_last(graph: fx.Graph, inductor: bool, wishes: Wishes) -> bool:
     found = _convolutions(graph)
     starts = [example(node) for node in found if is_planar(node)]
     if inductor and inductor_would_meet_a_fault(graph):
         return False
     if inductor and inductor_moves(graph):
         is_tf32 = all(value.element_size() == 4 and _uses_tensor_cores(value) for value in starts)
-        return not is_tf32 or _saves_copies(graph, found, inductor)
+        return not is_tf32 or _saves_copies(graph, found, inductor, wishes)
     if not starts or any(_is_grouped(node, *factors) for node, factors in found.items()):
         return False
     if all(value.element_size() == 2 and value.dim() == 4 for value in starts):
         return True
-    if not all(map(_uses_tensor_cores, starts)) or (inductor and has_free_symbols(starts)):
+    if not all(map(_uses_tensor_cores, starts)) or (inductor and is_dynamic(starts)):
         return False
-    return _saves_copies(graph, found, inductor)
+    return _saves_copies(graph, found, inductor, wishes)
 
 
 def inductor_moves(graph: fx.Graph) -> bool:
     """Whether Inductor would choose the format itself, by its rule. It leaves 3-D convolutions alone."""
     found = _convolutions(graph)
     starts = [example(node) for node in found if is_planar(node) and example(node).dim() == 4]
-    if not starts or has_free_symbols(starts):
+    if not starts or is_dynamic(starts):
         return False
     grouped = [node for node, factors in found.items() if _is_grouped(node, *factors)]
     if not any(value.requires_grad for value in starts):
@@ -79,7 +79,7 @@ def _uses_tensor_cores(value: Tensor) -> bool:
     return value.dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32" and not is_old  # type: ignore[attr-defined]
 
 
-def _saves_copies(graph: fx.Graph, found: Convolutions, inductor: bool) -> bool:
+def _saves_copies(graph: fx.Graph, found: Convolutions, inductor: bool, wishes: Wishes) -> bool:
     """cuDNN changes the format of a contiguous convolution's input and result, unless it is 1x1."""
     moved, copied = rehearse(graph)
     if any(_is_heavy_volume(node, *found[node]) for node in moved if node in found):
@@ -89,7 +89,7 @@ def _saves_copies(graph: fx.Graph, found: Convolutions, inductor: bool) -> bool:
         name, operands = operation(node), [source for source in node.all_input_nodes if source in moved]
         if node in found and math.prod(map(usual_size, example(found[node][1]).shape[2:])) > 1:
             saved += _elements(found[node][0]) + _elements(node)
-        elif name in FUSED_IN_ROWS or window_of(node, example(node).dim()):  # An ending saves about a copy.
+        elif any(wants(node) for wants in wishes):  # A fusion saves about a copy.
             saved += sum(map(_elements, operands))
         elif name == "avg_pool3d" and not inductor:  # PyTorch's kernel takes a contiguous copy
             saved -= _COPY_BACK * sum(map(_elements, operands))

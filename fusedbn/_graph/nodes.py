@@ -6,20 +6,27 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import guard_or_false, has_free_unbacked_symbols
 
-from fusedbn._graph.call import contiguous_gradient, fused_batch_norm, gated, plane_mean
 from fusedbn._torch import FUNCTION_HOMES, is_fake
 from fusedbn.extensions.sources import NAMESPACE
 
 REQUIRED: Any = object()
 # The operations of fusedbn's own layers, of the call that replaces a site, and of a checkpointed region.
 OWN_LAYER, FUSED, CHECKPOINT = f"{NAMESPACE}::normalize", "a fused BatchNorm", "checkpoint"
-GATED = "a fused gate"
-STORES_PRODUCT = "fusedbn_stores_product"  # in the `meta` of a site's call
-_CALLS = ((fused_batch_norm, FUSED), (gated, GATED), (plane_mean, "mean"), (contiguous_gradient, "view"))
+CONSUMER = "a fused operation"  # a later call that takes a site's result. It changes no argument.
+OPERATION = "fusedbn_operation"  # in the `meta` of each call that the backend adds
 _AUGMENTED = {f"i{name}": f"{name}_" for name in dir(operator) if hasattr(operator, f"__i{name}__")}
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"}
+
+
+def _shapes() -> Any:
+    from torch.fx.experimental import symbolic_shapes  # slow to import, and this module comes with fusedbn
+
+    return symbolic_shapes
+
+
+def is_dynamic(value: Any) -> bool:
+    return _shapes().has_free_symbols(value)
 
 
 def operator_name(target: Any) -> str | None:
@@ -38,9 +45,8 @@ def _spelling(node: fx.Node) -> str | None:
         return str(target)
     if node.op != "call_function":
         return None
-    for function, name in _CALLS:
-        if target is function:
-            return name
+    if OPERATION in node.meta:
+        return node.meta[OPERATION]
     if (higher_order_name(target) or "").endswith("activation_checkpoint"):
         return CHECKPOINT
     if isinstance(target, BuiltinFunctionType) and target.__module__ in (*FUNCTION_HOMES, "builtins"):
@@ -103,7 +109,7 @@ def tensor(argument: Any) -> Tensor | None:
     """The stand-in for a node's value, if that is a plain tensor whose size does not depend on data."""
     value = example(argument)
     is_plain = is_fake(value) and value.layout == torch.strided and not value.is_nested
-    return value if is_plain and not has_free_unbacked_symbols(value) else None
+    return value if is_plain and not _shapes().has_free_unbacked_symbols(value) else None
 
 
 def sees_functions(input: Any) -> bool:
@@ -117,7 +123,7 @@ def number(argument: Any) -> float | None:
     """A setting's value. If Dynamo made it symbolic, this adds a guard, as PyTorch's own operator would."""
     value = example(argument)
     if isinstance(value, torch.SymFloat | torch.SymInt):
-        return None if has_free_unbacked_symbols(value) else float(value)
+        return None if _shapes().has_free_unbacked_symbols(value) else float(value)
     return float(value) if isinstance(value, int | float) else None
 
 
@@ -128,7 +134,7 @@ def usual_size(size: Any) -> int:
 
 def same_shape(first: Tensor, second: Tensor) -> bool:
     pairs = zip(first.shape, second.shape, strict=False)
-    return first.dim() == second.dim() and all(guard_or_false(a == b) for a, b in pairs)
+    return first.dim() == second.dim() and all(_shapes().guard_or_false(a == b) for a, b in pairs)
 
 
 def difference(first: Tensor, second: Tensor) -> str | None:
@@ -138,5 +144,5 @@ def difference(first: Tensor, second: Tensor) -> str | None:
     if not same_shape(first, second):
         return "shape"
     dimensions = zip(first.shape, first.stride(), second.stride(), strict=True)
-    alike = all(usual_size(size) == 1 or guard_or_false(a == b) for size, a, b in dimensions)
+    alike = all(usual_size(size) == 1 or _shapes().guard_or_false(a == b) for size, a, b in dimensions)
     return None if alike else "memory format"

@@ -22,8 +22,6 @@ ELEMENTWISE = _names(
 FILLS = _names("setitem copy fill zero masked_fill bernoulli uniform normal dropout dropout2d")
 CONVOLUTIONS = _ranked("conv")
 POOLS = _ranked("avg_pool max_pool adaptive_avg_pool adaptive_max_pool")
-# An ending can fuse these, but only channels-last.
-FUSED_IN_ROWS = _names("max_pool2d adaptive_avg_pool2d adaptive_avg_pool3d mean")
 # They give new memory, or their first argument if in place, and the same values in any memory format.
 FOR_ANY_FORMAT = (
     ELEMENTWISE

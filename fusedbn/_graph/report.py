@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from fusedbn._convert import report
+from fusedbn._report import Site
 
 
 @dataclass(frozen=True)
-class Outcome(report.Site):
+class Outcome(Site):
     """One BatchNorm of a graph. `reason` says why it is not fused, or why no more is fused with it."""
 
     fused: bool = False
@@ -34,9 +34,6 @@ class Outcome(report.Site):
         if not self.stores_product:
             parts[0] = f"{parts[0]} (never stored)"
         return " + ".join(filter(None, parts))
-
-
-Report = report.Report
 
 
 def layer_name(node: fx.Node) -> str:

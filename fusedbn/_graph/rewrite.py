@@ -1,31 +1,28 @@
 """Grows a site around each BatchNorm of a graph, and replaces it by one call."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import fx
 
-from fusedbn._graph import layout, layout_choice, patterns
-from fusedbn._graph.call import fused_batch_norm
+from fusedbn._graph import layout, layout_choice
 from fusedbn._graph.effects import Memory, storages, tidy
+from fusedbn._graph.fused_call import FusedCall
 from fusedbn._graph.nodes import (
     CHECKPOINT,
     FUSED,
+    OPERATION,
     OWN_LAYER,
-    STORES_PRODUCT,
     describe,
     graphs_in,
     operation,
     sees_functions,
 )
-from fusedbn._graph.patterns.batch_norm import is_batch_norm, start
-from fusedbn._graph.patterns.fused_call import FusedCall
-from fusedbn._graph.pool_first import pool_first
+from fusedbn._graph.norms import is_batch_norm, start
 from fusedbn._graph.report import Outcome, layer_name
 from fusedbn._graph.site import Mismatch, Site
 from fusedbn._graph.trial import Trial, try_out
-from fusedbn._graph.worth import why_inductor
 from fusedbn._ops.activations import NO_ACTIVATION, name_of
 
 _LEFT = "left to Inductor"
@@ -33,9 +30,33 @@ _LEFT = "left to Inductor"
 MUST_STAY_CONTIGUOUS = "fusedbn_must_stay_contiguous"
 
 
+class Fusions(NamedTuple):
+    """The function that takes a site's place, and the fusions. Each is a module with any of these hooks:
+
+    - `prepare(graph, inductor)` changes the graph before any site is started.
+    - `wants_channels_last(node)` says whether it could fuse this node only in that memory format.
+    - `after(site, memory)` and `before(site, memory)` give a site with one more step, or None. They need not
+      ask whether the nodes may move: that is asked after each step.
+    - `why_inductor(site, trial, memory, moves, is_copied)` gives a reason to leave a site as it is, or None.
+    - `match(call, memory)` looks at how a `FusedCall`'s result is used, once the memory format is settled. It
+      gives the call a consumer, and changes the graph itself.
+
+    Where one of its conditions fails, a hook raises `Mismatch`, whose message goes into the report.
+    """
+
+    call: Callable[..., Any]
+    modules: Sequence[Any]
+
+    def hooks(self, name: str) -> list[Callable[..., Any]]:
+        return [getattr(module, name) for module in self.modules if hasattr(module, name)]
+
+
 class Settings(NamedTuple):
+    fusions: Fusions
     inductor: bool
+    traced: bool  # AOTAutograd will trace the graph, for Inductor or for CUDA graphs
     may_change_layout: bool = True
+    needs_kernels: bool = True  # False: the calls are written out, and choose a path where they run
     checkpointed: bool = False
     has_foreign_backward: bool = False  # the graph holds code of its own that is given gradients
 
@@ -45,16 +66,18 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -
     for input in inputs:
         if sees_functions(input):
             return _leave(module, f"the graph is given a {type(input).__name__}, which sees each function")
-    graph = module.graph
+    graph, hooks = module.graph, settings.fusions.hooks
     if any(_is_foreign(node) for part in graphs_in(module) for node in part.graph.nodes):
         settings = settings._replace(has_foreign_backward=True)
     outcomes: list[Outcome | FusedCall] = []
     if any(map(is_batch_norm, graph.nodes)):
         tidy(graph)
-        if settings.inductor:  # Without it, a model keeps PyTorch's own sums, and so their rounding in TF32.
-            pool_first(graph)
+        for prepare in hooks("prepare"):
+            prepare(graph, settings.inductor)
     memory, regions = Memory(graph), set()
-    moves = settings.may_change_layout and layout_choice.gains_from_channels_last(graph, settings.inductor)
+    moves = settings.may_change_layout and layout_choice.gains_from_channels_last(
+        graph, settings.inductor, hooks("wants_channels_last")
+    )
     inductor_moves = settings.inductor and layout_choice.inductor_moves(graph)
     copied = layout.rehearse(graph)[1] if moves and settings.inductor else set()
     for node in list(graph.nodes):
@@ -69,12 +92,11 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -
         layout.move_to_channels_last(graph)
         if settings.inductor:
             layout.pin_weights(graph, (5,) if inductor_moves else (4, 5))
-        if (
-            not settings.inductor or settings.has_foreign_backward
-        ):  # Inductor's own gradients have any strides.
+        # Inductor's own gradients have any strides.
+        if not settings.inductor or settings.has_foreign_backward:
             layout.restore_gradients(graph)
     module.meta[MUST_STAY_CONTIGUOUS] = is_fused and inductor_moves and not moves
-    _add_endings(graph, [call for call in outcomes if isinstance(call, FusedCall)])
+    _add_consumers(graph, [call for call in outcomes if isinstance(call, FusedCall)], hooks("match"))
     graph.lint()
     module.recompile()
     return [found.outcome if isinstance(found, FusedCall) else found for found in outcomes]
@@ -84,12 +106,12 @@ def _is_foreign(node: fx.Node) -> bool:
     return node.op == "call_function" and operation(node) is None and bool(storages(node))
 
 
-def _add_endings(graph: fx.Graph, calls: Sequence[FusedCall]) -> None:
+def _add_consumers(graph: fx.Graph, calls: Sequence[FusedCall], matches: Sequence[Any]) -> None:
     memory = Memory(graph)
-    for ending in patterns.ENDINGS:
+    for match in matches:
         for call in calls:
             try:
-                ending(call, memory)
+                match(call, memory)
             except Mismatch as mismatch:
                 call.outcome = dataclasses.replace(call.outcome, reason=str(mismatch))
 
@@ -111,14 +133,14 @@ def _leave(module: fx.GraphModule, reason: str) -> list[Outcome]:
 def _fuse(
     node: fx.Node, memory: Memory, settings: Settings, moves: bool, copied: set[fx.Node]
 ) -> Outcome | FusedCall:
-    name = layer_name(node)
+    name, (function, _), hooks = layer_name(node), settings.fusions, settings.fusions.hooks
     try:
-        alone = start(node)
+        alone = start(node, settings.needs_kernels)
         if obstacle := memory.obstacle(alone.members):
             raise Mismatch(obstacle)
-        grown, reason = _grow(alone, patterns.DOWNSTREAM, memory)
-        whole, upstream_reason = _grow(grown[-1], patterns.UPSTREAM, memory)
-        site, trial, refusal = _largest_that_holds(whole, moves)
+        grown, reason = _grow(alone, hooks("after"), memory)
+        whole, upstream_reason = _grow(grown[-1], hooks("before")[::-1], memory)  # outwards
+        site, trial, refusal = _largest_that_holds(function, whole, moves)
     except Mismatch as mismatch:
         return Outcome(name, reason=str(mismatch))
     if site.activation != NO_ACTIVATION:
@@ -126,25 +148,23 @@ def _fuse(
     elif reason is None:
         reason = f"followed by {describe(next(iter(site.last.users)))}"
     # The operator of a fusedbn layer is closed to Inductor as it is.
-    if (
-        settings.inductor
-        and operation(node) != OWN_LAYER
-        and (cause := why_inductor(site, trial, memory, moves, site.last in copied))
-    ):
-        return Outcome(name, reason=f"{_LEFT}: {cause}")
+    for why_inductor in hooks("why_inductor") if settings.inductor and operation(node) != OWN_LAYER else ():
+        if cause := why_inductor(site, trial, memory, moves, site.last in copied):
+            return Outcome(name, reason=f"{_LEFT}: {cause}")
     outcome = _outcome(name, site, trial)
     reasons = "; ".join(filter(None, [refusal or upstream_reason, reason]))
     call = _replace(site, memory, settings)
-    call.meta[STORES_PRODUCT] = trial.stores_product
-    return FusedCall(call, dataclasses.replace(outcome, reason=reasons or None))
+    return FusedCall(
+        call, dataclasses.replace(outcome, reason=reasons or None), settings.inductor, settings.needs_kernels
+    )
 
 
-def _grow(site: Site, steps: Sequence[patterns.Pattern], memory: Memory) -> tuple[list[Site], str | None]:
+def _grow(site: Site, hooks: Sequence[Any], memory: Memory) -> tuple[list[Site], str | None]:
     """The site at each of its sizes, and the first condition that kept it from growing."""
     sizes, reason = [site], None
-    for pattern in steps:
+    for grow in hooks:
         try:
-            while (larger := pattern(sizes[-1], memory)) is not None:
+            while (larger := grow(sizes[-1], memory)) is not None:
                 if obstacle := memory.obstacle(larger.members):
                     raise Mismatch(obstacle)
                 sizes.append(larger)
@@ -153,21 +173,21 @@ def _grow(site: Site, steps: Sequence[patterns.Pattern], memory: Memory) -> tupl
     return sizes, reason
 
 
-def _largest_that_holds(sizes: list[Site], moves: bool) -> tuple[Site, Trial, str | None]:
+def _largest_that_holds(function: Any, sizes: list[Site], moves: bool) -> tuple[Site, Trial, str | None]:
     refusal = None
     for site in reversed(sizes[1:]):
         try:
-            return site, try_out(site, moves), refusal
+            return site, try_out(function, site, moves), refusal
         except Mismatch as mismatch:
             refusal = f"with what comes before it, {mismatch}"
-    return sizes[0], try_out(sizes[0], moves), refusal
+    return sizes[0], try_out(function, sizes[0], moves), refusal
 
 
 def _replace(site: Site, memory: Memory, settings: Settings) -> fx.Node:
-    graph, flags = site.last.graph, {"traced": settings.inductor, "recomputed": settings.checkpointed}
+    graph, flags = site.last.graph, {"traced": settings.traced, "recomputed": settings.checkpointed}
     with graph.inserting_before(site.last):
-        call = graph.call_function(fused_batch_norm, (), site.arguments() | flags)
-    call.meta.update(site.last.meta)
+        call = graph.call_function(settings.fusions.call, (), site.arguments() | flags)
+    call.meta |= site.last.meta | {OPERATION: FUSED}
     site.last.replace_all_uses_with(call)
     memory.erase(site.members)
     memory.note(call)

@@ -7,15 +7,16 @@ from torch import Tensor, fx
 
 from fusedbn._graph.nodes import describe, difference, example, tensor
 from fusedbn._ops.activations import NO_ACTIVATION, Activation
+from fusedbn._patches import replaced_part
 
 
 class Mismatch(Exception):
-    """A pattern does not apply. The message says why, in the report's words."""
+    """A fusion does not apply. The message says why, in the report's words."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """The fields from `input` on are the arguments of `call.fused_batch_norm`, with nodes for tensors."""
+    """The fields from `input` on are the arguments of the fused call, with nodes for tensors."""
 
     members: tuple[fx.Node, ...]  # in the graph's order
     input: fx.Node
@@ -71,3 +72,9 @@ def require_alike(node: fx.Node, source: Any) -> None:
         raise Mismatch(f"{describe(node)} is given something other than a plain tensor")
     if changed := difference(result, given):
         raise Mismatch(f"{describe(node)} changes the {changed}")
+
+
+def require_stock(operation: Any) -> None:
+    """For an operation's name, or a module's class."""
+    if patch := replaced_part(operation):
+        raise Mismatch(f"{patch} is patched")

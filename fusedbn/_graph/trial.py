@@ -1,12 +1,12 @@
 """Runs a site's call on stand-in tensors: to check its result, and to load the kernels that it needs."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from fusedbn._graph.call import fused_batch_norm
 from fusedbn._graph.nodes import difference, example, nodes_in, operator_name
 from fusedbn._graph.site import Mismatch, Site
 from fusedbn._ops.compiling import as_compiling
@@ -36,14 +36,14 @@ class _Recorder(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def try_out(site: Site, to_channels_last: bool) -> Trial:
+def try_out(call: Callable[..., Any], site: Site, to_channels_last: bool) -> Trial:
     """With `to_channels_last`, a convolution's input may yet be moved to that format."""
-    output, trial = _run(site, _stand_in(site.input))
+    output, trial = _run(call, site, _stand_in(site.input))
     if changed := difference(output, site.output):
         raise Mismatch(f"the fused result would have another {changed}")
     if to_channels_last and site.product is not None and output.dim() >= 4 and output.is_contiguous():
         rows = torch.channels_last if output.dim() == 4 else torch.channels_last_3d
-        return _run(site, _stand_in(site.input).contiguous(memory_format=rows))[1]
+        return _run(call, site, _stand_in(site.input).contiguous(memory_format=rows))[1]
     return trial
 
 
@@ -52,7 +52,7 @@ def _stand_in(node: fx.Node) -> Tensor:
     return value.new_empty_strided(value.shape, value.stride())
 
 
-def _run(site: Site, input: Tensor) -> tuple[Tensor, Trial]:
+def _run(call: Callable[..., Any], site: Site, input: Tensor) -> tuple[Tensor, Trial]:
     arguments: Any = fx.map_arg(site.arguments(), _stand_in)
     # The graph holds no casts, but only autocast lets a product's type differ from that of a factor.
     dtype = site.output.dtype
@@ -62,7 +62,7 @@ def _run(site: Site, input: Tensor) -> tuple[Tensor, Trial]:
     autocast = torch.autocast(input.device.type, dtype if casts else None, casts, cache_enabled=False)
     try:
         with autocast, as_compiling(), with_symbolic_sizes(), _Recorder() as recorder:
-            output = fused_batch_norm(**{**arguments, "input": input})
+            output = call(**{**arguments, "input": input})
     except BuildError:
         raise
     except (RuntimeError, ValueError) as error:  # PyTorch's own operators have accepted the same tensors

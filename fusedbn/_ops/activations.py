@@ -109,7 +109,7 @@ def comes_first(activation: Activation) -> bool:
     return activation[0] >= _COMES_FIRST
 
 
-def never_falls(activation: Activation) -> bool:
+def is_non_decreasing(activation: Activation) -> bool:
     """Whether the largest argument always gives the largest result."""
     name = _NAMES.get(activation[0])
     return name in (None, "relu", "relu6", *SATURATING) or (

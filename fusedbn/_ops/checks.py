@@ -65,14 +65,18 @@ def check_per_channel(input: Tensor, **vectors: Tensor | None) -> None:
             raise RuntimeError(f"{name} has dtype {vector.dtype}, which does not suit {input.dtype} input")
 
 
-def check_running_stats(
-    input: Tensor, mean: Tensor | None, spread: Tensor | None, spread_name: str, training: bool
-) -> None:
+def check_buffers_are_constant(mean: Tensor | None, spread: Tensor | None, renorm: bool) -> None:
+    for name, buffer in (("running_mean", mean), ("running_std" if renorm else "running_var", spread)):
+        if buffer is not None and buffer.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError(f"normalisation is not differentiable with respect to {name}")
+
+
+def check_running_stats(input: Tensor, running: Running, training: bool, renorm: bool) -> None:
+    mean, spread, spread_name = running.mean, running.spread, "running_std" if renorm else "running_var"
     for name, buffer in (("running_mean", mean), (spread_name, spread)):
         if buffer is None and not training:
             raise RuntimeError(f"{name} must be defined in evaluation mode")
-        if buffer is not None and buffer.requires_grad and torch.is_grad_enabled():
-            raise RuntimeError(f"normalisation is not differentiable with respect to {name}")
+    check_buffers_are_constant(mean, spread, renorm)
     if (mean is None) != (spread is None):
         raise ValueError(f"running_mean and {spread_name} must either both be None or neither be None")
     if not training and input.is_cuda:  # There PyTorch converts buffers of any floating-point type.
@@ -114,9 +118,7 @@ def check_operands(operands: Operands, running: Running, training: bool, renorm:
     input = operands.input
     check_input(input)
     check_like_input("residual", operands.residual, input)
-    check_running_stats(
-        input, running.mean, running.spread, "running_std" if renorm else "running_var", training
-    )
+    check_running_stats(input, running, training, renorm)
     check_per_channel(
         input,
         weight=operands.weight,

@@ -5,17 +5,40 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 
 import torch
+from torch import Tensor
 
-_backend_is_tracing = ContextVar("backend_is_tracing", default=False)
+from fusedbn._torch import (
+    activation_memory_budget,
+    compiling_a_region,
+    constant_under_compile,
+    suggest_memory_format,
+)
+
+# While a call of the backend's is traced: whether it is inside a checkpoint.
+_in_checkpoint: ContextVar[bool | None] = ContextVar("in_checkpoint", default=None)
 
 
 def is_compiling() -> bool:
-    return torch.compiler.is_compiling() or _backend_is_tracing.get()
+    return torch.compiler.is_compiling() or _in_checkpoint.get() is not None
+
+
+@constant_under_compile
+def compiler_may_recompute() -> bool:
+    return bool(_in_checkpoint.get()) or activation_memory_budget() < 1 or compiling_a_region()
 
 
 @contextlib.contextmanager
-def as_compiling() -> Iterator[None]:
+def as_compiling(in_checkpoint: bool = False) -> Iterator[None]:
     """For the backend's calls. In older releases, torch.compiler.is_compiling() is false while they run."""
     with contextlib.ExitStack() as stack:  # It is in exported files, where KernelBench refuses a try block.
-        stack.callback(_backend_is_tracing.reset, _backend_is_tracing.set(True))
+        stack.callback(_in_checkpoint.reset, _in_checkpoint.set(in_checkpoint))
         yield
+
+
+def ask_for_format(output: Tensor) -> None:
+    """Inductor then writes the gradient as the kernel reads it, and saves the kernel a copy."""
+    if output.requires_grad:
+        memory_format = suggest_memory_format(output)
+        output.register_hook(
+            lambda grad: None if grad is None else grad.contiguous(memory_format=memory_format)
+        )

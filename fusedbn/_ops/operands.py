@@ -1,6 +1,6 @@
 """What a call of a normalisation consists of. csrc/ops/operands.h is the same in C++."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -23,11 +23,17 @@ class Operands(NamedTuple):
     pre_bias: Tensor | None = None
     # After it.
     residual: Tensor | None = None
-    # Before all the rest. Only the kernels of pointwise.py take it.
+    # Before all the rest. Only the kernels of _fusions/conv1x1.py take it.
     projection: Tensor | None = None
-    # With these, the residual is another BatchNorm's input, and the kernels normalise it. See deferred.py.
-    residual_stats: Tensor | None = None
+    # With these, the residual is another BatchNorm's input, and the kernels normalise it.
+    residual_coefficients: Tensor | None = None
     activation: Activation = NO_ACTIVATION
+
+
+# The first operands are the input and those that fold into the coefficients.
+FOLDED = Operands._fields.index("residual")
+# An operator's backward has a flag for each operand, which says whether its gradient is wanted.
+ONLY_INPUT = [name == "input" for name in Operands._fields[:-1]]
 
 
 def tensors_of(operands: Operands) -> list[Tensor | None]:
@@ -58,5 +64,16 @@ class Running(NamedTuple):
     momentum: float | None  # None: the cumulative average
 
 
-# Rows of the statistics that forward saves for backward: `StatsRow` in csrc/kernels/arguments.h.
-STATS_ROWS = ("mean", "mean_low", "invstd", "r", "d", "scale", "shift")
+class Coefficients(NamedTuple):
+    """For each channel, `y = (x - center) * scale + shift`, and what backward needs beside that.
+
+    The kernels have them as the rows of one tensor: `StatsRow` in csrc/kernels/arguments.h.
+    """
+
+    center: Tensor
+    low: Any  # the mean less the centre
+    invstd: Tensor
+    r: Any  # Renorm's corrections, and otherwise 1 and 0
+    d: Any
+    scale: Tensor
+    shift: Tensor

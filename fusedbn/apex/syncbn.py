@@ -6,11 +6,17 @@ Statistics are float32, or float64 for float64 input. In the `_c_last` forms, C 
 import torch
 from torch import Tensor
 
-from fusedbn._ops.activations import NO_ACTIVATION, RELU, Activation
-from fusedbn._ops.batch_norm_backward import channel_sum_and_dot
+from fusedbn._norm import portable
+from fusedbn._norm.backward_alone import channel_sum_and_dot
+from fusedbn._norm.kernels import layer_kernels
+from fusedbn._norm.store import portable_store_backward
+from fusedbn._norm.value import moments
+from fusedbn._ops.activations import NO_ACTIVATION, RELU
 from fusedbn._ops.checks import check_input, check_like_input, check_per_channel, real_type
-from fusedbn._ops.operands import Operands, tensors_of
-from fusedbn._ops.sync_batch_norm import pool_moments, stats_from, steps_for
+from fusedbn._ops.dispatch import kernels_serve
+from fusedbn._ops.operands import ONLY_INPUT, Operands, arguments_of
+from fusedbn._ops.wide_math import widen
+from fusedbn.extensions.loader import OPS
 
 __all__ = [
     "batchnorm_backward",
@@ -44,7 +50,7 @@ def _real(values: Tensor, like: Tensor) -> Tensor:
 def welford_mean_var(x: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and the biased variance. Both are zero for an empty batch."""
     check_input(x)
-    mean, _, squares = steps_for(x).rank_moments(x)[:-1].chunk(3)
+    mean, _, squares = moments(x)[:-1].chunk(3)
     return _real(mean, x), _real(squares / max(x.numel() // x.size(1), 1), x)
 
 
@@ -63,37 +69,27 @@ def welford_parallel(
             f"but they are {means.shape}, {biased_vars.shape} and {counts.shape}"
         )
     sizes = counts.double()[:, None]
-    moments = torch.cat([means, torch.zeros_like(means), biased_vars * sizes, sizes], dim=1)
-    mean, low, squares, count = pool_moments(moments.where(sizes > 0, 0))
-    return (
-        _real(mean + low, means),
-        _real(squares / (count - 1), means),
-        _real((squares / count + eps).rsqrt(), means),
-    )
+    rows = torch.cat([means, torch.zeros_like(means), biased_vars * sizes, sizes], dim=1)
+    center, low, variance, count = portable.pooled(rows.where(sizes > 0, 0))
+    unbiased, invstd = variance * count / (count - 1), (variance + eps).rsqrt()
+    return _real(center + low, means), _real(unbiased, means), _real(invstd, means)
 
 
 @torch.no_grad()
-def _apply(
-    x: Tensor,
-    z: Tensor | None,
-    mean: Tensor,
-    inv_std: Tensor,
-    weight: Tensor | None,
-    shift: Tensor | None,
-    activation: Activation,
-) -> Tensor:
+def _apply(operands: Operands, mean: Tensor, inv_std: Tensor) -> Tensor:
+    x = operands.input
     check_input(x)
-    check_per_channel(x, mean=mean, inv_std=inv_std, weight=weight, shift=shift)
-    tensors = tensors_of(Operands(x, weight, shift, residual=z))
-    return steps_for(x).pooled_forward(tensors, *activation, False, None, mean, inv_std, None, 0.0, 0.0, [])[
-        0
-    ]
+    check_per_channel(x, mean=mean, inv_std=inv_std, weight=operands.weight, shift=operands.bias)
+    if kernels_serve(x, layer_kernels):
+        return OPS._store_with.default(*arguments_of(operands), mean, inv_std)
+    coefficients = portable.coefficients_of(operands, widen(mean, x), 0.0, widen(inv_std, x))
+    return portable.add_and_round(portable.apply(widen(x, x), coefficients), operands)
 
 
 def batchnorm_forward(
     x: Tensor, mean: Tensor, inv_std: Tensor, weight: Tensor | None, shift: Tensor | None
 ) -> Tensor:
-    return _apply(x, None, mean, inv_std, weight, shift, NO_ACTIVATION)
+    return _apply(Operands(x, weight, shift), mean, inv_std)
 
 
 def batchnorm_forward_c_last(
@@ -106,9 +102,10 @@ def batchnorm_forward_c_last(
     fuse_relu: bool,
 ) -> Tensor:
     added = None if z is None else _rows_like("z", z, x)
-    return _apply(_rows(x), added, mean, inv_std, weight, shift, RELU if fuse_relu else NO_ACTIVATION).view(
-        x.shape
+    operands = Operands(
+        _rows(x), weight, shift, residual=added, activation=RELU if fuse_relu else NO_ACTIVATION
     )
+    return _apply(operands, mean, inv_std).view(x.shape)
 
 
 @torch.no_grad()
@@ -146,9 +143,10 @@ def batchnorm_backward(
     check_input(x)
     check_like_input("dy", dy, x)
     check_per_channel(x, mean=mean, inv_std=inv_std, weight=weight, sum_dy=sum_dy, sum_dy_xmu=sum_dy_xmu)
-    stats = stats_from(_real(mean, x), torch.zeros_like(mean), _real(inv_std, x), weight, None)
+    saved = portable.stacked(portable.coefficients_of(Operands(x, weight), mean, 0.0, _real(inv_std, x)))
     totals = torch.cat([sum_dy, sum_dy_xmu, counts.sum().double().view(1)])
-    return steps_for(x).pooled_input_gradient(tensors_of(Operands(x)), *NO_ACTIVATION, dy, stats, totals)
+    backward = OPS._store_backward.default if kernels_serve(x, layer_kernels) else portable_store_backward
+    return backward(*arguments_of(Operands(x)), saved, None, dy, [totals], True, 0.0, ONLY_INPUT)[0]
 
 
 def batchnorm_backward_c_last(

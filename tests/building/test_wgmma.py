@@ -20,10 +20,10 @@ faults_in = runpy.run_path(ROOT / ".ci" / "wgmma_fault.py")["faults_in"]
 def test_only_a_tested_compiler_gets_them_and_the_others_are_told(version, instruction, machine, capsys):
     home = machine.toolkit(version)
     machine.has(90)
-    machine.patch.setattr(build, "EXTENSIONS", {"pointwise": ["top.cpp"]})
+    machine.patch.setattr(build, "EXTENSIONS", {"conv1x1": ["top.cpp"]})
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        build.build_extensions(["pointwise"], Target((80, 90)))
+        build.build_extensions(["conv1x1"], Target((80, 90)))
     told = any("use mma.sync on Hopper" in str(warning.message) for warning in caught)
     assert told == ("-DFUSEDBN_WITHOUT_WGMMA" in (home / "calls").read_text()) == (instruction == "mma.sync")
     assert main(["--info"]) == 0

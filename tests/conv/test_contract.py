@@ -217,7 +217,7 @@ def test_saved_tensors_may_come_back_anywhere(fused, function, gate):
 @pytest.mark.parametrize("gate", GATES, ids=str)
 @pytest.mark.parametrize(("backend", "dynamic"), [("aot_eager", True), ("inductor", False)])
 def test_compile_keeps_the_kernels(kernels, backend, dynamic, gate, monkeypatch):
-    monkeypatch.setattr("fusedbn._ops.pointwise.is_faster", lambda *_: True)
+    monkeypatch.setattr("fusedbn._fusions.conv1x1.is_faster", lambda *_: True)
     torch.compiler.reset()
     operators = set()
 

@@ -1,4 +1,4 @@
-"""The pointwise kernels on every depth, activation, tiling and kind of memory."""
+"""The 1x1 kernels on every depth, activation, tiling and kind of memory."""
 
 import itertools
 
@@ -11,7 +11,7 @@ from tests.conv.steps import LEAVES, ConvStep, forced_tilings
 from tests.oracle import ACTIVATIONS
 
 pytestmark = pytest.mark.kernel
-# No activation; a ReLU with its mask; one that is replayed; and one that is replayed with the residual.
+# No activation; a ReLU with its mask; one that is recomputed; and one that is recomputed with the residual.
 GATES = [
     {"conv_bias": True, "residual": True},
     {"activation": "relu", "residual": True},

@@ -5,8 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from fusedbn._graph import worth
-from fusedbn._ops import stem
+from fusedbn._fusions import inductor, stem
 from fusedbn.functional import conv_batch_norm
 from tests.conv.steps import ConvStep, stock
 from tests.graph.support import Compiled, assert_as_accurate, batch, twins
@@ -64,7 +63,7 @@ def test_a_nan_spreads_as_in_pytorch(row, kernel, training, kernels, convolution
 @pytest.mark.parametrize("form", ["traced", pytest.param("inductor", marks=pytest.mark.gpu)])
 def test_under_the_backend_with_sizes_that_vary(kernel, form, kernels, monkeypatch):
     monkeypatch.setattr(stem, "FEWEST_ROWS", 0)
-    monkeypatch.setattr(worth, "FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(inductor, "FEWEST_ELEMENTS", 0)
     torch.compiler.reset()
     layers = nn.Conv2d(3, 32, kernel, 2, kernel // 2), nn.BatchNorm2d(32), nn.SiLU()
     original, model = twins(Image(*layers), kernels, torch.float32)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import fusedbn
-from fusedbn._ops.sync_batch_norm import NoExchange
+from fusedbn._norm.source import Exchange
 from fusedbn._sync import run_synced
 from tests.backends import HAS_GPU
 from tests.distributed.rank import run_rank
@@ -54,7 +54,7 @@ def test_scenarios(world, processes, tmp_path, request):
     assert codes == [0] * size
 
 
-class Given(NoExchange):
+class Given(Exchange):
     """Stands for more ranks than can be started: their moments are fixed."""
 
     def __init__(self, others):

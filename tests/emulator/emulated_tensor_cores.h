@@ -1,4 +1,4 @@
-// pointwise/tensor_cores.cuh for the pretend GPU. emulated_primitives.h includes it at its end.
+// conv1x1/tensor_cores.cuh for the pretend GPU. emulated_primitives.h includes it at its end.
 // Inlined into the unrolled kernels, these would take minutes to compile.
 #pragma once
 

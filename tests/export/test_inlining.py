@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from fusedbn._bench.export.modules import ExportError
-from fusedbn._bench.export.single_file import export_module
+from fusedbn._modelnew.export.modules import ExportError
+from fusedbn._modelnew.export.single_file import export_module
 from tests.export.support import job_of, run_as_user
 from tests.harness.support import ROOT, case_of, write
 

@@ -5,9 +5,9 @@ import re
 import pytest
 import torch
 
-from fusedbn._bench.export.single_file import export_written
 from fusedbn._bench.running.problem_run import ANY_MODEL
 from fusedbn._bench.suites.problems import Problem
+from fusedbn._modelnew.export.single_file import export_written
 from tests.export.support import assert_suits_kernelbench, run_as_user
 from tests.source.support import problem_file
 

@@ -6,8 +6,8 @@ import re
 import pytest
 import torch
 
-from fusedbn._bench.export.single_file import export_module, export_task
 from fusedbn._bench.suites.tasks import TASKS
+from fusedbn._modelnew.export.single_file import export_module, export_task
 from fusedbn.extensions.build import compiled_sources
 from fusedbn.extensions.sources import read_sources
 from tests.backends import HAS_GPU, emulator_target

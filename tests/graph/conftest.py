@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from fusedbn._graph import worth
-from fusedbn._ops import pointwise
+from fusedbn._fusions import conv1x1, inductor
 
 
 @pytest.fixture(autouse=True)
@@ -13,10 +12,10 @@ def _fresh_compiler():
 @pytest.fixture
 def any_size(monkeypatch):
     """No site is too small to be taken from Inductor."""
-    monkeypatch.setattr(worth, "FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(inductor, "FEWEST_ELEMENTS", 0)
 
 
 @pytest.fixture
 def never_stored(monkeypatch):
-    """The pointwise kernels take whatever they can, fast or not."""
-    monkeypatch.setattr(pointwise, "is_faster", lambda *problem: True)
+    """The conv1x1 kernels take whatever they can, fast or not."""
+    monkeypatch.setattr(conv1x1, "is_faster", lambda *problem: True)

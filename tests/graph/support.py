@@ -3,6 +3,7 @@ import copy
 import torch
 from torch import nn
 
+from fusedbn._graph.backend import ALL_FUSIONS
 from fusedbn._graph.rewrite import Settings, rewrite
 from tests.convert.helpers import randomise, step
 
@@ -17,6 +18,7 @@ class Compiled:
 
     def __init__(self, model, form="alone", options=None, **arguments):
         self.model, self.form, self.sites = model, form, []
+        self.compiler = torch._dynamo.lookup_backend("aot_eager_decomp_partition")
         options = {"inductor": form != "alone", "report": self._note, **(options or {})}
         backend = {"backend": self._trace} if form == "traced" else {"backend": "fusedbn", "options": options}
         self.call = torch.compile(model, **backend, **arguments)
@@ -25,8 +27,8 @@ class Compiled:
         self.sites += report.sites
 
     def _trace(self, module, inputs):
-        self.sites += rewrite(module, inputs, Settings(inductor=True))
-        return torch._dynamo.lookup_backend("aot_eager_decomp_partition")(module, inputs)
+        self.sites += rewrite(module, inputs, Settings(ALL_FUSIONS, inductor=True, traced=True))
+        return self.compiler(module, inputs)
 
     def __call__(self, *inputs):
         return self.call(*inputs)
@@ -77,12 +79,11 @@ def rows(device, size=3):
 
 
 def assert_same_step(stock, compiled, x):
-    """Outputs with their strides, gradients and buffers, in float64 or float32. A second step is replayed."""
+    """Outputs with their strides, gradients and buffers, in float64 or float32."""
     bound = {torch.float64: 1e-9, torch.float32: 2e-4}[x.dtype]
-    for input in (x, x * 0.7 + 0.1) if getattr(compiled, "form", None) == "alone" else (x,):
-        actual, expected = step(compiled, input), step(stock, input)
-        torch.testing.assert_close(actual, expected, rtol=bound, atol=bound)
-        assert actual["output"].stride() == expected["output"].stride()
+    actual, expected = step(compiled, x), step(stock, x)
+    torch.testing.assert_close(actual, expected, rtol=bound, atol=bound)
+    assert actual["output"].stride() == expected["output"].stride()
 
 
 def check(function, device, form="alone", training=True, prepare=lambda model: model, **arguments):

@@ -124,7 +124,7 @@ def test_inductor_caches_a_graph_until_fusedbn_changes(kernels, any_size, monkey
 def test_the_digest_covers_the_kernels_and_the_python_around_them(monkeypatch):
     digest, read = backend.source_digest.__wrapped__, Path.read_bytes
     found = {digest()}
-    for name in ("call.py", "pointwise.py"):
+    for name in ("call.py", "conv1x1.py", "consumer.py", "rewrite.py", "fakes.py"):
         monkeypatch.setattr(
             Path, "read_bytes", lambda path, name=name: read(path) + b"#" * (path.name == name)
         )

@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fusedbn._norm.layer import normalize
+from fusedbn._norm.source import Source
 from fusedbn._ops.activations import parse_activation, put_first
-from fusedbn._ops.normalize import normalize
 from fusedbn._ops.operands import Operands, Running
 from tests.backends import forced_plan
 from tests.graph.support import Block, C, Compiled, assert_as_accurate, batch, check, twins
@@ -65,7 +66,7 @@ def test_spelling(function, form, expected, kernels, any_size):
 
 
 @pytest.mark.kernel
-def test_a_pointwise_product_is_stored_for_it(kernels, never_stored):
+def test_a_1x1_convolution_is_stored_for_it(kernels, never_stored):
     stock, model = twins(Block(lambda m, x: m.bn(F.silu(m.conv(x)))), kernels, torch.float32)
     compiled = Compiled(model)
     assert_as_accurate(stock, compiled, batch(kernels, torch.bfloat16, (16, C, 4, 4)).float())
@@ -89,7 +90,7 @@ def results(device, module, dtype, layout, training, shape=(6, 12, 9, 7), wanted
         else:
             activation = put_first(parse_activation(module))
             operands = Operands(input, weight, bias, pre_bias=first_bias, activation=activation)
-            y = normalize(operands, Running(mean, variance, None, 0.1), training, 1e-5)
+            y = normalize(operands, Source(Running(mean, variance, None, 0.1), training, 1e-5))
             first_bias.data += 1  # PyTorch would not have kept it
         grads = torch.autograd.grad(y, leaves, dy.to(y.dtype), create_graph=order == 2)
         if order == 2:

@@ -53,7 +53,7 @@ FUNCTIONS = {
 def test_without_inductor(name, kernels, always_moves):
     stock, model = twins(Block(FUNCTIONS[name]), kernels, widest(kernels))
     compiled, x = Compiled(model), batch(kernels, widest(kernels))
-    for create_graph in (False, False, True):  # The second is replayed.
+    for create_graph in (False, True):
         assert_same_strides(stock, compiled, model, x, create_graph)
 
 

@@ -1,13 +1,14 @@
 """A contiguous model runs channels-last inside the graph, and nothing outside can tell."""
 
-import copy
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fusedbn._graph import eager, layout, layout_choice, worth
+from fusedbn._fusions import inductor as left_to_inductor
+from fusedbn._graph import layout, layout_choice
+from fusedbn._graph.backend import ALL_FUSIONS
 from tests.graph.support import Block, C, Compiled, assert_as_accurate, batch, check, small_resnet, twins
 
 pytestmark = pytest.mark.kernel
@@ -16,14 +17,8 @@ pytestmark = pytest.mark.kernel
 @pytest.fixture
 def moved(monkeypatch):
     """The graphs whose format was changed."""
-    graphs, move = [], layout.move_to_channels_last
-    monkeypatch.setattr(layout, "move_to_channels_last", lambda graph: (move(graph), graphs.append(graph)))
-
-    def replay_after_copying(module, replay=eager.replay_stretches):
-        graphs[:] = map(copy.deepcopy, graphs)
-        replay(module)
-
-    monkeypatch.setattr(eager, "replay_stretches", replay_after_copying)
+    graphs, restore = [], layout.restore_gradients
+    monkeypatch.setattr(layout, "restore_gradients", lambda graph: (restore(graph), graphs.append(graph)))
     return graphs
 
 
@@ -145,7 +140,11 @@ def test_which_graphs_move(dtype, inductor, groups, width, gains):
     found = []
 
     def backend(module, _):
-        found.append(layout_choice.gains_from_channels_last(module.graph, inductor))
+        found.append(
+            layout_choice.gains_from_channels_last(
+                module.graph, inductor, ALL_FUSIONS.hooks("wants_channels_last")
+            )
+        )
         return module
 
     conv = nn.Conv2d(width, width, 3, groups=groups, dtype=dtype)
@@ -186,7 +185,11 @@ def test_which_float32_graphs_move_without_a_backward(layers, inductor, tf32, ga
     found, model = [], nn.Sequential(*layers())
 
     def backend(module, _):
-        found.append(layout_choice.gains_from_channels_last(module.graph, inductor))
+        found.append(
+            layout_choice.gains_from_channels_last(
+                module.graph, inductor, ALL_FUSIONS.hooks("wants_channels_last")
+            )
+        )
         return module
 
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", tf32)
@@ -249,7 +252,7 @@ def test_a_pinned_weight_has_its_gradient(kernels, moved, any_size, monkeypatch)
 
 @pytest.mark.launches_nothing
 def test_inductor_keeps_the_norm_of_a_large_concatenation(kernels, any_size, monkeypatch):
-    monkeypatch.setattr(worth, "MOST_CACHED_BYTES", 0)
+    monkeypatch.setattr(left_to_inductor, "MOST_CACHED_BYTES", 0)
     compiled = Compiled(Block(lambda m, x: m.bn(torch.cat([x, x * x]))).to(kernels), "traced")
     with torch.no_grad():
         compiled(batch(kernels, torch.float32))

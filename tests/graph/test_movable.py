@@ -115,7 +115,7 @@ def test_an_adaptive_max_pool_of_volumes_has_its_gradient(form, kernels, any_siz
 def test_inductor_is_given_no_moved_graph_in_which_it_calls_a_faulty_kernel(pool, moves):
     model = around(POOLS[pool]()).bfloat16()
     (node,) = result_nodes(lambda x: [model(x)], batch("cpu", torch.bfloat16, (2, C, 8, 8)))
-    assert layout_choice.gains_from_channels_last(node.graph, inductor=True) == moves
+    assert layout_choice.gains_from_channels_last(node.graph, True, []) == moves
 
 
 def written_around(folder, pool):

@@ -107,7 +107,7 @@ def test_dense_programs_in_channels_last(statements, expected, kernels, monkeypa
             inputs = [x.contiguous(memory_format=torch.channels_last) for x in inputs]
         try:
             compare(stock, model, compiled[-1], inputs)
-            differentiated += compare(stock, model, compiled[-1], inputs)  # This one is replayed.
+            differentiated += compare(stock, model, compiled[-1], inputs)
         except Exception as error:
             raise AssertionError(program(seed, statements)) from error
     assert differentiated >= len(compiled) // 4

@@ -1,10 +1,11 @@
-"""What Dynamo's graph leaves to a compiler is right without one. None of it needs the kernels."""
+"""What Dynamo's graph leaves to a compiler is right without one."""
 
 import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -124,3 +125,45 @@ def test_a_traced_function_refuses_a_second_derivative_and_names_the_cure():
 
 def test_a_traced_function_has_its_first_derivative(device):
     check(lambda m, x: m.conv(Swish.apply(m.bn(m.wide(x)))), device)
+
+
+def layer():
+    return nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()
+
+
+@pytest.mark.kernel
+def test_changing_sizes_and_weights(kernels):
+    stock, model = twins(nn.Sequential(*layer(), *layer()), kernels)
+    compiled = Compiled(model, dynamic=True)
+    for size in (3, 5, 3, 5):
+        assert_same_step(stock, compiled, batch(kernels, shape=(size, 8, 4, 4)))
+        for form in (stock, model):
+            form[0].weight = nn.Parameter(form[0].weight.detach().flip(0))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.kernel
+def test_a_checkpoint_around_the_compiled_model(reentrant, kernels):
+    stock, model = twins(nn.Sequential(*layer(), *layer()), kernels)
+    found = []
+    for form in (Compiled(model), stock):
+        x = torch.linspace(-1, 2, 256).sin().view(2, 8, 4, 4).to(kernels, torch.float64).requires_grad_()
+        for _ in range(2):
+            checkpoint(form, x, use_reentrant=reentrant).square().sum().backward()
+        found.append([x.grad, *(parameter.grad for parameter in form.parameters())])
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.kernel
+def test_the_buckets_of_ddp(dynamic, kernels, process_group, monkeypatch):
+    """DDP first runs each bucket's graph on stand-ins."""
+    monkeypatch.setattr(torch.distributed, "_DEFAULT_FIRST_BUCKET_BYTES", 64)
+    block = Block(lambda m, x: m.other(m.wide(m.bn(m.conv(x)).relu())).relu())
+    stock, model = twins(block, kernels)
+    parallel = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-4, find_unused_parameters=True)
+    compiled = Compiled(parallel, dynamic=dynamic)
+    compiled.model = model
+    for _ in range(2):
+        assert_same_step(stock, compiled, batch(kernels))
+    assert compiled.patterns == ["bn + relu"] * 2

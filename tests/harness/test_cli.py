@@ -8,11 +8,11 @@ import torch
 
 from fusedbn._bench import cli
 from fusedbn._bench.cli import main
-from fusedbn._bench.export.modules import ExportError
 from fusedbn._bench.reporting import results
 from fusedbn._bench.suites.grids import GRIDS
 from fusedbn._bench.suites.tasks import TASKS
 from fusedbn._bench.timing import contenders
+from fusedbn._modelnew.export.modules import ExportError
 from tests.harness.support import ROOT, bench, write
 
 STORED = ROOT / "tests" / "released" / "results.json"

@@ -5,7 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusedbn
-from fusedbn._ops import on_cpu
+from fusedbn._norm import on_cpu
 from tests.layers import test_accuracy, test_contract, test_ensembles, test_renorm, test_shapes
 from tests.oracle import ACTIVATIONS, DTYPES, Step, Unfused, assert_near, in_layout, randomized
 

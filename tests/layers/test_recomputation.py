@@ -122,7 +122,7 @@ def test_checkpointing_under_inductor(kernels, kind):
 
 @pytest.mark.kernel
 def test_a_compiled_convolution_with_its_batch_norm(kernels, monkeypatch):
-    monkeypatch.setattr("fusedbn._ops.pointwise.is_faster", lambda *_: True)
+    monkeypatch.setattr("fusedbn._fusions.conv1x1.is_faster", lambda *_: True)
     layer = randomized(fusedbn.BatchNorm2d(256)).to(kernels)
     weight = torch.randn(256, 32, 1, 1, device=kernels, dtype=torch.bfloat16)
     x, found = channels_last(torch.randn(2, 32, 4, 4, device=kernels, dtype=torch.bfloat16)), []

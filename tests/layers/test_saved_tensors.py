@@ -5,9 +5,10 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 import fusedbn
+from fusedbn._norm.layer import normalize
+from fusedbn._norm.source import Exchange, Source
 from fusedbn._ops.activations import parse_activation
 from fusedbn._ops.operands import Operands, Running
-from fusedbn._ops.sync_batch_norm import NoExchange, synced_batch_norm
 from tests.oracle import (
     ACTIVATIONS,
     Unfused,
@@ -39,7 +40,9 @@ def as_one_rank(layer):
         operands = Operands(
             x, layer.weight, layer.bias, residual=residual, activation=parse_activation(activation)
         )
-        return synced_batch_norm(operands, Running(*layer.buffers(), layer.momentum), layer.eps, NoExchange())
+        return normalize(
+            operands, Source(Running(*layer.buffers(), layer.momentum), True, layer.eps, (), Exchange())
+        )
 
     return run
 

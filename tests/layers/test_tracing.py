@@ -11,8 +11,8 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch.utils._pytree import tree_leaves
 
 import fusedbn
-from fusedbn._ops.batch_norm_backward import backward_kernels
-from fusedbn._ops.normalize import layer_kernels
+from fusedbn._norm.backward_alone import backward_kernels
+from fusedbn._norm.kernels import layer_kernels
 from fusedbn._ops.operands import Operands, tensors_of
 from fusedbn.extensions import loader
 from fusedbn.models.gemm_scale_bn import ModelNew

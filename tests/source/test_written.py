@@ -10,9 +10,8 @@ from torch import nn
 import fusedbn
 from fusedbn._bench.suites.case import UsageError
 from fusedbn._bench.suites.problems import Problem
-from fusedbn._graph import patterns
-from fusedbn._graph.patterns import activation
-from fusedbn._graph.source.layers import ACTIVATIONS, activation_from, spelling_of
+from fusedbn._fusions import activation
+from fusedbn._live_layers import ACTIVATIONS, activation_from, spelling_of
 from tests.source.support import Written, assert_same_in_both_modes, assert_same_step, problem_file
 
 BLOCK = """
@@ -283,10 +282,10 @@ def test_pythons_random_numbers_are_refused(tmp_path):
 
 
 def test_a_pattern_that_holds_at_one_size_is_used_at_that_size_alone(tmp_path, monkeypatch):
-    def on_even_planes(site, memory):
-        return activation.match(site, memory) if site.output.size(-1) % 2 == 0 else None
+    def on_even_planes(site, memory, match=activation.after):
+        return match(site, memory) if site.output.size(-1) % 2 == 0 else None
 
-    monkeypatch.setattr(patterns, "DOWNSTREAM", (on_even_planes,))
+    monkeypatch.setattr(activation, "after", on_even_planes)
     written = Written(tmp_path, "return self.bn(x).relu()")
     assert "x.shape == (3, 4, 6, 6)" in written.forward
     assert 'activation="relu"' in written.forward and "x.relu()" in written.forward

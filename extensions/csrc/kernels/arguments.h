@@ -14,9 +14,10 @@ struct ChannelVector {
   int bytes = 0;        // of one value; 0 if the vector is absent
 };
 
-// What forward saves for backward, with y = scale * (x - mean) + shift.
+// The coefficients, which finishing gives and backward needs, with y = scale * (x - mean) + shift.
 enum StatsRow { kMean, kMeanLow, kInvstd, kR, kD, kScale, kShift, kStatsRows };
 
+// A running spread is a variance or a deviation. Backward has the inverse deviation.
 enum class Spread { kVariance, kStd, kInvstd };
 
 // What one launch does with each stripe, in this order.
@@ -42,7 +43,7 @@ struct Forward {
   void* stats;
   // A rank's moments are a row of means, low parts and squares, then the count.
   double* own_moments;          // finishing writes these and nothing else
-  const double* ranks_moments;  // applying pools these
+  const double* ranks_moments;  // finishing pools these, a row for each rank
   int ranks;
 };
 
@@ -62,12 +63,15 @@ struct Backward {
   double* totals;  // the rows of both sums, then the count: from finishing, for a later launch that applies
 };
 
-// What backward loads for each chunk to gate a residual layer's gradient: the mask's word, or the residual.
-constexpr int gating_bytes(int kind) { return kind == kIdentity ? 0 : kind == kRelu ? 4 : kChunkBytes; }
+// What backward loads for each chunk to filter a residual layer's gradient: the mask's word, or the residual.
+constexpr int derivative_bytes(int kind) { return kind == kIdentity ? 0 : kind == kRelu ? 4 : kChunkBytes; }
 
 // False if the device refused a cluster or cooperative launch, as it may when it is shared.
 template <class T, class Direction>
 bool launch_kernels(const Direction& arguments, const Plan& plan, int phases, void* partials, void* stream);
+
+template <class T>
+void launch_finish(const Forward& arguments, int channels, void* stream);
 
 DeviceLimits query_limits(int device);
 

@@ -191,7 +191,7 @@ struct Channel<T, Backward> {
     }
   };
 
-  // Forward's own coefficients, so that the activation's gate falls exactly as it did there.
+  // Forward's own coefficients, so that the activation sees exactly the argument that it saw there.
   FUSEDBN_INLINE Coefficients<R> for_reducing() const { return {stats[kMean], stats[kScale], stats[kShift]}; }
 
   FUSEDBN_INLINE Coefficients<R> finish(const Backward& b, const Plan& plan, int channel, bool owner,

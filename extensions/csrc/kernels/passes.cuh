@@ -129,13 +129,13 @@ struct Pass<T, Walker, Kind, Forward> {
   }
 };
 
-// With a residual or a second dy, reducing writes the whole gated gradient, which is the residual's, and
+// With a residual or a second dy, reducing writes the whole filtered gradient, which is the residual's, and
 // applying reads that.
 template <class T, class Walker, int Kind>
 struct Pass<T, Walker, Kind, Backward> {
   static constexpr int kTensors = 2, kChannels = Walker::kChannels;
   static constexpr Phases kSidePhase = kReduce;
-  static constexpr int kResidualBytes = gating_bytes(Kind);
+  static constexpr int kResidualBytes = derivative_bytes(Kind);
   using Lanes = Coefficients<Real<T>>[kChannels];
 
   const Backward& b;
@@ -157,20 +157,20 @@ struct Pass<T, Walker, Kind, Backward> {
   }
   FUSEDBN_INLINE void load(Slot slot, const Item& item, Phases phase, uint64_t policy) const {
     start_load<T>(slot.x, b.x, item, policy);
-    const bool gated = phase == kApply && has_side();
-    if (Walker::kPlanar && gated && !item.whole<T>()) {
+    const bool filtered = phase == kApply && has_side();
+    if (Walker::kPlanar && filtered && !item.whole<T>()) {
       // The other lanes are another block's, and may not be written yet.
       load_lanes<T>(slot.dy, b.dresidual, item);
     } else {
-      start_load<T>(slot.dy, gated ? b.dresidual : b.dy, item, policy);
+      start_load<T>(slot.dy, filtered ? b.dresidual : b.dy, item, policy);
     }
   }
 
   FUSEDBN_INLINE bool activates_first() const { return Kind == kAnyActivation && b.activation.comes_first(); }
   FUSEDBN_INLINE void complete(Coefficients<Real<T>>&, int) const {}
 
-  FUSEDBN_INLINE void gate_by_input(const Lanes& lanes, Values<T>& g, Values<T>& x,
-                                    const void* residual) const {
+  FUSEDBN_INLINE void filter_by_input(const Lanes& lanes, Values<T>& g, Values<T>& x,
+                                      const void* residual) const {
     Values<T> z;
     FUSEDBN_UNROLL
     for (int lane = 0; lane < kLanes<T>; ++lane) {
@@ -183,7 +183,7 @@ struct Pass<T, Walker, Kind, Backward> {
       for (int lane = 0; lane < kLanes<T>; ++lane) z[lane] += added[lane];
     }
     each_lane<T, Kind>(b.activation, [&](auto kind, int lane) {
-      g[lane] = gate<T, kind.value>(g[lane], z[lane], b.activation);
+      g[lane] = through_activation<T, kind.value>(g[lane], z[lane], b.activation);
     });
   }
 
@@ -206,12 +206,12 @@ struct Pass<T, Walker, Kind, Backward> {
         });
       }
     } else if (Kind != kIdentity) {
-      gate_by_input(lanes, g, x, b.residual ? side.residual : nullptr);
+      filter_by_input(lanes, g, x, b.residual ? side.residual : nullptr);
     }
     if ((Kind != kIdentity && stays) || has_side()) {
-      const Chunk gated = g.rounded();
-      if (stays) *slot.dy = gated;
-      if (has_side()) store<T>(b.dresidual, item, gated);
+      const Chunk filtered = g.rounded();
+      if (stays) *slot.dy = filtered;
+      if (has_side()) store<T>(b.dresidual, item, filtered);
     }
     if (!item.whole<T>()) {
       FUSEDBN_UNROLL
@@ -242,17 +242,17 @@ struct Pass<T, Walker, Kind, Backward> {
           const Real<T> z = x[lane] + c.shift, input = activate<T, kind.value>(z, b.activation);
           if (b.training) g[lane] = fma(c.along_x, c.center - input, g[lane] - c.grad_mean);
           g[lane] *= c.scale, x[lane] = z;
-          if (kTogether) g[lane] = gate<T, kind.value>(g[lane], z, b.activation);
+          if (kTogether) g[lane] = through_activation<T, kind.value>(g[lane], z, b.activation);
         });
         if constexpr (!kTogether) {
           each_lane_first<T>(b.activation, [&](auto kind, int lane) {
-            g[lane] = gate<T, kind.value>(g[lane], x[lane], b.activation);
+            g[lane] = through_activation<T, kind.value>(g[lane], x[lane], b.activation);
           });
         }
         return store<T>(b.dx, item, g.rounded());
       }
     }
-    if (Kind != kIdentity && !stayed && !has_side()) gate_by_input(lanes, g, x, nullptr);
+    if (Kind != kIdentity && !stayed && !has_side()) filter_by_input(lanes, g, x, nullptr);
     if (b.training) {
       FUSEDBN_UNROLL
       for (int lane = 0; lane < kLanes<T>; ++lane) {

@@ -152,12 +152,13 @@ FUSEDBN_INLINE R activate(R z, const Activation& activation) {
 
 // The gradient before the activation, from the gradient g after it.
 template <class T, int Kind, bool MayRectify = kRectifiable<Kind>, class R = Real<T>>
-FUSEDBN_INLINE R gate(R g, R z, const Activation& activation) {
+FUSEDBN_INLINE R through_activation(R g, R z, const Activation& activation) {
   if constexpr (Kind == kAnyActivation) {
     return with_kind<kRelu6>(activation.kind,
-                             [&](auto kind) { return gate<T, kind.value>(g, z, activation); });
+                             [&](auto kind) { return through_activation<T, kind.value>(g, z, activation); });
   } else if constexpr (MayRectify) {
-    return gate<T, Kind, false>(R(activation.parameter) != 0 && !is_open<T>(z) ? R(0) : g, z, activation);
+    return through_activation<T, Kind, false>(R(activation.parameter) != 0 && !is_open<T>(z) ? R(0) : g, z,
+                                              activation);
   } else if constexpr (Kind == kIdentity) {
     return g;
   } else if constexpr (Kind == kRelu) {

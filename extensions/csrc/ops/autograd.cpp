@@ -33,8 +33,8 @@ struct Kernels {
 // The operators that take a projection are in an extension of their own, which the caller has loaded.
 const Kernels& kernels_for(bool projects) {
   if (projects) {
-    static const Kernels pointwise(FUSEDBN_OP_NAME("_pointwise"));
-    return pointwise;
+    static const Kernels conv1x1(FUSEDBN_OP_NAME("_conv1x1"));
+    return conv1x1;
   }
   static const Kernels layer(FUSEDBN_OP_NAME(""));
   return layer;
@@ -55,8 +55,8 @@ OptionalTensor if_defined(const Tensor& tensor) {
 
 // The bias and the residual matter to backward only through the activation.
 bool backward_needs(const Operands& operands, int operand) {
-  if (operand == kResidual) return !operands.gating_needs_no_residual();
-  return operand == kBias ? operands.activation.kind != kIdentity : operand != kResidualStats;
+  if (operand == kResidual) return !operands.derivative_needs_no_residual();
+  return operand == kBias ? operands.activation.kind != kIdentity : operand != kResidualCoefficients;
 }
 
 // PyTorch's operators keep neither bias, so a program may change one in place before backward. No gradient
@@ -135,7 +135,7 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
   }
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
-    // fusedbn/_ops/differentiable_backward.py implements it. In place of the mask it takes ones and zeros.
+    // fusedbn/_norm/recompute.py implements it. In place of the mask it takes ones and zeros.
     static const auto differentiable =
         find_operator<BackwardOperator>(FUSEDBN_OP_NAME("_differentiable_backward"));
     variable_list saved = context->get_saved_variables();
@@ -170,15 +170,15 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
     };
     std::vector<Tensor> computed;
     if (by_aten) {
-      OptionalTensor gate;
+      OptionalTensor open;
       if (saved[kMask].defined()) {
         std::array<bool, kOperands> only_residual = {};
         only_residual[kResidual] = true;
-        gate = run_kernels(saved[kInput].new_ones(grad.sizes()), only_residual)[0];
+        open = run_kernels(saved[kInput].new_ones(grad.sizes()), only_residual)[0];
       }
       // Straight to the function: a transform has no rule for it, but has one for each operation in it.
       computed = differentiable.redispatch(c10::DispatchKeySet(c10::DispatchKey::CPU), operands, activation,
-                                           parameter, grad, second, saved[kStats], gate, training, eps,
+                                           parameter, grad, second, saved[kStats], open, training, eps,
                                            c10::List<bool>(at::ArrayRef<bool>(wanted)));
     } else {
       computed = run_kernels(grad, wanted);

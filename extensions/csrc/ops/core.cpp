@@ -151,9 +151,12 @@ Tensor Call::new_stats(bool needed) const {
   return new_tensor({needed ? kStatsRows : 0, x_.size(1)}, real_type(x_));
 }
 
+Tensor Call::new_mask(const Operands& operands, bool for_backward) const {
+  return new_tensor({for_backward && operands.saves_mask() ? mask_bytes(x_, format_) : 0}, at::kByte);
+}
+
 ForwardResults Call::new_results(const Operands& operands, bool for_backward) const {
-  return {new_like_input(), new_stats(for_backward),
-          new_tensor({for_backward && operands.saves_mask() ? mask_bytes(x_, format_) : 0}, at::kByte)};
+  return {new_like_input(), new_stats(for_backward), new_mask(operands, for_backward)};
 }
 
 void* Call::saved_stats(const char* name, const OptionalTensor& stats) {
@@ -165,7 +168,7 @@ Forward Call::forward_arguments(const Operands& operands, const ForwardResults& 
   const auto& [y, stats, mask] = results;
   return {.x = x(),
           .residual = like_input("residual", operands[kResidual]),
-          .residual_stats = saved_stats("residual_stats", operands[kResidualStats]),
+          .residual_stats = saved_stats("residual_coefficients", operands[kResidualCoefficients]),
           .y = y.data_ptr(),
           .mask = mask.numel() > 0 ? mask.data_ptr<uint8_t>() : nullptr,
           .weight = per_channel("weight", operands[kWeight]),
@@ -190,7 +193,7 @@ Backward Call::backward_arguments(const Operands& operands, const Tensor& grad, 
                         .training = training,
                         .eps = eps,
                         .activation = operands.activation};
-  char* const rows = static_cast<char*>(saved_stats("stats", stats));
+  char* const rows = static_cast<char*>(saved_stats("coefficients", stats));
   const int bytes = int(stats.element_size());
   for (int row = 0; row < kStatsRows; ++row) {
     arguments.stats[row] = {rows + row * x_.size(1) * bytes, uint32_t(bytes), bytes};
@@ -213,17 +216,24 @@ void Call::add_channel_gradients(Backward& arguments, const Operands& operands, 
   arguments.dpre_bias = gradient_of(kPreBias, kPreBias);
 }
 
+void Call::finish(const Forward& arguments) const {
+  if (inspection) ++inspection->launches;
+  with_element_type(x_.scalar_type(), [&]<class T>(T) {
+    launch_finish<T>(arguments, int(x_.size(1)), current_stream(x_.device()));
+  });
+}
+
 void Call::run(const Forward& arguments, int phases) const {
   launch(arguments, phases, 1, arguments.residual ? kChunkBytes : 0);
 }
 
 void Call::run(Backward arguments, int phases) const {
-  const int gating = gating_bytes(arguments.activation.kind);
-  const int side_bytes = arguments.second_dy                    ? gating + kChunkBytes
-                         : arguments.mask || arguments.residual ? gating
+  const int for_derivative = derivative_bytes(arguments.activation.kind);
+  const int side_bytes = arguments.second_dy                    ? for_derivative + kChunkBytes
+                         : arguments.mask || arguments.residual ? for_derivative
                                                                 : 0;
-  Tensor gated;
-  if (side_bytes > 0 && !arguments.dresidual) arguments.dresidual = (gated = new_like_input()).data_ptr();
+  Tensor filtered;
+  if (side_bytes > 0 && !arguments.dresidual) arguments.dresidual = (filtered = new_like_input()).data_ptr();
   launch(arguments, phases, 2, side_bytes);
 }
 

@@ -8,7 +8,7 @@
 
 namespace fusedbn {
 
-// y, and what backward needs: the statistics and the mask. One that is not needed is empty.
+// y, and what backward needs: the coefficients and the mask. One that is not needed is empty.
 using ForwardResults = std::tuple<Tensor, Tensor, Tensor>;
 
 // One operator call: makes the input's device current, and lays every full-size tensor out as the input is.
@@ -30,6 +30,7 @@ class Call {
   // For a gradient: of the parameter's type, or without one of the computing type.
   Tensor new_per_channel(const OptionalTensor& parameter) const;
   Tensor new_stats(bool needed) const;
+  Tensor new_mask(const Operands& operands, bool for_backward) const;
   ForwardResults new_results(const Operands& operands, bool for_backward) const;
 
   // These check the operands, and point the kernels' arguments at them.
@@ -43,6 +44,8 @@ class Call {
   void add_channel_gradients(Backward& arguments, const Operands& operands, const c10::List<bool>& wanted,
                              std::vector<Tensor>& results) const;
 
+  // Only the per-channel step, from given moments or from the running statistics.
+  void finish(const Forward& arguments) const;
   void run(const Forward& arguments, int phases) const;
   // A residual's gradient that the caller gives no place for goes to a temporary.
   void run(Backward arguments, int phases) const;
@@ -87,7 +90,7 @@ void* current_stream(at::Device device);
 struct Inspection {
   Choice forced;
   std::optional<DeviceLimits> limits;
-  std::vector<int64_t> forced_tilings;  // of the pointwise kernels: see pointwise/tiling.h
+  std::vector<int64_t> forced_tilings;  // of the 1x1 kernels: see fusions/conv1x1/tiling.h
   Plan last_plan;
   int64_t launches;
 };

@@ -24,27 +24,12 @@ ForwardResults forward(const OperandList& list, int64_t activation, double param
   return results;
 }
 
-// A training step but for its last phase: it moves the buffers, and gives the statistics for other kernels to
-// apply.
-Tensor measure(const OperandList& list, int64_t activation, double parameter,
-               const OptionalTensor& running_mean, const OptionalTensor& running_var,
-               const OptionalTensor& counter, std::optional<double> momentum, double eps) {
-  const Operands operands(list, activation, parameter);
-  Call call(operands.input());
-  check_batch_size(operands.input());
-  const Tensor stats = call.new_stats(true), nothing = call.new_stats(false);
-  Forward arguments = call.forward_arguments(operands, {nothing, stats, nothing}, true, eps);
-  call.bind_running_stats(arguments, {running_mean, running_var, counter, momentum});
-  call.run(arguments, kReduce | kFinish);
-  return stats;
-}
-
 std::vector<Tensor> backward(const OperandList& list, int64_t activation, double parameter,
                              const Tensor& grad, const OptionalTensor& second_grad, const Tensor& stats,
                              const OptionalTensor& mask, bool training, double eps, c10::List<bool> wanted) {
   const Operands operands(list, activation, parameter, /*takes_first=*/true);
-  const bool gated = present(mask) || operands.has(kResidual) || present(second_grad);
-  TORCH_CHECK(wanted.size() == kOperands && (!wanted[kResidual] || gated), "invalid gradient flags");
+  const bool filtered = present(mask) || operands.has(kResidual) || present(second_grad);
+  TORCH_CHECK(wanted.size() == kOperands && (!wanted[kResidual] || filtered), "invalid gradient flags");
   Call call(operands.input(), format_of_mask(operands.input(), mask));
   Backward arguments = call.backward_arguments(operands, grad, stats, mask, training, eps);
   arguments.second_dy = call.like_input("grad_out", second_grad);
@@ -58,7 +43,7 @@ std::vector<Tensor> backward(const OperandList& list, int64_t activation, double
   call.add_channel_gradients(arguments, operands, wanted, results);
   if (wanted[kResidual]) arguments.dresidual = results.emplace_back(call.new_like_input()).data_ptr();
   const bool only_dx = wanted[kInput] && results.size() == 1;
-  const bool reduces = training || gated || !only_dx;
+  const bool reduces = training || filtered || !only_dx;
   call.run(arguments, (reduces ? kReduce | kFinish : 0) | (dx.defined() ? kApply : 0));
   if (sums_dx) {
     std::vector<int64_t> others = {0};
@@ -73,14 +58,12 @@ std::vector<Tensor> backward(const OperandList& list, int64_t activation, double
 FUSEDBN_LIBRARY(library) {
   library.def("_train" FUSEDBN_FORWARD_SCHEMA(FUSEDBN_MOVED_STATS));
   library.def("_evaluate" FUSEDBN_FORWARD_SCHEMA(FUSEDBN_FROZEN_STATS));
-  library.def("_measure(" FUSEDBN_OPERANDS ", " FUSEDBN_MOVED_STATS ", float eps) -> Tensor");
   library.def("_backward" FUSEDBN_BACKWARD_SCHEMA);
 }
 
 FUSEDBN_LIBRARY_IMPL(FUSEDBN_BACKEND, library) {
   library.impl("_train", forward<true>);
   library.impl("_evaluate", forward<false>);
-  library.impl("_measure", measure);
   library.impl("_backward", backward);
 }
 

@@ -5,7 +5,7 @@
 
 namespace fusedbn {
 
-// Gives y, the statistics and the mask. The limits are none for BatchNorm; for Renorm they are rmax, dmax,
+// Gives y, the coefficients and the mask. The limits are none for BatchNorm; for Renorm they are rmax, dmax,
 // then the steps of any schedule.
 using ForwardOperator = std::tuple<Tensor, Tensor, Tensor>(const OperandList&, int64_t, double, bool,
                                                            const OptionalTensor&, const OptionalTensor&,
@@ -20,9 +20,9 @@ using ForwardOperator = std::tuple<Tensor, Tensor, Tensor>(const OperandList&, i
 using BackwardOperator = std::vector<Tensor>(const OperandList&, int64_t, double, const Tensor&,
                                              const OptionalTensor&, const Tensor&, const OptionalTensor&,
                                              bool, double, c10::List<bool>);
-#define FUSEDBN_BACKWARD_SCHEMA                                                                       \
-  "(" FUSEDBN_OPERANDS                                                                                \
-  ", Tensor grad, Tensor? second_grad, Tensor stats, Tensor? mask, bool training, float eps, bool[] " \
+#define FUSEDBN_BACKWARD_SCHEMA                                                                              \
+  "(" FUSEDBN_OPERANDS                                                                                       \
+  ", Tensor grad, Tensor? second_grad, Tensor coefficients, Tensor? mask, bool training, float eps, bool[] " \
   "wanted) -> Tensor[]"
 
 }  // namespace fusedbn

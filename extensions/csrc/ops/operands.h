@@ -9,9 +9,9 @@
 namespace fusedbn {
 
 // activation(norm((project(input) + pre_bias) * pre_scale) * weight + bias + residual), where `project` is
-// the 1x1 convolution with the weight `projection`, or without one does nothing. With `residual_stats`, the
-// residual is another BatchNorm's input, and is normalised with those statistics as it is added. An
-// activation that comes first is applied after `pre_bias` instead.
+// the 1x1 convolution with the weight `projection`, or without one does nothing. With
+// `residual_coefficients`, the residual is another BatchNorm's input, and is normalised with those as it is
+// added. An activation that comes first is applied after `pre_bias` instead.
 enum Operand {
   kInput,
   kWeight,
@@ -20,7 +20,7 @@ enum Operand {
   kPreBias,
   kResidual,
   kProjection,
-  kResidualStats,
+  kResidualCoefficients,
   kOperands
 };
 
@@ -42,7 +42,7 @@ struct Operands {
     TORCH_CHECK_VALUE(has(kInput), "input must be a tensor");
     TORCH_CHECK_VALUE(!first || !(has(kPreScale) || has(kResidual) || has(kProjection)),
                       "an activation that comes first takes no scale, residual or projection");
-    TORCH_CHECK_VALUE(!has(kResidualStats) || (has(kResidual) && gating_needs_no_residual()),
+    TORCH_CHECK_VALUE(!has(kResidualCoefficients) || (has(kResidual) && derivative_needs_no_residual()),
                       "a residual can be normalised only as it is added before a ReLU or no activation");
   }
 
@@ -51,7 +51,7 @@ struct Operands {
   const Tensor& input() const { return *tensors[kInput]; }
   // A ReLU after a residual saves a bit for each element, in place of the residual.
   bool saves_mask() const { return activation.kind == kRelu && has(kResidual); }
-  bool gating_needs_no_residual() const { return activation.kind == kIdentity || saves_mask(); }
+  bool derivative_needs_no_residual() const { return activation.kind == kIdentity || saves_mask(); }
 };
 
 struct RunningStats {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/channel.cuh"
-#include "planes/arguments.h"
+#include "planes/tiling.h"
 
 namespace fusedbn::planes {
 
@@ -96,6 +96,20 @@ FUSEDBN_INLINE Values<T> load_row(const void* matrix, int64_t row, const Place& 
 }
 
 template <class T>
+struct Normalizer {
+  Values<T> center, scale, shift;
+
+  FUSEDBN_INLINE Normalizer(const void* stats, const Place& place)
+      : center(load_row<T>(stats, kMean, place)),
+        scale(load_row<T>(stats, kScale, place)),
+        shift(load_row<T>(stats, kShift, place)) {}
+
+  FUSEDBN_INLINE Real<T> operator()(int lane, Real<T> x) {
+    return fma(scale[lane], x - center[lane], shift[lane]);
+  }
+};
+
+template <class T>
 using LaneCoefficients = Coefficients<Real<T>>[kLanes<T>];
 
 template <class T>
@@ -110,9 +124,10 @@ FUSEDBN_INLINE void load_for_input_gradient(LaneCoefficients<T>& lanes, const In
   const int channels = work.tiling.channels, channel = place.first_column * kLanes<T> + thread_index();
   if (thread_index() < work.tiling.width * kLanes<T> && channel < channels) {
     const auto loading = Channel<T, Backward>::Loading::start(layer, work.channels, channel);
-    const double sum = layer.totals[channel], dot = layer.totals[channels + channel];
-    table[thread_index()] =
-        loading.get(layer, work.channels).from_totals(layer, sum, dot, work.channels.count.inverse);
+    const double sum = layer.training ? layer.totals[channel] : 0;
+    const double dot = layer.training ? layer.totals[channels + channel] : 0;
+    const double share = work.resumes ? 1 / layer.totals[2 * channels] : work.channels.count.inverse;
+    table[thread_index()] = loading.get(layer, work.channels).from_totals(layer, sum, dot, share);
   }
   block_barrier();
   FUSEDBN_UNROLL
@@ -120,13 +135,20 @@ FUSEDBN_INLINE void load_for_input_gradient(LaneCoefficients<T>& lanes, const In
 }
 
 template <class T>
-FUSEDBN_INLINE Chunk input_gradient(const LaneCoefficients<T>& lanes, Values<T>& g, Values<T>& x) {
+FUSEDBN_INLINE Chunk input_gradient(const LaneCoefficients<T>& lanes, Values<T>& g, Values<T>& x,
+                                    bool training) {
+  if (!training) x = Values<T>(Chunk{});  // It does not count, and zero would not cancel an infinity.
   FUSEDBN_UNROLL
   for (int lane = 0; lane < kLanes<T>; ++lane) {
     const auto& c = lanes[lane];
     g[lane] = c.scale * fma(c.along_x, c.center - x[lane], g[lane] - c.grad_mean);
   }
   return g.rounded();
+}
+
+template <auto Kernel, class Work>
+void launch_blocks(int64_t blocks, int shared_bytes, const Work& work, void* stream) {
+  launch<Kernel>({int(blocks), kThreads, shared_bytes, 1, false}, stream, work);
 }
 
 }  // namespace fusedbn::planes

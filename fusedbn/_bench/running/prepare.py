@@ -22,6 +22,7 @@ from fusedbn._bench.timing.steps import WITH_INDUCTOR, training_step
 from fusedbn._torch import inductor_settings, wrap_inductor_autotuning
 from fusedbn.extensions import loader
 from fusedbn.extensions.build import build_extensions, present_gpus
+from fusedbn.extensions.catalogue import FUSIONS
 
 Say = Callable[[str], None]
 
@@ -93,9 +94,7 @@ def _build(jobs: Sequence[Job], device: torch.device, say: Say) -> dict[Job, Res
 def _extensions(job: Job) -> list[str]:
     if isinstance(job, Case):
         return [] if job.candidate else list(job.task.extensions)
-    return (
-        ["batch_norm", "bn_backward"] if isinstance(job, Accuracy) else ["batch_norm", "pointwise", "planes"]
-    )
+    return ["batch_norm", *(["bn_backward"] if isinstance(job, Accuracy) else FUSIONS)]
 
 
 def _start_compiler(device: torch.device) -> None:

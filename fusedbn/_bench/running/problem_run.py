@@ -17,7 +17,6 @@ from typing import Any
 import torch
 
 from fusedbn import fused
-from fusedbn._bench.export.single_file import export_written
 from fusedbn._bench.reporting import results
 from fusedbn._bench.reporting.results import Failure, Result
 from fusedbn._bench.running.entrant import Entrant
@@ -29,6 +28,7 @@ from fusedbn._bench.suites.case import Case, UsageError
 from fusedbn._bench.suites.problems import Footprint, Problem
 from fusedbn._bench.timing import timers
 from fusedbn._bench.timing.contenders import EXPORTED, FORWARD, PEERS
+from fusedbn._modelnew.export.single_file import export_written
 from fusedbn.extensions.build import build_extensions, present_gpus
 from fusedbn.extensions.catalogue import EXTENSIONS
 
@@ -315,6 +315,6 @@ def builds(dtype: torch.dtype) -> list[Callable[[], object]]:
     context: dict[str, Any] = {}
     exec(export_written(ANY_MODEL), context)
     used = [name for name, paths in EXTENSIONS.items() if paths[0] in context["SOURCES"]]
-    names = [name for name in used if name != "pointwise" or dtype.itemsize == 2]
+    names = [name for name in used if name != "conv1x1" or dtype.itemsize == 2]
     pairs = (build_extensions, present_gpus), (context["build_extensions"], context["present_gpus"])
     return [functools.partial(build, names, gpus()) for build, gpus in pairs]

@@ -26,7 +26,7 @@ class Convolution(Task):
     dtype = torch.bfloat16
     channels_last = True
     has_matrix_product = True
-    extensions = ("batch_norm", "pointwise")
+    extensions = ("batch_norm", "conv1x1")
     residual = False
     stride = 1
 

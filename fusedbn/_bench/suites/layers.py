@@ -8,7 +8,7 @@ from torch import Tensor, nn
 import fusedbn
 from fusedbn._bench.suites.case import Case, Data, Task
 from fusedbn._bench.suites.tasks import BnAddRelu
-from fusedbn._ops.sync_batch_norm import NoExchange
+from fusedbn._norm.source import Exchange
 from fusedbn._sync import run_synced
 
 _ACTIVATION_NAMES = {"relu": "ReLU", "leaky_relu": "LeakyReLU", "silu": "SiLU"}
@@ -33,8 +33,6 @@ class Layer(Task):
 
 class OneRank(Layer):
     """What one rank of SyncBatchNorm computes, with the collectives left out on both sides."""
-
-    extensions = ("sync_batch_norm",)
 
     def __init__(self) -> None:
         super().__init__("relu", residual=True)
@@ -79,7 +77,7 @@ class _FusedOneRank(nn.Module):
     def forward(self, x: Tensor, residual: Tensor) -> Tensor:
         if not self.training:
             return self.bn(x, residual, "relu")
-        return run_synced(self.bn, x, residual, "relu", exchange=NoExchange())
+        return run_synced(self.bn, x, residual, "relu", exchange=Exchange())
 
 
 class _StockOneRank(nn.BatchNorm2d):

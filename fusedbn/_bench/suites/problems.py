@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fusedbn._bench.export.modules import ExportError
-from fusedbn._bench.export.single_file import export_written
 from fusedbn._bench.suites.case import UsageError
 from fusedbn._bench.suites.tasks import ProblemFile
 from fusedbn._bench.suites.user_files import Batch, load_file, read_file
+from fusedbn._modelnew.export.modules import ExportError
+from fusedbn._modelnew.export.single_file import export_written
 from fusedbn._torch import BatchNormBase
 
 _REQUIRED = ("Model", "get_inputs", "get_init_inputs")
@@ -41,8 +41,8 @@ class Problem(ProblemFile):
     def written(self) -> str:
         """The text of a ModelNew that imports fusedbn."""
         # These take seconds to import, which no other command needs.
-        from fusedbn._graph.source.model_file import write_model
-        from fusedbn._graph.source.tracer import CaptureError
+        from fusedbn._modelnew.model_file import write_model
+        from fusedbn._modelnew.tracer import CaptureError
 
         try:
             return write_model(self.load(), read_file(self.path))

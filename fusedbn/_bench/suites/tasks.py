@@ -116,7 +116,7 @@ class BnReluMaxpool(Task):
     sizes: ClassVar[Sizes] = {"default": (256, 64, 112, 112), "small": (32, 64, 112, 112)}
     dtype = torch.bfloat16
     channels_last = True
-    extensions = ("batch_norm", "planes")
+    extensions = ("batch_norm", "max_pool")
 
     def floor(self, case: Case) -> Floor | None:
         """Its result is smaller than its input, so a copy would be too slow a floor."""
@@ -128,7 +128,6 @@ class SyncBatchNorm(BnAddRelu):
     summary = "relu(bn(x) + residual) across ranks; a size is the pooled batch"
     live_tensors = 9
     distributed = True
-    extensions = ("sync_batch_norm",)
 
     def reference(self, case: Case) -> nn.Module:
         """The result must be that of plain BatchNorm on the pooled batch."""

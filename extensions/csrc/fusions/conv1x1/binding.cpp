@@ -1,0 +1,202 @@
+// The layer's operators for operands with a projection: a 1x1 convolution whose output is never stored.
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+
+#include "fusions/conv1x1/arguments.h"
+#include "ops/core.h"
+#include "ops/layer.h"
+#include "ops/library.h"
+
+namespace fusedbn::conv1x1 {
+namespace {
+
+constexpr int64_t kMaxRows = INT32_MAX - (1 << 20);  // the kernels count rows in int, a tile past the last
+
+// Whether each position's channels are whole chunks in memory.
+bool has_chunked_rows(const Tensor& input) {
+  for (int dimension = 0; dimension < input.dim(); ++dimension) {
+    const int64_t stride = input.stride(dimension);
+    if (dimension == 1 ? stride != 1 : input.size(dimension) > 1 && stride % 8 != 0) return false;
+  }
+  return is_aligned(input);
+}
+
+Input describe_rows(const Tensor& input) {
+  Input rows = {.data = static_cast<const char*>(input.const_data_ptr())};
+  int64_t pitch = 0, count = 1;
+  bool evenly_spaced = true;
+  for (int place = 0; place < Input::kDimensions; ++place) {
+    const int64_t spatial = input.dim() - 1 - place;
+    const bool is_batch = place == Input::kDimensions - 1, exists = is_batch || spatial >= 2;
+    const int64_t size = exists ? input.size(is_batch ? 0 : spatial) : 1;
+    rows.strides[place] = size > 1 ? input.stride(is_batch ? 0 : spatial) * 2 : 0;
+    if (!is_batch) rows.by_size[place] = make_divider(size);
+    if (count == 1) pitch = rows.strides[place];
+    evenly_spaced &= size == 1 || rows.strides[place] == pitch * count;
+    count *= size;
+  }
+  rows.pitch = evenly_spaced && pitch <= UINT32_MAX ? uint32_t(pitch) : 0;
+  return rows;
+}
+
+// The input and the weight, in memory that the kernels can read.
+class Factors {
+ public:
+  explicit Factors(const Operands& operands) : input_(operands.input()) {
+    TORCH_CHECK(operands.has(kProjection), "the projection's weight must be a tensor");
+    weight_ = *operands[kProjection];
+    const auto type = input_.scalar_type();
+    check_input(input_);
+    check_device("conv_weight", weight_, input_);
+    TORCH_CHECK((type == at::kHalf || type == at::kBFloat16) &&
+                    (weight_.scalar_type() == type || weight_.scalar_type() == at::kFloat),
+                "the kernels take no ", type, " input with a ", weight_.scalar_type(), " weight");
+    const int64_t inputs = input_.size(1), outputs = weight_.dim() >= 2 ? weight_.size(0) : 0;
+    const int64_t rows = input_.numel() / inputs;
+    TORCH_CHECK(input_.dim() != 3 && input_.dim() <= 5 && outputs > 0 && weight_.size(1) == inputs &&
+                    weight_.numel() == inputs * outputs && inputs % 8 == 0 && outputs % 8 == 0 &&
+                    inputs <= std::ranges::max(kDepths) && outputs < (1 << 22) && rows <= kMaxRows,
+                "the kernels take no input of shape ", input_.sizes(), " with a weight of shape ",
+                weight_.sizes());
+    shape = {int(rows), int(inputs), int(outputs)};
+  }
+
+  Shape shape;
+
+  Tensor new_rows(int64_t channels) const {
+    at::DimVector sizes(input_.sizes());
+    sizes[1] = channels;
+    return at::empty(sizes, input_.options(), rows_format(input_));
+  }
+  Tensor new_weight_gradient() const {
+    return weight_.is_contiguous() ? at::empty_like(weight_) : at::empty(weight_.sizes(), weight_.options());
+  }
+  Tiling tiling(Kernel kernel) const {
+    const Inspection* const inspection = current_inspection();
+    const auto forced =
+        inspection ? std::span<const int64_t>(inspection->forced_tilings) : std::span<const int64_t>();
+    TORCH_CHECK(forced.empty() || forced.size() == kKernels * kTilingFields, "one value for each field");
+    return make_tiling(kernel, shape, planning_limits(input_.device()), forced);
+  }
+
+  // Copies whichever of them has to be.
+  Product product() {
+    if (!has_chunked_rows(input_)) input_ = new_rows(shape.inputs).copy_(input_);
+    weight_ = dense_and_aligned(weight_, weight_.scalar_type());
+    return {shape,
+            describe_rows(input_),
+            weight_.const_data_ptr(),
+            weight_.scalar_type() == at::kFloat,
+            {.channels = shape.outputs, .count = count_of(shape.rows)}};
+  }
+
+  template <size_t Index = 0, class Work>
+  void launch(const Work& work) const {
+    if constexpr (Index + 1 < std::size(kDepths)) {
+      if (shape.depth() != kDepths[Index]) return launch<Index + 1>(work);
+    }
+    if (Inspection* const inspection = current_inspection()) ++inspection->launches;
+    void* const stream = current_stream(input_.device());
+    if (input_.scalar_type() == at::kHalf) return launch_kernels<Half, kDepths[Index]>(work, stream);
+    launch_kernels<BFloat16, kDepths[Index]>(work, stream);
+  }
+
+ private:
+  Tensor input_, weight_;
+};
+
+template <bool Training>
+ForwardResults forward(const OperandList& list, int64_t activation, double parameter, bool for_backward,
+                       const OptionalTensor& running_mean, const OptionalTensor& running_var,
+                       const OptionalTensor& counter, std::optional<double> momentum, double eps,
+                       at::ArrayRef<double> limits) {
+  TORCH_CHECK_VALUE(limits.empty(), "Batch Renormalization takes no projection");
+  const Operands operands(list, activation, parameter);
+  Factors factors(operands);
+  factors.shape.side = operands.has(kResidual) ? Side::kResidual : Side::kNone;
+  const Tensor y = factors.new_rows(factors.shape.outputs);
+  Call call(y, rows_format(y));
+  if (Training) check_batch_size(y);
+  const Tensor stats = call.new_stats(Training || for_backward);
+  const Tensor mask =
+      call.new_tensor({for_backward && operands.saves_mask() ? factors.shape.mask_bytes() : 0}, at::kByte);
+  ForwardWork work = {.layer = call.forward_arguments(operands, {y, stats, mask}, Training, eps),
+                      .output = factors.tiling(kOutput)};
+  Tensor partials;
+  if (Training) {
+    work.moments = factors.tiling(kMoments);
+    partials = call.new_tensor({factors.shape.outputs, work.moments.stripes, 2}, at::kDouble);
+    work.partials = static_cast<Sums<double>*>(partials.data_ptr());
+  }
+  call.bind_running_stats(work.layer, {running_mean, running_var, counter, momentum});
+  work.product = factors.product();
+  work.layer.x = work.product.input.data;  // the per-channel step reads one value, and y has none yet
+  factors.launch(work);
+  return {y, Training && !for_backward ? call.new_stats(false) : stats, mask};
+}
+
+std::vector<Tensor> backward(const OperandList& list, int64_t activation, double parameter,
+                             const Tensor& grad, const OptionalTensor& second_grad, const Tensor& stats,
+                             const OptionalTensor& mask, bool training, double eps, c10::List<bool> wanted) {
+  const Operands operands(list, activation, parameter);
+  Factors factors(operands);
+  Shape& shape = factors.shape;
+  shape.side = present(mask) ? Side::kMask : operands.has(kResidual) ? Side::kResidual : Side::kNone;
+  shape.recomputes = activation != kIdentity && !present(mask);
+  shape.covariance = training;
+  shape.two_gradients = present(second_grad) && !shape.recomputes;  // recomputing leaves no registers for it
+  const bool has_side = shape.side != Side::kNone || shape.two_gradients;
+  TORCH_CHECK(wanted.size() == kOperands && (!wanted[kResidual] || has_side), "invalid gradient flags");
+  TORCH_CHECK(grad.dim() == operands.input().dim() && grad.size(1) == shape.outputs &&
+                  grad.numel() == int64_t(shape.rows) * shape.outputs,
+              "grad_out does not have the output's shape: ", grad.sizes());
+  const Tensor dy = present(second_grad) && !shape.two_gradients ? grad.add(*second_grad) : grad;
+  Call call(dy.to(operands.input().scalar_type()), rows_format(grad));
+  BackwardWork work = {
+      .product = factors.product(),
+      .layer = call.backward_arguments(operands, call.dense_input(), stats, {}, training, eps),
+      .sums = factors.tiling(kGradientSums),
+      .input_gradient = factors.tiling(kInputGradient)};
+  if (shape.two_gradients) work.layer.second_dy = call.like_input("grad_out", second_grad);
+  if (present(mask))
+    work.layer.mask = static_cast<uint8_t*>(call.saved_buffer("mask", *mask, at::kByte, shape.mask_bytes()));
+
+  Tensor filtered, packed, partials, totals;
+  std::vector<Tensor> results;
+  if (wanted[kInput]) {
+    work.layer.dx = results.emplace_back(factors.new_rows(shape.inputs)).data_ptr();
+    packed = call.new_tensor({shape.slices(), packed_bytes(shape.depth())}, at::kByte);
+    work.packed = static_cast<char*>(packed.data_ptr());
+  }
+  call.add_channel_gradients(work.layer, operands, wanted, results);
+  if (has_side && (wanted[kInput] || wanted[kResidual]))
+    work.layer.dresidual = (filtered = call.new_like_input()).data_ptr();
+  work.gradient = has_side ? work.layer.dresidual : work.layer.dy;
+  work.filters_again = shape.recomputes && !has_side;
+  if (wanted[kResidual]) results.push_back(filtered);
+  if (wanted[kProjection]) work.dweight = results.emplace_back(factors.new_weight_gradient()).data_ptr();
+  if (training || has_side || results.size() > size_t(wanted.get(kInput))) {
+    partials = call.new_tensor({work.sums.stripes, work.sums_rows(), sums_pitch(shape.inputs)}, at::kFloat);
+    totals = call.new_tensor({work.sums_rows(), sums_pitch(shape.inputs)}, at::kFloat);
+    work.partials = partials.data_ptr<float>();
+    work.totals = totals.data_ptr<float>();
+  }
+  factors.launch(work);
+  return results;
+}
+
+}  // namespace
+
+FUSEDBN_LIBRARY(library) {
+  library.def("_conv1x1_train" FUSEDBN_FORWARD_SCHEMA(FUSEDBN_MOVED_STATS));
+  library.def("_conv1x1_evaluate" FUSEDBN_FORWARD_SCHEMA(FUSEDBN_FROZEN_STATS));
+  library.def("_conv1x1_backward" FUSEDBN_BACKWARD_SCHEMA);
+}
+
+FUSEDBN_LIBRARY_IMPL(FUSEDBN_BACKEND, library) {
+  library.impl("_conv1x1_train", forward<true>);
+  library.impl("_conv1x1_evaluate", forward<false>);
+  library.impl("_conv1x1_backward", backward);
+}
+
+}  // namespace fusedbn::conv1x1

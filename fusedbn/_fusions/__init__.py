@@ -1,0 +1,1 @@
+"""What runs in one kernel with a BatchNorm. `catalogue` lists the fusions, a file each, and `call` runs them."""

@@ -1,0 +1,129 @@
+"""The call that takes a site's place: any producer, the norm, and one consumer."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional as F
+
+from fusedbn._fusions.affine import Arithmetic, fold_after, fold_before, only_steps_are_trained
+from fusedbn._fusions.catalogue import CONSUMERS
+from fusedbn._fusions.convolution import convolved
+from fusedbn._fusions.deferred import Deferred
+from fusedbn._fusions.linear import multiplied
+from fusedbn._fusions.product import Geometry
+from fusedbn._norm.layer import normalize
+from fusedbn._norm.source import Source
+from fusedbn._ops.activations import NO_ACTIVATION, Activation, put_first
+from fusedbn._ops.checks import real_type
+from fusedbn._ops.compiling import as_compiling, ask_for_format
+from fusedbn._ops.operands import Operands, Running
+
+
+@fx.node.has_side_effect
+def fused_batch_norm(
+    *,
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running: tuple[Any, ...],
+    training: bool,
+    eps: float,
+    product: tuple[Any, ...] | None,
+    before: Arithmetic,
+    after: Arithmetic,
+    residual: Tensor | Deferred | None,
+    activation: Activation,
+    first_activation: Activation = NO_ACTIVATION,
+    traced: bool = False,
+    recomputed: bool = False,
+    **keywords: Any,
+) -> Any:
+    """`activation(after(norm(first_activation(before(product(input))))) + residual)`.
+
+    `product` is a weight, a bias, and a convolution's settings or nothing. `traced` says that a compiler
+    traces the graph, and `recomputed` that this part of it is checkpointed. `keywords` choose the consumer.
+    Without any, the result is stored.
+    """
+    consumer = _consumer_for(keywords) if keywords else normalize
+    if first_activation != NO_ACTIVATION:
+        scales = any(name in ("mul", "div") for name, _ in before)
+        others = activation != NO_ACTIVATION or residual is not None
+        if (first := put_first(first_activation)) is None or scales or others:
+            raise ValueError(
+                "first_activation must be ReLU, LeakyReLU, SiLU, exact GELU or Mish, with no scale before "
+                "it, and no residual or activation after the norm"
+            )
+        activation = first
+    pre_scale, pre_bias = None, None if product is None else product[1]
+    if before or after:
+        filled = functools.partial(input.new_full, (_channels(input, product),), dtype=real_type(input))
+        if product is None and only_steps_are_trained(after, before, input, weight, bias):
+            input = input.clone()  # PyTorch would keep the norm's result, and its input may be changed.
+        weight, bias = fold_after(after, weight, bias, filled)
+        pre_scale, pre_bias = fold_before(before, pre_bias, filled)
+    if product is not None and not traced and _is_always_stored(input, product):
+        # Choosing a route, and checking ahead of the product, would take the host longer than a small layer.
+        convolve: Any = (F.conv1d, F.conv2d, F.conv3d)[input.dim() - 3]
+        input, product = convolve(input, product[0], None, *product[2]), None
+    theirs = None
+    if isinstance(residual, Deferred):
+        residual, theirs = residual.as_residual()
+    operands = Operands(input, weight, bias, pre_scale, pre_bias, residual, None, theirs, activation)
+    source = Source(Running(*running) if training else Running(*running[:2], None, 0.0), training, eps)
+    if not traced:
+        return consumer(*_produced(product, operands, source), **keywords)
+    with as_compiling(in_checkpoint=recomputed):
+        output = consumer(*_produced(product, operands, source), **keywords)
+    if not isinstance(output, Deferred):
+        for name in output if isinstance(output, tuple) else [output]:
+            ask_for_format(name)
+    return output
+
+
+def _consumer_for(keywords: Collection[str]) -> Callable[..., Any]:
+    consumers = [consumer for name, consumer in CONSUMERS.items() if name in keywords]
+    if len(consumers) < len(keywords):
+        raise TypeError(f"unexpected keyword argument {min(set(keywords) - set(CONSUMERS))!r}")
+    if len(consumers) > 1 and not set(keywords) <= set(inspect.signature(consumers[0]).parameters):
+        raise ValueError(f"{' and '.join(sorted(keywords))} exclude each other")
+    return consumers[0]
+
+
+def _produced(product: tuple[Any, ...] | None, operands: Operands, source: Source) -> tuple[Operands, Source]:
+    if product is None:
+        return operands, source
+    weight, _, settings = product
+    if not settings:
+        return multiplied(operands, source, weight)
+    if not _is_transposed(product):
+        return convolved(operands, source, weight, Geometry(*settings))
+    convolve: Any = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[weight.dim() - 3]
+    return operands._replace(input=convolve(operands.input, weight, None, *settings)), source
+
+
+def _is_always_stored(input: Tensor, product: tuple[Any, ...]) -> bool:
+    """Whether it is a convolution that no kernel here could take: no stem, and of wide types or not 1x1."""
+    weight, bias, settings = product
+    if len(settings) != len(Geometry._fields) or input.size(1) < 16:
+        return False
+    device = "cuda" if input.is_cuda else input.device.type
+    if input.element_size() > 2 and (input.is_meta or not torch.is_autocast_enabled(device)):
+        return True
+    return bias is None and weight.numel() != weight.size(0) * input.size(1)
+
+
+def _is_transposed(product: tuple[Any, ...]) -> bool:
+    """Only then is there an output padding among the settings."""
+    return len(product[2]) > len(Geometry._fields)
+
+
+def _channels(input: Tensor, product: tuple[Any, ...] | None) -> int:
+    if product is None:
+        return input.size(1)
+    weight, _, settings = product
+    groups = settings[3] if settings else 1
+    return weight.size(1) * groups if _is_transposed(product) else weight.size(0)

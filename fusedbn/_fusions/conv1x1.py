@@ -1,0 +1,194 @@
+"""A 1x1 convolution whose result is never stored: the norm's kernels compute it wherever they need it.
+
+Its weight becomes the operand `projection`, with which the layer's autograd calls the operators here.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedbn._fusions.product import Convolution
+from fusedbn._norm.kernels import layer_kernels
+from fusedbn._norm.source import Source, takes_steps_apart
+from fusedbn._ops.activations import NO_ACTIVATION, comes_first
+from fusedbn._ops.checks import per_dimension
+from fusedbn._ops.compiling import is_compiling
+from fusedbn._ops.dispatch import kernels_serve, lazy_extension
+from fusedbn._ops.fakes import new_channel_gradient, new_coefficients, new_rows
+from fusedbn._ops.operands import Operands, operands_from, saves_mask
+from fusedbn._torch import constant_under_compile, functorch_is_active, suggest_memory_format
+
+# The limits of tiling.h and binding.cpp in csrc/fusions/conv1x1/.
+_MAX_INPUTS = 256
+_MAX_OUTPUTS = 2**22 - 1
+_MAX_ROWS = 2**31 - 1 - 2**20
+
+
+def produce(convolution: Convolution, operands: Operands, source: Source) -> tuple[Operands, Source] | None:
+    weight, (stride, padding, _, groups), shape, dtype = convolution
+    if (
+        groups != 1
+        or weight.numel() != weight.size(0) * weight.size(1)
+        or not (isinstance(padding, str) or max(per_dimension(padding)) == 0)
+        or suggest_memory_format(operands.input) == torch.contiguous_format  # The result is channels-last.
+        or not serves(operands, source, weight, dtype, math.prod([shape[0], *shape[2:]]))
+    ):
+        return None
+    input = _subsample(operands.input, per_dimension(stride, weight.dim() - 2))
+    return with_projection(operands._replace(input=input), weight, dtype), source
+
+
+def serves(operands: Operands, source: Source, weight: Tensor, dtype: torch.dtype, rows: int) -> bool:
+    """Whether the kernels can take this product of `rows` rows, and are faster than storing it."""
+    input, outputs, inputs = operands.input, weight.size(0), weight.size(1)
+    is_strided = rows * inputs != input.numel()
+    return (
+        has_tensor_cores_for(input, dtype)
+        and inputs % 8 == 0
+        and inputs <= _MAX_INPUTS
+        and is_faster(rows, inputs, outputs, source.training, recomputes(operands), is_strided)
+        and kernels_take(operands, source, rows, outputs)
+    )
+
+
+def has_tensor_cores_for(input: Tensor, dtype: torch.dtype) -> bool:
+    return (
+        dtype in (torch.float16, torch.bfloat16)
+        and kernels_serve(input, layer_kernels)
+        and (input.is_cpu or _has_tensor_cores(input.device.index))
+    )
+
+
+def kernels_take(operands: Operands, source: Source, rows: int, outputs: int) -> bool:
+    is_plain = not (comes_first(operands.activation) or source.limits or takes_steps_apart(source))
+    fits = outputs % 8 == 0 and 0 < outputs <= _MAX_OUTPUTS and rows <= _MAX_ROWS
+    return is_plain and fits and conv1x1_kernels()
+
+
+def recomputes(operands: Operands) -> bool:
+    """Whether backward computes the activation's argument again, for want of a mask."""
+    return operands.activation != NO_ACTIVATION and not saves_mask(operands)
+
+
+def is_faster(rows: int, inputs: int, outputs: int, training: bool, recomputes: bool, strided: bool) -> bool:
+    """From `python tools/sweep_convolution.py routes` on an H100.
+
+    The kernels compute the product up to five times and move far fewer bytes. That always pays for a narrow
+    input. A wider one needs enough rows to pay for the steps whose work grows with its square.
+    """
+    if inputs <= 64:
+        return True
+    if not training:
+        return (
+            inputs <= 128
+            or (rows >= 10_000 and outputs >= 4 * inputs)
+            or (rows >= 50_000 and outputs >= inputs)
+        )
+    if inputs <= 128:
+        return rows >= (20_000 if recomputes else 10_000) or outputs <= 128
+    return rows >= 40_000 and outputs >= 2 * inputs and not recomputes and not strided
+
+
+_majors: dict[int, int] = {}
+
+
+@constant_under_compile
+def _has_tensor_cores(device: int) -> bool:
+    if device not in _majors:
+        _majors[device] = torch.cuda.get_device_capability(device)[0]
+    return _majors[device] >= 8
+
+
+def with_projection(operands: Operands, weight: Tensor, dtype: torch.dtype) -> Operands:
+    """Casts as autocast would. The kernels round a float32 weight themselves, as they read it.
+
+    For backward the operator then copies that weight. A compiler would drop the copy, but not a cast.
+    """
+    input = operands.input if operands.input.dtype == dtype else operands.input.to(dtype)
+    stays_wide = weight.dtype == torch.float32 and not (is_compiling() and torch.is_grad_enabled())
+    stays = stays_wide or weight.dtype == dtype
+    return operands._replace(input=input, projection=weight if stays else weight.to(dtype))
+
+
+def _subsample(input: Tensor, strides: list[int]) -> Tensor:
+    """The positions that a strided 1x1 convolution reads, as a view. The kernels read them in place."""
+    if max(strides) == 1:
+        return input
+    index = (slice(None), slice(None), *[slice(None, None, stride) for stride in strides])
+    return input[index] if is_compiling() else _Subsample.apply(input, index)
+
+
+class _Subsample(torch.autograd.Function):
+    """Slicing, whose own backward would take a pass for each dimension, and lose the memory format."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, index: tuple[slice, ...]) -> Tensor:
+        ctx.shape, ctx.index = input.shape, index
+        return input[index]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        batch, channels, *plane = ctx.shape
+        spread, rows = grad.new_zeros(batch, *plane, channels), grad.movedim(1, -1)
+        index = (ctx.index[0], *ctx.index[2:])
+        if (
+            torch.is_grad_enabled()
+            or type(grad) is not Tensor
+            or functorch_is_active()
+            or not rows.is_contiguous()
+            or rows.storage_offset() != 0
+        ):
+            spread[index] = rows
+        else:  # PyTorch's strided copy moves one element at a time, so make the elements wide
+            _as_words(spread)[index] = _as_words(rows)
+        return spread.movedim(-1, 1), None
+
+
+def _as_words(rows: Tensor) -> Tensor:
+    """Flat first, since a contiguous tensor may have any stride where its size is 1."""
+    return rows.view(-1).view(torch.int64).view(*rows.shape[:-1], -1)
+
+
+def _new_rows(input: Tensor, channels: int) -> Tensor:
+    return new_rows(input, (input.size(0), channels, *input.shape[2:]))
+
+
+def _fake_forward(
+    tensors: list[Tensor | None], activation: int, parameter: float, for_backward: bool, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    operands = operands_from(tensors, activation, parameter)
+    assert operands.projection is not None
+    input, outputs = operands.input, operands.projection.size(0)
+    masked = for_backward and saves_mask(operands)
+    mask_bytes = (input.numel() // input.size(1) + 15) // 16 * ((outputs + 31) // 32) * 64 if masked else 0
+    coefficients = new_coefficients(input, outputs, for_backward)
+    return _new_rows(input, outputs), coefficients, input.new_empty(mask_bytes, dtype=torch.uint8)
+
+
+def _fake_backward(
+    tensors: list[Tensor | None], activation: int, parameter: float, *rest: Any
+) -> list[Tensor]:
+    operands, wanted = operands_from(tensors, activation, parameter), rest[-1]
+    input, weight = operands.input, operands.projection
+    assert weight is not None
+
+    def gradient_of(name: str) -> Tensor:
+        if name in ("input", "residual"):
+            return _new_rows(input, weight.size(1 if name == "input" else 0))
+        if name == "projection":
+            return torch.empty_like(weight) if weight.is_contiguous() else weight.new_empty(weight.shape)
+        return new_channel_gradient(operands, name, weight.size(0))
+
+    return [gradient_of(name) for name, want in zip(Operands._fields, wanted, strict=False) if want]
+
+
+conv1x1_kernels = lazy_extension(
+    "conv1x1",
+    fakes={
+        "_conv1x1_train": _fake_forward,
+        "_conv1x1_evaluate": _fake_forward,
+        "_conv1x1_backward": _fake_backward,
+    },
+)

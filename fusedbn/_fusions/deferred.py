@@ -1,0 +1,122 @@
+"""A norm whose consumer is a later call: another norm that adds it, or a gate, perhaps after the plane's mean.
+
+The buffers move at once. The later call is given a stand-in, which holds the norm's *input* but has the place
+of its *result* in autograd's graph. So it hands back the result's gradient, as it would for a stored tensor.
+"""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fusedbn._fusions.planes import planes_serve
+from fusedbn._norm.consumer import Consumer, Steps, Tensors, arguments_from, consume, total_of
+from fusedbn._norm.kernels import layer_kernels
+from fusedbn._norm.layer import normalize
+from fusedbn._norm.source import Source
+from fusedbn._norm.value import Normalized, normalized, why_stored
+from fusedbn._ops.activations import NO_ACTIVATION
+from fusedbn._ops.dispatch import kernels_serve, lazy_extension
+from fusedbn._ops.fakes import dense_like, fake_steps, new_real
+from fusedbn._ops.operands import Operands
+from fusedbn._ops.wide_math import along_planes, plane_dims
+from fusedbn.extensions.loader import OPS
+
+# `PlaneSum` in csrc/fusions/gate/arguments.h. The first is the gate itself.
+_PLANE_SUMS = 5
+
+
+class Deferred(NamedTuple):
+    """Without `normalized` the kernels did not serve, and `value` is the stored result."""
+
+    use: str
+    gates: list[bool]  # an entry for each that was applied
+    value: Tensor  # the stand-in
+    # In squeeze-excite, the result's gradient is dy * gate plus the mean's share, and the mean's gradient comes
+    # last. Storing dy * gate until then would cost two passes. So the gate hands back dy as it is, and sends
+    # itself and its sums over each plane as the "gradient" of this tensor, whose values are never read.
+    mailbox: Tensor | None = None
+    mean: Tensor | None = None  # of each plane, as a matrix
+    normalized: Normalized | None = None
+
+    def require_use(self, *uses: str) -> None:
+        if self.use not in uses:
+            raise ValueError(f"this result was deferred for {self.use!r}, not for {uses[0]!r}")
+
+    def as_residual(self) -> tuple[Tensor, Tensor | None]:
+        """The operands `residual` and `residual_coefficients`."""
+        self.require_use("residual")
+        return self.value, None if self.normalized is None else self.normalized.coefficients.detach()
+
+
+def defer(operands: Operands, source: Source, defer_for: str) -> Deferred:
+    if defer_for not in ("residual", "gate", "mean"):
+        raise ValueError(f"defer_for must be residual, gate or mean, not {defer_for!r}")
+    if defer_for == "residual":
+        is_plain = operands.activation == NO_ACTIVATION and why_stored(operands) is None
+        serves = is_plain and kernels_serve(operands.input, layer_kernels)
+    else:
+        serves = planes_serve(operands, gate_kernels)
+    if not serves:
+        output = normalize(operands, source)
+        return Deferred(
+            defer_for, [], output, mean=output.mean(plane_dims(output)) if defer_for == "mean" else None
+        )
+    value = normalized(operands, source)
+    stand_in, mailbox, mean = consume(_StandIn(defer_for), value)
+    return Deferred(defer_for, [], stand_in, mailbox, mean, value)
+
+
+CONSUMERS = {"defer_for": defer}
+
+
+class _StandIn(Consumer):
+    def __init__(self, use: str) -> None:
+        self.use = use
+
+    def forward(self, value: Normalized, for_backward: bool, *_: Any) -> tuple[Tensors, Tensors]:
+        input = value.operands.input
+        mailbox = None if self.use == "residual" else _new_plane_sums(input)
+        mean = OPS._plane_mean.default(*arguments_from(value)) if self.use == "mean" else None
+        return [input.detach(), mailbox, mean], []
+
+    def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
+        grad, sums, mean_grad = grads
+        if sums is None and mean_grad is None:
+            steps.run(OPS._store_backward.default, None, grad)
+        else:
+            backward_through_mean(steps, grad, sums, mean_grad)
+        return []
+
+    def portable_backward(self, y: Tensor, saved: Tensors, *grads: Any) -> Tensors:
+        grad, sums, mean_grad = grads
+        if sums is not None:
+            grad = grad * along_planes(sums[:, 0], y)
+        if mean_grad is not None:
+            mean_grad = along_planes(mean_grad * (mean_grad.numel() / y.numel()), y).expand(y.shape)
+        return [total_of([grad, mean_grad]).to(y.dtype)]
+
+
+def backward_through_mean(steps: Steps, grad: Tensor | None, sums: Tensor | None, mean_grad: Any) -> None:
+    """`sums` are a gate's. Without them, `grad` is the result's own gradient."""
+    if sums is None:
+        sums = OPS._gate_sums.default(*arguments_from(steps.value), None, grad)[1]
+    steps.run(OPS._gate_backward.default, grad, sums, mean_grad)
+
+
+def _new_plane_sums(input: Tensor) -> Tensor:
+    return new_real(input, input.size(0), _PLANE_SUMS, input.size(1))
+
+
+def _fake_plane_values(tensors: list[Any], *_: Any) -> Tensor:
+    return tensors[0].new_empty(tensors[0].shape[:2])
+
+
+gate_kernels = lazy_extension(
+    "gate",
+    fakes={
+        "_plane_mean": _fake_plane_values,
+        "_gate": lambda tensors, *_: dense_like(tensors[0]),
+        "_gate_sums": lambda tensors, *_: (_fake_plane_values(tensors), _new_plane_sums(tensors[0])),
+        "_gate_backward": fake_steps,
+    },
+)

@@ -1,0 +1,70 @@
+"""What is left to Inductor, which can fuse nothing with a call of fusedbn's kernels: a site, or its last pass."""
+
+import torch
+from torch import Tensor
+
+from fusedbn._fusions.gate import alone_after
+from fusedbn._graph.effects import Memory
+from fusedbn._graph.fused_call import FusedCall
+from fusedbn._graph.layout import runs_channels_last
+from fusedbn._graph.nodes import describe, operation, usual_size
+from fusedbn._graph.operations import ELEMENTWISE, POOLS
+from fusedbn._graph.site import Site
+from fusedbn._graph.trial import Trial
+from fusedbn._norm import portable
+from fusedbn._norm.kernels import layer_kernels
+from fusedbn._norm.layer import normalize
+from fusedbn._norm.source import Source
+from fusedbn._norm.value import normalized, why_stored
+from fusedbn._ops.activations import NO_ACTIVATION, add_and_activate
+from fusedbn._ops.dispatch import kernels_serve
+from fusedbn._ops.operands import FOLDED, Coefficients, Operands
+
+_FUSABLE = ELEMENTWISE | POOLS | {"mean", "sum", "softmax", "log_softmax", "cat", "clone", "contiguous"}
+# Below this, a pass over the tensor takes less time than the call of an operator from Python.
+FEWEST_ELEMENTS = 2**16
+# A tensor that is larger has left the L2 cache before the kernels read it.
+MOST_CACHED_BYTES = 2**26
+
+
+def why_inductor(site: Site, trial: Trial, memory: Memory, moves: bool, is_copied: bool) -> str | None:
+    """`moves`: the graph will run channels-last. `is_copied`: the result will then change its format."""
+    if usual_size(site.output.numel()) < FEWEST_ELEMENTS:
+        return "it is tiny"
+    if not trial.stores_product or any("split_linear" in name for name in trial.operators):
+        return None
+    if not site.training:
+        return "with fixed statistics it is one elementwise pass"
+    is_large = usual_size(site.output.numel()) * site.output.element_size() > MOST_CACHED_BYTES
+    if operation(site.input) == "cat" and is_large and not site.output.requires_grad:
+        return "it can take the statistics as it joins the parts"
+    if not site.output.requires_grad and site.residual is None and site.first_activation == NO_ACTIVATION:
+        return None  # Inductor will be given the statistics, if it can fuse what follows.
+    if is_copied and not site.output.requires_grad:
+        return "it can fuse the change of memory format that follows"
+    # A gate will be fused if the tensor is channels-last, and then what counts is what follows that.
+    gate = alone_after(site.last, memory) if moves or runs_channels_last(site.last) else None
+    followers = list((site.last if gate is None or site.residual is not None else gate.nodes[-1]).users)
+    if len(followers) == 1 and operation(followers[0]) in ELEMENTWISE and site.activation[0] == 0:
+        return f"it can fuse the {describe(followers[0])} that follows"
+    return None
+
+
+def match(call: FusedCall, memory: Memory) -> None:
+    """Without a backward, Inductor can apply the coefficients inside the operations that follow."""
+    is_fusable = call.node.users and all(operation(user) in _FUSABLE for user in call.node.users)
+    is_free = call.inductor and call["training"] and not call.consumer and not call.output.requires_grad
+    if is_fusable and is_free and why_stored(call.operands) is None:
+        call.extend(applied_by_aten, "what Inductor fuses", for_inductor=True)
+
+
+def applied_by_aten(operands: Operands, source: Source, for_inductor: bool) -> Tensor:
+    input, given = operands.input, [t for t in operands[:FOLDED] if isinstance(t, Tensor)]
+    needs_backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
+    if needs_backward or why_stored(operands) or not kernels_serve(input, layer_kernels):
+        return normalize(operands, source)
+    z = portable.apply(input, Coefficients(*normalized(operands, source).coefficients))
+    return add_and_activate(z, None, operands.activation).to(input.dtype)
+
+
+CONSUMERS = {"for_inductor": applied_by_aten}

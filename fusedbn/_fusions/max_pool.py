@@ -1,0 +1,155 @@
+"""2-D max-pooling after the norm and its activation.
+
+A non-decreasing activation keeps the order of a window's values, so the kernel chooses among the inputs, and
+normalises only the chosen. Backward takes its sums from those too.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional as F
+
+from fusedbn._fusions.planes import planes_serve, require_planes
+from fusedbn._graph.effects import Memory
+from fusedbn._graph.fused_call import FusedCall
+from fusedbn._graph.nodes import REQUIRED, bind, nodes_in, operation, tensor
+from fusedbn._graph.site import Mismatch, require_stock
+from fusedbn._norm.consumer import Consumer, Steps, Tensors, arguments_from, consume, total_of
+from fusedbn._norm.layer import normalize
+from fusedbn._norm.source import Source
+from fusedbn._norm.value import Normalized, normalized
+from fusedbn._ops.activations import Activation, is_non_decreasing
+from fusedbn._ops.checks import per_dimension, smaller
+from fusedbn._ops.dispatch import lazy_extension
+from fusedbn._ops.fakes import fake_steps, new_rows
+from fusedbn._ops.operands import Operands
+from fusedbn.extensions.loader import OPS
+
+_MOST = 256  # places in a window, since each is kept in a byte
+
+
+class Pooling(NamedTuple):
+    """The arguments of `F.max_pool2d`."""
+
+    kernel_size: Any
+    stride: Any = None
+    padding: Any = 0
+    dilation: Any = 1
+    ceil_mode: bool = False
+
+
+def wants_channels_last(node: fx.Node) -> bool:
+    return operation(node) == "max_pool2d"
+
+
+def match(call: FusedCall, memory: Memory) -> None:
+    users = list(call.node.users)
+    if len(users) != 1 or operation(users[0]) != "max_pool2d":
+        return
+    (pool,) = users
+    given = bind(pool, input=REQUIRED, kernel_size=REQUIRED, **Pooling._field_defaults, return_indices=False)
+    if given is None or tensor(pool) is None or call.output.dim() != 4:
+        return
+    pooling = Pooling(*(given[name] for name in Pooling._fields))
+    if nodes_in(*pooling):
+        raise Mismatch("its max-pooling is of a size that varies")
+    call.require("max-pooling", _why_not(_window_of(pooling), call["activation"]))
+    require_stock(nn.MaxPool2d)
+    require_planes(call, "max-pooling", max_pool_kernels)
+    call.require_free_path([pool], memory)
+    call.extend(max_pooled, "max-pool", max_pool=tuple(pooling))
+    call.absorb([pool], memory)
+
+
+def _why_not(window: list[int] | None, activation: Activation) -> str | None:
+    if window is None:
+        return "where it is dilated or too large"
+    return None if is_non_decreasing(activation) else "unless the activation is non-decreasing, as ReLU is"
+
+
+def _window_of(pooling: Pooling) -> list[int] | None:
+    """The pairs of sizes, strides and paddings, if the kernels take them."""
+    window: list[Any] = []
+    stride = pooling.kernel_size if pooling.stride in (None, (), []) else pooling.stride
+    for setting in (pooling.kernel_size, stride, pooling.padding, pooling.dilation):
+        values = per_dimension(setting, 2)
+        if len(values) != 2 or not all(type(value) is int for value in values):
+            return None
+        window += values
+    sizes, strides, paddings, dilations = window[:2], window[2:4], window[4:6], window[6:]
+    suits = min(sizes + strides) > 0 and max([sizes[0] * sizes[1], *strides]) <= _MOST and dilations == [1, 1]
+    return window[:6] if suits and all(0 <= 2 * paddings[i] <= sizes[i] for i in range(2)) else None
+
+
+def _pooled_size(input: Tensor, window: list[int], ceil_mode: bool) -> list[int] | None:
+    lengths: list[Any] = []
+    for i in range(2):
+        length, (size, stride, padding) = input.size(2 + i), window[i::2]
+        if length + 2 * padding < size:
+            return None
+        last = (length + 2 * padding - size + (stride - 1 if ceil_mode else 0)) // stride
+        # No window starts in the padding at the end.
+        lengths.append((smaller(last, (length + padding - 1) // stride) if ceil_mode else last) + 1)
+    return lengths
+
+
+def max_pooled(operands: Operands, source: Source, max_pool: tuple[Any, ...], twice: bool = False) -> Any:
+    """`max_pool` holds the fields of `Pooling`. two_gradients.py explains `twice`."""
+    input, pooling = operands.input, Pooling(*max_pool)
+    window = _window_of(pooling)
+    size = _pooled_size(input, window, pooling.ceil_mode) if window and input.dim() == 4 else None
+    # If PyTorch refuses the settings, it must do so before the buffers move.
+    if size is None and operands.projection is None:
+        F.max_pool2d(torch.empty_like(input, device="meta"), *pooling)
+    if size is None or _why_not(window, operands.activation) or not planes_serve(operands, max_pool_kernels):
+        output = F.max_pool2d(normalize(operands, source), *pooling)
+        return (output, output) if twice else output
+    outputs = consume(_MaxPool(window, size, twice), normalized(operands, source))
+    return tuple(outputs) if twice else outputs[0]
+
+
+CONSUMERS = {"max_pool": max_pooled}
+
+
+class _MaxPool(Consumer):
+    def __init__(self, window: Any, size: list[int], twice: bool) -> None:
+        self.window, self.size, self.twice = window, size, twice
+
+    def forward(self, value: Normalized, for_backward: bool, *_: Any) -> tuple[Tensors, Tensors]:
+        output, *saved = OPS._max_pool.default(*arguments_from(value), self.window, self.size, for_backward)
+        return [output, output.detach()] if self.twice else [output], saved
+
+    def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
+        given = [*(grad for grad in grads if grad is not None), None]
+        steps.run(OPS._max_pool_backward.default, self.window, *saved, *given[:2])
+        return []
+
+    def portable_backward(self, y: Tensor, saved: Tensors, *grads: Any) -> Tensors:
+        """To the places that the kernel chose, since PyTorch could settle a tie otherwise."""
+        grad, window = total_of(grads), self.window
+        batch, channels, height, width = grad.shape
+        places = saved[1].view(batch, height, width, channels).permute(0, 3, 1, 2).long()
+        tops, lefts = (
+            torch.arange(grad.size(2 + i), device=grad.device) * window[2 + i] - window[4 + i]
+            for i in range(2)
+        )
+        indices = (tops[:, None] + places // window[1]) * y.size(3) + lefts + places % window[1]
+        planes, flat = grad.new_zeros(batch, channels, y.size(2) * y.size(3)), (batch, channels, -1)
+        return [planes.scatter_add(2, indices.reshape(flat), grad.reshape(flat)).view(y.shape)]
+
+
+def _fake_forward(tensors: list[Any], *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    input, (size, for_backward) = tensors[0], rest[-2:]
+    y = new_rows(input, (*input.shape[:2], *size))
+    return y, torch.empty_like(y), input.new_empty(y.numel() if for_backward else 0, dtype=torch.uint8)
+
+
+def _fake_backward(*arguments: Any) -> list[Tensor]:
+    chosen = arguments[5]
+    return fake_steps(*arguments, filtered=new_rows(chosen, chosen.shape))
+
+
+max_pool_kernels = lazy_extension(
+    "max_pool", fakes={"_max_pool": _fake_forward, "_max_pool_backward": _fake_backward}
+)

@@ -1,0 +1,76 @@
+"""A convolution or a Linear before the BatchNorm. Its bias folds, and the product may never be stored."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fusedbn._fusions.affine import has_shift
+from fusedbn._graph.effects import Memory
+from fusedbn._graph.nodes import REQUIRED, bind, nodes_in, operation, tensor
+from fusedbn._graph.site import Mismatch, Site, require_stock
+
+_MODULES = {"conv1d": nn.Conv1d, "conv2d": nn.Conv2d, "conv3d": nn.Conv3d, "linear": nn.Linear}
+_MODULES |= {f"conv_transpose{rank}d": getattr(nn, f"ConvTranspose{rank}d") for rank in (1, 2, 3)}
+_GEOMETRY = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+_TRANSPOSED_GEOMETRY = {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
+
+
+class Geometry(NamedTuple):
+    """The settings of a convolution, as PyTorch's functions take them."""
+
+    stride: int | Sequence[int]
+    padding: int | Sequence[int] | str
+    dilation: int | Sequence[int]
+    groups: int
+
+
+class Convolution(NamedTuple):
+    """What a producer is offered: a convolution that suits its input, and whose result suits the norm."""
+
+    weight: Tensor
+    geometry: Geometry
+    shape: list[int]  # of the result
+    dtype: torch.dtype
+
+
+def product_dtype(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
+    """The product's type. None if PyTorch may refuse these tensors, or the bias cannot be folded."""
+    device = input.device
+    types = [input.dtype, weight.dtype, weight.dtype if bias is None else bias.dtype]
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        lower = torch.get_autocast_dtype(device.type)
+        if types[2] not in (lower, torch.float32, torch.float64):
+            return None
+        types = [lower if dtype.is_floating_point and dtype != torch.float64 else dtype for dtype in types]
+    suits = (
+        types[0] == types[1] == types[2]
+        and types[0].is_floating_point
+        and weight.device == device
+        and input.layout == weight.layout == torch.strided
+        and (bias is None or (bias.device == device and bias.shape == weight.shape[:1]))
+    )
+    return types[0] if suits else None
+
+
+def before(site: Site, memory: Memory) -> Site | None:
+    node, name = site.input, operation(site.input) or ""
+    if site.product is not None or name not in _MODULES:
+        return None
+    # A shift joins the product's bias in the statistics' type, which a 16-bit product would refuse.
+    if has_shift(site) and site.output.element_size() == 2:
+        return None
+    if site.leader() is None:
+        raise Mismatch(f"the result of {name} has other uses")
+    require_stock(_MODULES[name])
+    settings = {} if name == "linear" else _TRANSPOSED_GEOMETRY if "transpose" in name else _GEOMETRY
+    given = bind(node, input=REQUIRED, weight=REQUIRED, bias=None, **settings)
+    if given is None or any(tensor(operand) is None for operand in node.all_input_nodes):
+        return None
+    input, weight = tensor(given["input"]), tensor(given["weight"])
+    geometry = tuple(given[key] for key in settings)
+    # Otherwise BatchNorm's channels are not the product's.
+    if input is None or weight is None or input.dim() != weight.dim() or nodes_in(geometry):
+        return None
+    return site.joined(node, input=given["input"], product=(given["weight"], given["bias"], geometry))

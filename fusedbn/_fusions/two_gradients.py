@@ -1,0 +1,58 @@
+"""A result with several uses, as at a shortcut.
+
+The last use gets it under a second name. Backward is then given two gradients, and adds them as it loads.
+"""
+
+import inspect
+import operator
+
+from torch import fx
+
+from fusedbn._fusions.conv1x1 import recomputes
+from fusedbn._graph.effects import Memory
+from fusedbn._graph.fused_call import FusedCall
+from fusedbn._graph.nodes import CONSUMER, FUSED, OWN_LAYER, nodes_in, operation, tensor
+from fusedbn._graph.operations import CONVOLUTIONS, FOR_ANY_FORMAT, FOR_SHAPE_ALONE
+from fusedbn._norm.layer import normalize
+
+# Inductor cannot look into these, so it would add their gradients in a pass of its own.
+_CLOSED = frozenset({*CONVOLUTIONS, "conv_transpose2d", "linear", FUSED, CONSUMER, OWN_LAYER})
+CONSUMERS = {"twice": normalize}
+
+
+def match(call: FusedCall, memory: Memory) -> None:
+    node, consumer = call.node, call.consumer or normalize
+    users = sorted(user for user in node.users if operation(user) not in FOR_SHAPE_ALONE)
+    uses = nodes_in([(user.args, user.kwargs) for user in users]).count(node)
+    if (
+        uses < 2
+        or "twice" not in inspect.signature(consumer).parameters
+        or not call.output.requires_grad
+        or not memory.is_only_read(node)
+    ):
+        return
+    known = _CLOSED if call.inductor else _CLOSED | FOR_ANY_FORMAT
+    if not all(operation(user) in known and _passes_gradient(user) for user in users):
+        return
+    # The kernels of a product that is not stored have no room for it while they compute the activation again.
+    if not call.outcome.stores_product and recomputes(call.operands):
+        return
+    call.extend(consumer, "two gradients", reason=call.outcome.reason, twice=True)
+    others, last = list(node.users), users[-1]
+    with node.graph.inserting_before(node.next):
+        first, second = (node.graph.call_function(operator.getitem, (node, place)) for place in range(2))
+    for name in (first, second):
+        name.meta["example_value"] = call.output
+        memory.note(name)
+    for user in others:
+        user.replace_input_with(node, first)
+    if last.kwargs.get("residual") is first:  # its input may be another use
+        last.update_kwarg("residual", second)
+    else:
+        last.replace_input_with(first, second)
+    node.meta["example_value"] = (call.output, call.output)
+
+
+def _passes_gradient(user: fx.Node) -> bool:
+    """A call that has two names already gives a pair."""
+    return bool(user.kwargs.get("twice")) or ((value := tensor(user)) is not None and value.requires_grad)

@@ -1,0 +1,74 @@
+"""Where a site starts: PyTorch's BatchNorm with its layer's counter, or the operator of fusedbn's layers."""
+
+from types import FunctionType
+from typing import Any
+
+from torch import fx
+
+from fusedbn._graph.effects import is_count
+from fusedbn._graph.nodes import OWN_LAYER, REQUIRED, bind, example, nodes_in, number, operation, tensor
+from fusedbn._graph.site import Mismatch, Site, require_stock
+from fusedbn._norm.kernels import layer_kernels
+from fusedbn._ops.checks import check_operands
+from fusedbn._ops.dispatch import kernels_serve
+from fusedbn._ops.operands import Operands, Running, operands_from
+
+_FUNCTIONAL = dict.fromkeys(("input", "running_mean", "running_var"), REQUIRED)
+_FUNCTIONAL |= {"weight": None, "bias": None, "training": False, "momentum": 0.1, "eps": 1e-5}
+_STATE = ("weight", "bias", "running_mean", "running_var")
+_BUILTIN = dict.fromkeys(("input", *_STATE, "training", "momentum", "eps", "cudnn_enabled"), REQUIRED)
+
+
+def is_batch_norm(node: fx.Node) -> bool:
+    return operation(node) in ("batch_norm", OWN_LAYER)
+
+
+def start(node: fx.Node, needs_kernels: bool) -> Site:
+    site = _from_own_layer(node) if operation(node) == OWN_LAYER else _from_stock(node)
+    input = tensor(site.input)
+    if input is None or any(tensor(operand) is None for operand in nodes_in(site.arguments())):
+        raise Mismatch("it is given a tensor subclass, a transform's tensor, or a size that depends on data")
+    if needs_kernels and not kernels_serve(input, layer_kernels):
+        raise Mismatch(f"the kernels do not serve this {input.device.type} tensor")
+    operands = Operands(input, example(site.weight), example(site.bias))
+    try:
+        check_operands(operands, Running(*map(example, site.running)), site.training)
+    except (RuntimeError, ValueError) as error:  # PyTorch takes more, such as a weight of any shape
+        raise Mismatch(f"the kernels refuse it: {error}") from error
+    return site
+
+
+def _setting(name: str, argument: Any) -> float:
+    if (value := number(argument)) is None:
+        raise Mismatch(f"its {name} is not a plain number")
+    return value
+
+
+def _from_stock(node: fx.Node) -> Site:
+    require_stock("batch_norm")
+    given = bind(node, **(_FUNCTIONAL if isinstance(node.target, FunctionType) else _BUILTIN))
+    if given is None or not isinstance(given["training"], bool):
+        raise Mismatch("its arguments are unusual")
+    count = _count_before(node, given["input"]) if given["training"] and given["running_mean"] else None
+    momentum, eps = _setting("momentum", given["momentum"]), _setting("eps", given["eps"])
+    running = given["running_mean"], given["running_var"], count and count.args[0], momentum
+    members = (count, node) if count else (node,)
+    return Site(members, given["input"], given["weight"], given["bias"], running, given["training"], eps)
+
+
+def _count_before(node: fx.Node, input: fx.Node) -> fx.Node | None:
+    """The kernel can advance any one counter on its device, so whose it is does not matter."""
+    previous = node.prev
+    while operation(previous) == "item" and example(previous.args[0]).is_floating_point():  # a symbolic eps
+        previous = previous.prev
+    return previous if is_count(previous) and example(previous).device == example(input).device else None
+
+
+def _from_own_layer(node: fx.Node) -> Site:
+    tensors, kind, parameter, mean, variance, counter, momentum, training, eps, limits = node.args
+    given: Any = operands_from(tensors, kind, _setting("activation", parameter))  # type: ignore[arg-type]
+    if limits or given.projection or given.pre_scale or given.pre_bias:
+        raise Mismatch("it is a call of fusedbn's kernels already, and stays as it is")
+    running = mean, variance, counter, None if momentum is None else _setting("momentum", momentum)
+    state = given.weight, given.bias, running, bool(training), _setting("eps", eps)
+    return Site((node,), given.input, *state, residual=given.residual, activation=given.activation)

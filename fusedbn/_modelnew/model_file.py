@@ -1,0 +1,164 @@
+"""Turns a KernelBench problem's text into its ModelNew's: the same class, with a written forward."""
+
+import ast
+import re
+import symtable
+import textwrap
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from fusedbn._assumptions import structure_of
+from fusedbn._modelnew.forward import Forward, write_forward
+from fusedbn._modelnew.spelling import literal
+from fusedbn._modelnew.tracer import CaptureError
+
+_WIDTH = 110
+_SUMMARY = '"""A ModelNew for KernelBench: the constructor of its Model, and a forward of fused calls."""'
+_IMPORTS = {
+    "operator": "import operator",
+    "torch": "import torch",
+    "F": "import torch.nn.functional as F",
+    "fused": "from fusedbn import fused",
+}
+_MEANINGS = {"operator": "operator", "torch": "torch", "F": "torch.nn.functional"}
+_INHERITED_CONSTRUCTOR = "def __init__(self, *args, **kwargs):\n    super().__init__(*args, **kwargs)"
+
+
+def without_values(make: Callable[[], Any]) -> Any:
+    """On the meta device, which allocates nothing, unless the code needs values."""
+    with torch.random.fork_rng(devices=()):
+        try:
+            with torch.device("meta"):
+                return make()
+        except (RuntimeError, NotImplementedError, TypeError):
+            return make()
+
+
+def write_model(problem: ModuleType, text: str) -> str:
+    """`problem` is the module that `text` has been run in. The result imports fusedbn."""
+    model: nn.Module = without_values(lambda: problem.Model(*problem.get_init_inputs()))
+    inputs = without_values(problem.get_inputs)
+    tree = ast.parse(text)
+    classes = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == "Model"]
+    original = _method(classes[-1], "forward") if classes else None
+    if original is None:
+        raise CaptureError(f"{problem.__file__}: it must define a class Model that has a forward of its own")
+    if original.decorator_list:
+        raise CaptureError(f"{problem.__file__}:{original.decorator_list[0].lineno}: forward has a decorator")
+    arguments = [node.arg for node in ast.walk(original.args) if isinstance(node, ast.arg)]
+    positional = [node.arg for node in [*original.args.posonlyargs, *original.args.args]]
+    if positional[:1] != ["self"] or hasattr(model, "assumptions"):
+        raise CaptureError(f"{problem.__file__}:{original.lineno}: the names self and assumptions are needed")
+    mentioned = {node.id for node in ast.walk(original) if isinstance(node, ast.Name)}
+    names = list(dict.fromkeys([*positional[1:], *arguments]))
+    forward = write_forward(model, inputs, names, {*arguments} - mentioned)
+    body = "\n".join([*forward.statements, literal(forward.settings)])
+    for name in (name for name in _IMPORTS if re.search(rf"(?<![\w.]){name}\.", f"fused. {body}")):
+        if name not in vars(problem):
+            forward.imports.add(_IMPORTS[name])
+        elif getattr(vars(problem)[name], "__name__", "") != _MEANINGS.get(name):
+            raise CaptureError(f"{problem.__file__}: the written forward needs the name {name}; rename yours")
+    return _assembled(tree, classes[-1], forward, structure_of(model))
+
+
+def _method(model: ast.ClassDef, name: str) -> ast.FunctionDef | None:
+    return next((n for n in reversed(model.body) if isinstance(n, ast.FunctionDef) and n.name == name), None)
+
+
+def _assembled(tree: ast.Module, model: ast.ClassDef, forward: Forward, structure: str) -> str:
+    model.name = "ModelNew"
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and node.id == "Model":
+            node.id = model.name
+    if _method(model, "__init__") is None:
+        model.body[:0] = ast.parse(_INHERITED_CONSTRUCTOR).body
+    settings = [literal(forward.settings)] * bool(forward.settings)
+    additions = {
+        "__init__": [
+            f"self.assumptions = fused.Assumptions({', '.join(['self', literal(structure), *settings])})"
+        ],
+        "forward": ["self.assumptions.check(self)", *forward.statements],
+    }
+    for name in additions:  # Markers, since unparsing would undo the statements' layout.
+        method: Any = _method(model, name)
+        method.body = [
+            *method.body * (name == "__init__"),
+            ast.Expr(ast.Name(f"_written_{name}_", ast.Load())),
+        ]
+    kept = _needed(tree.body)
+    first = next(
+        index for index, node in enumerate(kept) if not isinstance(node, ast.Import | ast.ImportFrom)
+    )
+    own = sorted(forward.imports, key=lambda line: (line.startswith("from"), line))
+    text = f"{_SUMMARY}\n\n" + "\n".join([*map(ast.unparse, kept[:first]), *own]) + "\n"
+    for before, node in zip([kept[first - 1], *kept[first:]], kept[first:], strict=False):
+        follows_alike = isinstance(before, ast.Assign) and isinstance(node, ast.Assign)
+        text += "\n\n" * (not follows_alike) + ast.unparse(node) + "\n"
+    for name, statements in additions.items():
+        lines = [
+            part for statement in statements for line in statement.split("\n") for part in _wrapped(line)
+        ]
+        text = text.replace(f"        _written_{name}_", textwrap.indent("\n".join(lines), " " * 8))
+    return text
+
+
+def _needed(body: list[ast.stmt]) -> list[ast.stmt]:
+    """Without the problem's docstring, inputs and sizes."""
+    kept: list[ast.stmt] = []
+
+    def names(node: ast.AST, context: type) -> set[str]:
+        return {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, context)}
+
+    for node in body:
+        is_text = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+        if not is_text and getattr(node, "name", "") not in ("get_inputs", "get_init_inputs"):
+            kept.append(node)
+    while True:
+        used = set(_globals_read(symtable.symtable(ast.unparse(ast.Module(kept, [])), "model", "exec")))
+        plain = [
+            n for n in kept if isinstance(n, ast.Assign) and not any(names(t, ast.Load) for t in n.targets)
+        ]
+        unused = [node for node in plain if not names(node, ast.Store) & used]
+        if not unused:
+            return kept
+        kept = [node for node in kept if node not in unused]
+
+
+def _globals_read(scope: symtable.SymbolTable) -> Iterator[str]:
+    for symbol in scope.get_symbols():
+        if symbol.is_referenced() and (symbol.is_global() or not isinstance(scope, symtable.Function)):
+            yield symbol.get_name()
+    for inner in scope.get_children():
+        yield from _globals_read(inner)
+
+
+def _wrapped(line: str, room: int = _WIDTH - 8) -> Iterator[str]:
+    """A long line is broken inside its last brackets, and if need be after each of their commas."""
+    indent = line[: len(line) - len(line.lstrip())]
+    depth, quote, opening, commas = 0, "", 0, list[int]()
+    for place, character in enumerate(line):
+        if quote or character in "\"'":
+            quote = "" if character == quote and line[place - 1] != "\\" else quote or character
+        elif character in "([{":
+            opening, commas = (place, []) if depth == 0 else (opening, commas)
+            depth += 1
+        elif character in ")]}":
+            depth -= 1
+        elif character == "," and depth == 1:
+            commas.append(place)
+    closing = len(line.rstrip(",")) - 1
+    if len(line) <= room or line[closing] not in ")]}" or not commas:
+        yield line
+        return
+    yield line[: opening + 1]
+    if len(whole := f"{indent}    {line[opening + 1 : closing]}") <= room:
+        yield whole
+    else:
+        for start, end in zip([opening, *commas], [*commas, closing], strict=True):
+            if item := line[start + 1 : end].strip():
+                yield from _wrapped(f"{indent}    {item},", room)
+    yield indent + line[closing:]

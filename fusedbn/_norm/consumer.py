@@ -1,0 +1,142 @@
+"""The third step: one autograd node for every kernel that applies the coefficients as it loads."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedbn._norm.recompute import gradients_of, recompute
+from fusedbn._norm.source import Source, takes_steps_apart
+from fusedbn._norm.value import Normalized
+from fusedbn._ops.activations import Activation
+from fusedbn._ops.compiling import is_compiling
+from fusedbn._ops.operands import FOLDED, ONLY_INPUT, Operands, arguments_of
+from fusedbn._torch import is_transformed
+
+Tensors = Sequence[Any]  # each is a tensor or None
+
+
+def arguments_from(value: Normalized) -> tuple[Any, ...]:
+    """The four arguments that the operators of every consumer start with."""
+    return *arguments_of(value.operands), value.coefficients
+
+
+class Steps(NamedTuple):
+    """What a consumer's backward is given. It calls `run` with an operator as csrc/ops/steps.h describes."""
+
+    value: Normalized
+    wanted: Sequence[bool]  # the folded operands' gradients, and then the coefficients'
+    gradients: list[Tensor | None]  # the same, as they are found
+
+    def run(self, operator: Callable[..., list[Tensor]], *own: Any) -> list[Tensor]:
+        """Gives the sums, if the operator stopped at them."""
+        source, (*wanted, is_apart) = self.value.source, self.wanted
+        leading, wanted = (*arguments_from(self.value), *own), wanted + ONLY_INPUT[FOLDED:]
+        # With a gradient for the coefficients, the input's takes them as constants, as in eval mode.
+        settings = source.training and not is_apart, source.eps
+        stops = takes_steps_apart(source) and wanted[0]
+        found = operator(*leading, [], *settings, [False, *wanted[1:]] if stops else wanted)
+        count = sum(wanted) - stops
+        found, sums = found[:count], found[count:]
+        if is_apart:
+            self.gradients[FOLDED] = _coefficients_gradient(self.value.coefficients, sums[-1])
+        if stops:
+            if source.exchange is not None:
+                source.exchange.add_up(sums[-1])
+            found = operator(*leading, sums, *settings, ONLY_INPUT) + found
+        self.keep(found)
+        return sums
+
+    def keep(self, found: list[Tensor]) -> None:
+        self.gradients[:FOLDED] = [found.pop(0) if want else None for want in self.wanted[:FOLDED]]
+
+
+def _coefficients_gradient(coefficients: Tensor, totals: Tensor) -> Tensor:
+    """Σg(x - center) for the scale and Σg for the shift. A consumer reads the other rows as constants."""
+    total, dot = totals[:-1].chunk(2)
+    rows = torch.stack([dot + coefficients[1] * total, total]).to(coefficients.dtype)
+    return torch.cat([torch.zeros_like(coefficients[:-2]), rows])
+
+
+class Consumer:
+    """The kernels of a fusion. `others` are the tensors that they take beside the normalised value."""
+
+    def forward(self, value: Normalized, for_backward: bool, *others: Any) -> tuple[Tensors, Tensors]:
+        """The outputs, and what else backward needs."""
+        raise NotImplementedError
+
+    def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
+        """Runs the steps, and gives the gradients of the others, if it has any."""
+        raise NotImplementedError
+
+    def portable(self, y: Tensor) -> Tensor:
+        """The output in ATen operations, from the stored result."""
+        return y
+
+    def portable_backward(self, y: Tensor, saved: Tensors, *grads: Any) -> Tensors:
+        """The gradients of the stored result and of the others, in ATen operations."""
+        return gradients_of(self.portable, [y], [True], *grads)
+
+
+def total_of(terms: Tensors) -> Tensor:
+    first, *others = (term for term in terms if term is not None)
+    return sum(others, first)
+
+
+def consume(consumer: Consumer, value: Normalized, *others: Tensor | None) -> Tensors:
+    tensors: Any = *value.operands[:FOLDED], value.coefficients, *others
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
+        return _Consume.apply(consumer, value.operands.activation, value.source, *tensors)
+    return consumer.forward(value, False, *others)[0]
+
+
+class _Consume(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, consumer: Consumer, activation: Activation, source: Source, *tensors: Any) -> Any:
+        input, weight, bias, pre_scale, pre_bias, coefficients, *others = tensors
+        operands = Operands(input, weight, bias, pre_scale, pre_bias, activation=activation)
+        outputs, saved = consumer.forward(Normalized(operands, source, coefficients), True, *others)
+        # What PyTorch's operators do not keep, a program may change in place before backward. They keep
+        # nothing of a frozen norm. Nor do they keep a bias, whose value matters here only before a scale.
+        if not any(tensor is not None and tensor.requires_grad for tensor in tensors[: FOLDED + 1]):
+            input, weight, pre_scale = (None if t is None else t.clone() for t in (input, weight, pre_scale))
+        if pre_scale is not None and pre_bias is not None and not source.training:
+            pre_bias = pre_bias.clone()
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(input, weight, pre_scale, coefficients, *saved)
+        ctx.consumer, ctx.activation, ctx.source = consumer, activation, source
+        ctx.bias, ctx.pre_bias = bias, pre_bias
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        input, weight, pre_scale, coefficients, *saved = ctx.saved_tensors
+        operands = Operands(input, weight, ctx.bias, pre_scale, ctx.pre_bias, activation=ctx.activation)
+        wanted, given = ctx.needs_input_grad, [grad for grad in grads if grad is not None]
+        steps = Steps(
+            Normalized(operands, ctx.source, coefficients), wanted[3 : FOLDED + 4], [None] * (FOLDED + 1)
+        )
+        if not given:
+            others: Tensors = ()
+        elif torch.is_grad_enabled() or (not is_compiling() and any(map(is_transformed, given))):
+            others = _backward_by_aten(ctx.consumer, steps, saved, grads)
+        else:
+            others = ctx.consumer.backward(steps, saved, *grads)
+        found = [None, None, None, *steps.gradients, *others, *[None] * len(wanted)]
+        return tuple(found[place] if want else None for place, want in enumerate(wanted))
+
+
+def _backward_by_aten(consumer: Consumer, steps: Steps, saved: Tensors, grads: Tensors) -> Tensors:
+    operands, source, coefficients = steps.value
+    if takes_steps_apart(source):
+        raise RuntimeError("a synchronised layer has no double backward across ranks (create_graph=True)")
+
+    def stored(*folded: Any) -> Tensor:
+        given = Operands(*folded, activation=operands.activation)  # type: ignore[misc]
+        return recompute(given, coefficients, source.training, source.eps)
+
+    grad, *others = consumer.portable_backward(stored(*operands[:FOLDED]), saved, *grads)
+    if any(steps.wanted):
+        steps.keep(gradients_of(stored, operands[:FOLDED], steps.wanted, grad))
+    return others

@@ -1,0 +1,116 @@
+"""The value that is normalised but not stored, and the two steps that lead to it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedbn._norm import portable
+from fusedbn._norm.kernels import layer_kernels
+from fusedbn._norm.recomputation import moving
+from fusedbn._norm.recompute import gradients_of, refinish
+from fusedbn._norm.source import Source, check_source, takes_steps_apart
+from fusedbn._ops.activations import comes_first
+from fusedbn._ops.checks import check_buffers_are_constant, check_operands
+from fusedbn._ops.dispatch import kernels_serve
+from fusedbn._ops.operands import FOLDED, Operands, arguments_of
+from fusedbn._ops.wide_math import widen
+from fusedbn.extensions.loader import OPS
+
+
+class Normalized(NamedTuple):
+    """Stands for `activation((input - center) * scale + shift)`, which a consumer computes as it loads.
+
+    Either the coefficients have a gradient, which leads back through `finish` to the parameters and the
+    moments. Or they have none, and the consumer's own backward takes those steps too, which saves a pass.
+    """
+
+    operands: Operands
+    source: Source
+    coefficients: Tensor
+
+
+def why_stored(operands: Operands) -> str | None:
+    """What only the layer's own kernel can do, so that the result has to be stored."""
+    if operands.projection is not None:
+        return "after a product that is never stored"
+    if comes_first(operands.activation):
+        return "where an activation comes first"
+    return None if operands.residual is None else "after an add"
+
+
+def normalized(operands: Operands, source: Source) -> Normalized:
+    """Takes the statistics, and in training moves the buffers."""
+    check_source(source)
+    check_buffers_are_constant(*source.running[:2], bool(source.limits))
+    if source.exchange is not None:
+        check_operands(operands, source.running, True, bool(source.limits))  # before any rank waits
+        operands = portable.unfolded(operands)  # Folded, their gradients would be right only as sums.
+    elif source.moments is not None and source.moments.requires_grad and torch.is_grad_enabled():
+        coefficients = moving(_coefficients, operands, source)
+        parameters: Any = dict.fromkeys(Operands._fields[1:FOLDED])
+        return Normalized(operands._replace(**parameters), source, coefficients)
+    with torch.no_grad():
+        return Normalized(operands, source, moving(_coefficients, operands, source))
+
+
+def _coefficients(operands: Operands, source: Source) -> Tensor:
+    running, _, eps, limits, exchange, given = source
+    if not source.training:
+        return OPS._finish_running.default(*arguments_of(operands), *running[:2], eps, limits)
+    if not takes_steps_apart(source):
+        return OPS._measure.default(
+            *arguments_of(operands), *running, eps, limits
+        )  # both steps in one launch
+    own = moments(operands.input) if given is None else given
+    return finish(own[None] if exchange is None else exchange.gather(own), operands, source)
+
+
+def moments(input: Tensor) -> Tensor:
+    """The producer for a tensor whose own kernel takes no moments. They are `portable.packed`."""
+
+    def by_aten(_: Any, x: Tensor) -> Tensor:
+        return portable.packed(portable.moments_of(widen(x, x)))
+
+    if not kernels_serve(input, layer_kernels):
+        return by_aten(None, input)
+    return _with_derivative(lambda: OPS._moments.default(input), by_aten, input)
+
+
+def finish(parts: Tensor, operands: Operands, source: Source) -> Tensor:
+    """The coefficients, from a row of moments for each part of the batch. It moves the buffers."""
+    if not kernels_serve(operands.input, layer_kernels):
+        return portable.stacked(portable.finish(portable.pooled(parts), operands, source))
+    like, eps = operands.input.new_empty(0), source.eps
+
+    def by_kernel() -> Tensor:
+        return OPS._finish.default(*arguments_of(operands), parts, *source.running, eps, source.limits)
+
+    def by_aten(saved: Tensor, parts: Tensor, *parameters: Any) -> Tensor:
+        found = refinish(portable.pooled(parts), Operands(like, *parameters), saved, eps)
+        return portable.stacked(found).to(saved.dtype)
+
+    return _with_derivative(by_kernel, by_aten, parts, *operands[1:FOLDED])
+
+
+def _with_derivative(
+    by_kernel: Callable[[], Tensor], by_aten: Callable[..., Tensor], *tensors: Any
+) -> Tensor:
+    return _Step.apply(by_kernel, by_aten, *tensors) if torch.is_grad_enabled() else by_kernel()
+
+
+class _Step(torch.autograd.Function):
+    """A kernel gives the result. Its derivative is that of `by_aten(result, *tensors)`."""
+
+    @staticmethod
+    def forward(ctx: Any, by_kernel: Callable[[], Tensor], by_aten: Any, *tensors: Any) -> Tensor:
+        ctx.by_aten, result = by_aten, by_kernel()
+        ctx.save_for_backward(result, *tensors)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        wanted = [False, *ctx.needs_input_grad[2:]]
+        found = iter(gradients_of(ctx.by_aten, ctx.saved_tensors, wanted, grad))
+        return tuple(next(found) if want else None for want in ctx.needs_input_grad)

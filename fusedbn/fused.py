@@ -1,0 +1,86 @@
+"""What the forward of a written ModelNew calls. See docs/kernelbench.md."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from fusedbn._assumptions import Assumptions
+from fusedbn._fusions.call import fused_batch_norm
+from fusedbn._fusions.catalogue import CONSUMERS
+from fusedbn._fusions.gate import gated
+from fusedbn._fusions.plane_mean import plane_mean
+from fusedbn._graph import layout
+from fusedbn._live_layers import (
+    ActivationSpelling,
+    MovedConvolution,
+    activation_from,
+    norm_from,
+    product_from,
+)
+
+__all__ = ["Assumptions", "batch_norm", "contiguous_gradient", "gated", "plane_mean", "require"]
+
+
+def batch_norm(
+    input: Tensor,
+    norm: nn.Module | Mapping[str, Any],
+    *,
+    product: nn.Module | MovedConvolution | tuple[Any, ...] | None = None,
+    before: Sequence[tuple[str, Any]] = (),
+    after: Sequence[tuple[str, Any]] = (),
+    residual: Any = None,
+    activation: ActivationSpelling = None,
+    first_activation: ActivationSpelling = None,
+    **consumer: Any,
+) -> Any:
+    """`activation(after(norm(first_activation(before(product(input))))) + residual)`, with live layers.
+
+    `consumer` says what else is done with the result: `max_pool`, `average_pool`, `centers`, `defer_for`
+    or `twice`.
+    """
+    if before or after:
+        _check_steps(before, after)
+    if consumer:
+        consumer = {name: setting for name, setting in consumer.items() if setting or name not in CONSUMERS}
+    weight, bias, running, training, eps = norm_from(norm)
+    return fused_batch_norm(
+        input=input,
+        weight=weight,
+        bias=bias,
+        running=running,
+        training=training,
+        eps=eps,
+        product=product_from(product, input),
+        before=before,
+        after=after,
+        residual=residual,
+        activation=activation_from(activation),
+        first_activation=activation_from(first_activation),
+        **consumer,
+    )
+
+
+def _check_steps(before: Sequence[tuple[str, Any]], after: Sequence[tuple[str, Any]]) -> None:
+    for name, operand in (*before, *after):
+        if name not in ("add", "sub", "mul", "div"):
+            raise ValueError(f"unknown step {name!r}; choose from add, sub, mul, div")
+        if name == "div" and isinstance(operand, Tensor):
+            raise TypeError("the step div takes a number, not a tensor")
+    scales = [name in ("mul", "div") for name, _ in before]
+    if scales != sorted(scales):
+        raise ValueError("in before, no shift may follow a scale")
+
+
+def contiguous_gradient(value: Tensor | nn.Module) -> Any:
+    """Stands for a contiguous tensor where it meets channels-last ones, and keeps its gradient contiguous.
+
+    For a convolution layer, it does that for the weight. The result is called, or given as `product`.
+    """
+    return layout.contiguous_gradient(value) if isinstance(value, Tensor) else MovedConvolution(value)
+
+
+def require(condition: object, assumption: str) -> None:
+    """Stands where the original forward would have gone another way."""
+    if not condition:
+        raise RuntimeError(f"forward was written for the case that {assumption}")

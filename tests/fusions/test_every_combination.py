@@ -1,0 +1,178 @@
+"""Every fusion, with every source of statistics and every type: against float64, and under `opcheck`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from fusedbn._fusions import conv1x1, stem
+from fusedbn._fusions.catalogue import CONSUMERS, PRODUCERS
+from fusedbn._fusions.convolution import convolved
+from fusedbn._fusions.gate import gated
+from fusedbn._fusions.product import Geometry
+from fusedbn._norm import portable
+from fusedbn._norm.layer import normalize
+from fusedbn._norm.source import Exchange, Source
+from fusedbn._norm.value import moments
+from fusedbn._ops.activations import add_and_activate
+from tests.fusions.test_kernels import BOUNDS, EPS, TYPES, Run
+
+pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("without_tf32")]
+
+SOURCES = ["batch", "running", "synchronised", "renorm", "renorm's running", "producer's moments"]
+SHAPE = (3, 32, 6, 5)
+LIMITS = (1.5, 0.5)  # Some channels reach each of them.
+
+
+class Fusion(NamedTuple):
+    """`stock` and `finish` take the run, and the stored result or the consumer's."""
+
+    operator: str  # that shows that its kernels served
+    keywords: dict | None = None  # for its consumer
+    stock: Callable = lambda run, y: [y]
+    finish: Callable = lambda run, output: [output]
+    activation: str | None = "elu"
+    adds: bool = False
+    convolution: tuple | None = None  # the producer, the weight's shape and the padding
+
+
+def gate_of(run, channels):
+    return run.leaf((SHAPE[0], channels, 1, 1))
+
+
+def added_to_a_norm(run, value):
+    operands, source = run.layer(run.leaf(SHAPE))
+    if run.exact:
+        return [stock_norm(operands.input, operands, source) + value]
+    residual, theirs = value.as_residual()
+    return [normalize(operands._replace(residual=residual, residual_coefficients=theirs), source)]
+
+
+FUSIONS = {
+    "store": Fusion("", adds=True),
+    "store with a mask": Fusion("", adds=True, activation="relu"),
+    "two gradients": Fusion("", {"twice": True}, lambda run, y: [y, y], lambda run, pair: list(pair)),
+    "max-pool": Fusion("_max_pool", {"max_pool": (3, 2, 1)}, lambda run, y: [F.max_pool2d(y, 3, 2, 1)]),
+    "average pool": Fusion("_average_pool", {"average_pool": (2, 2)}, lambda run, y: [F.avg_pool2d(y, 2)]),
+    "centred": Fusion("_gate", {"centers": True}, lambda run, y: [y - y.mean((2, 3), keepdim=True)]),
+    "mean": Fusion(
+        "_plane_mean", {"defer_for": "mean"}, lambda run, y: [y.mean((2, 3))], lambda run, y: [y.mean]
+    ),
+    "squeeze-excite": Fusion(
+        "_gate_backward",
+        {"defer_for": "mean"},
+        lambda run, y: [y * gate_of(run, SHAPE[1]), y.mean((2, 3))],
+        lambda run, y: [gated(y, gate_of(run, SHAPE[1])), y.mean],
+    ),
+    "drop-path": Fusion(
+        "_gate_sums",
+        {"defer_for": "gate"},
+        lambda run, y: [y * gate_of(run, 1) + run.leaf(SHAPE)],
+        lambda run, y: [gated(y, gate_of(run, 1), run.leaf(SHAPE))],
+    ),
+    "second norm": Fusion("_store_backward", {"defer_for": "residual"}, added_to_a_norm, added_to_a_norm, None),
+    "for Inductor": Fusion("_measure _finish _finish_running", {"for_inductor": True}),
+    "1x1 convolution": Fusion("", adds=True, convolution=(conv1x1, (SHAPE[1], 16, 1, 1), 0)),
+    "stem": Fusion("", convolution=(stem, (SHAPE[1], 3, 3, 3), 1)),
+}
+
+
+def test_the_table_has_every_fusion_of_the_catalogue():
+    assert {name for fusion in FUSIONS.values() for name in fusion.keywords or ()} == CONSUMERS.keys()
+    assert {fusion.convolution[0].produce for fusion in FUSIONS.values() if fusion.convolution} == {*PRODUCERS}
+
+
+class WithAnotherRank(Exchange):
+    """That rank has a batch of its own, and a gradient of zero."""
+
+    def __init__(self, batch):
+        self.batch = batch
+
+    def gather(self, own):
+        return torch.stack([portable.packed(portable.moments_of(self.batch.double())), own])
+
+    def add_up(self, totals):
+        totals[-1] += self.batch[:, 0].numel()
+
+
+def stock_norm(x, operands, source):
+    (mean, spread, counter, momentum), weight, bias = source.running, operands.weight, operands.bias
+    if source.training:
+        counter.add_(1)
+    if not source.limits:
+        whole = x if source.exchange is None else torch.cat([x, source.exchange.batch])
+        return F.batch_norm(whole, mean, spread, weight, bias, source.training, momentum, EPS)[: len(x)]
+    if not source.training:
+        return F.batch_norm(x, mean, spread.square() - EPS, weight, bias, eps=EPS)
+    variance, center = torch.var_mean(x.detach(), (0, 2, 3), correction=0)
+    std, (rmax, dmax) = (variance + EPS).sqrt(), source.limits
+    r, d = (std / spread).clamp(1 / rmax, rmax), ((center - mean) / spread).clamp(-dmax, dmax)
+    mean.lerp_(center, momentum), spread.lerp_(std, momentum)
+    return F.batch_norm(x, None, None, weight * r, weight * d + bias, True, eps=EPS)
+
+
+def outputs_of(run, fusion, kind):
+    _, shape, padding = fusion.convolution or (None, None, None)
+    x = run.leaf((SHAPE[0], shape[1], *SHAPE[2:]) if shape else SHAPE, shift=1.0)
+    residual = run.leaf(SHAPE) if fusion.adds else None
+    operands, source = run.layer(x, fusion.activation, SHAPE[1], "running" not in kind, residual=residual)
+    if "renorm" in kind:
+        source = source._replace(limits=LIMITS)
+    if kind == "synchronised":
+        source = source._replace(exchange=WithAnotherRank(run.draw((2, *SHAPE[1:]), shift=-1.0)))
+    weight = run.leaf(shape) if shape else None
+    if run.exact:
+        z = stock_norm(F.conv2d(x, weight, padding=padding) if shape else x, operands, source)
+        return fusion.stock(run, add_and_activate(z, residual, operands.activation))
+    if shape:
+        operands, source = convolved(operands, source, weight, Geometry(1, padding, 1, 1))
+    if kind == "producer's moments" and operands.projection is None:
+        source = source._replace(moments=moments(operands.input))
+    consumer = CONSUMERS[next(iter(fusion.keywords))] if fusion.keywords else normalize
+    return fusion.finish(run, consumer(operands, source, **fusion.keywords or {}))
+
+
+class Calls(TorchDispatchMode):
+    """Of fusedbn's operators, with copies of their arguments."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        if operator.namespace == "fusedbn":
+            self.found.append((operator, tree_map_only(torch.Tensor, lambda t: t.detach().clone(), arguments)))
+        return operator(*arguments, **keywords or {})
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.parametrize("kind", SOURCES)
+@pytest.mark.parametrize("name", FUSIONS)
+def test_a_combination(name, kind, dtype, kernels, monkeypatch):
+    monkeypatch.setattr(stem, "FEWEST_ROWS", 0)
+    fusion, results, calls = FUSIONS[name], [], Calls()
+    for exact in (False, True):
+        run = Run(kernels, dtype, exact)
+        run.frozen = (0,) if name == "stem" else ()  # as an image is
+        with calls, torch.set_grad_enabled(name != "for Inductor"):
+            outputs = outputs_of(run, fusion, kind)
+            gradients = run.gradients(outputs) if torch.is_grad_enabled() else ()
+        results.append([*outputs, *gradients, *run.buffers])
+
+    # A stored convolution, and a gradient that is summed from two, are each rounded once more.
+    bound = BOUNDS[dtype] * (2 if fusion.convolution or kind == "producer's moments" else 1)
+    assert results[0][0].dtype == dtype
+    for place, (actual, expected) in enumerate(zip(*results, strict=True)):
+        error = (actual.double() - expected).norm() / expected.double().norm().clamp(min=1)
+        assert actual.shape == expected.shape and error <= bound, (place, error)
+
+    used = {operator.name().partition("::")[2] for operator, _ in calls.found}
+    assert not fusion.operator or used & set(fusion.operator.split())
+    is_never_stored = bool(fusion.convolution) and dtype.itemsize == 2 and "renorm" not in kind
+    assert ("_conv1x1_backward" in used) == (is_never_stored and kind != "synchronised")
+    for operator, arguments in calls.found:
+        torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))

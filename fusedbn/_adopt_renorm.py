@@ -17,9 +17,8 @@ def adopt_renorm(model: nn.Module) -> nn.Module:
     mode, and the very same parameters, so an optimizer that exists goes on working.
     """
     if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"adopt_renorm takes a module, such as an agent's `policy`, not {type(model).__name__}"
-        )
+        kind = type(model).__name__
+        raise TypeError(f"adopt_renorm takes a module, such as an agent's `policy`, not {kind}")
     theirs = tuple(filter(None, (_torchrl_class(), _sb3_class())))
     layers = list(model.named_modules(remove_duplicate=False))
     if not any(isinstance(layer, (*theirs, AnyBatchRenorm)) for _, layer in layers):
@@ -51,9 +50,8 @@ def _sb3_class() -> type[nn.Module] | None:
 def _from_torchrl(layer: Any) -> nn.Module:
     steps = layer.warmup_steps
     schedule = (0 if layer.smooth else steps, steps, steps) if steps > 0 else None
-    ours = AnyBatchRenorm(
-        layer.num_features, layer.eps, layer.momentum, True, layer.max_r, layer.max_d, schedule=schedule
-    )
+    settings = layer.eps, layer.momentum, True, layer.max_r, layer.max_d
+    ours = AnyBatchRenorm(layer.num_features, *settings, schedule=schedule)
     return _take_state(ours, layer, layer.weight, layer.running_mean)
 
 
@@ -62,9 +60,8 @@ def _from_sb3(layer: Any) -> nn.Module:
 
     schedule = [layer.warmup_steps + 1] * 3  # theirs leaves the warmup a step after `warmup_steps`
     settings = layer.eps, layer.momentum, layer.affine, layer.rmax, layer.dmax
-    return _take_state(
-        CrossQRenorm(layer.num_features, *settings, schedule=schedule), layer, layer.scale, layer.ra_mean
-    )
+    ours = CrossQRenorm(layer.num_features, *settings, schedule=schedule)
+    return _take_state(ours, layer, layer.scale, layer.ra_mean)
 
 
 def _take_state(ours: AnyBatchRenorm, theirs: Any, weight: nn.Parameter, mean: Tensor) -> nn.Module:

@@ -75,17 +75,15 @@ class Assumptions:
                 "forward was written for other layers: the constructor's arguments give another structure, "
                 f"or a layer was added, removed, given a hook or replaced by another kind. {_ADVICE}"
             )
-        owners, names, values = [], [], []
+        pinned = []
         for path, settings in self._settings.items():
             layer = model.get_submodule(path)
             for name, value in settings.items():
                 if (found := getattr(layer, name)) != value:
                     place = ".".join(filter(None, [path, name]))
                     raise RuntimeError(f"forward was written for {place}={value!r}, not {found!r}. {_ADVICE}")
-                owners.append(layer)
-                names.append(name)
-                values.append(value)
-        self._owners, self._names, self._expected = owners, names, values
+                pinned.append((layer, name, value))
+        self._owners, self._names, self._expected = ([row[i] for row in pinned] for i in range(3))
         layers = list(model.modules())
         self._tables = [vars(layer)[CHILD_TABLE] for layer in layers]
         self._tables += [vars(layer)[table] for layer in layers[1:] for table in HOOK_TABLES]

@@ -8,10 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from fusedbn._norm.layer import normalize
-from fusedbn._norm.source import Source
+from fusedbn._norm import Operands, Running, Source, normalize
 from fusedbn._ops.activations import ActivationLike, parse_activation
-from fusedbn._ops.operands import Operands, Running
 from fusedbn._torch import BatchNormBase, check_input_dim
 
 _TORCH_TAKES_BIAS = "bias" in inspect.signature(BatchNormBase.__init__).parameters
@@ -29,10 +27,8 @@ def running_state(layer: BatchNormBase) -> tuple[Running, bool]:
 
 def inherited_forward(layer: nn.Module, input: Tensor, **fused: Any) -> Tensor:
     """What `super().forward` gives to a subclass of a fusedbn layer."""
-    forwards = (
-        vars(base).get("forward") for base in type(layer).__mro__ if base.__module__.startswith("fusedbn._")
-    )
-    return next(filter(None, forwards))(layer, input, **fused)
+    own = (base for base in type(layer).__mro__ if base.__module__.startswith("fusedbn._"))
+    return next(vars(base)["forward"] for base in own if "forward" in vars(base))(layer, input, **fused)
 
 
 def trace_as_leaf(layer: nn.Module, input: Proxy, residual: Tensor | None, activation: ActivationLike) -> Any:

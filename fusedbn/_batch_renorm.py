@@ -9,11 +9,9 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from fusedbn._batch_norm import trace_as_leaf
-from fusedbn._norm.layer import normalize, normalize_outside_compile
-from fusedbn._norm.source import Source, exchange_within
+from fusedbn._norm import Operands, Running, Source, exchange_within, normalize, synchronised
 from fusedbn._ops.activations import ActivationLike, parse_activation
 from fusedbn._ops.checks import check_limits
-from fusedbn._ops.operands import Operands, Running
 from fusedbn._torch import BatchNormBase
 
 _Layer = TypeVar("_Layer", bound="AnyBatchRenorm")
@@ -52,10 +50,8 @@ class RenormSchedule(_Steps):
 
 def _check_schedule(schedule: Sequence[int]) -> None:
     if len(schedule) != 3 or not 0 <= schedule[0] <= min(schedule[1], schedule[2]):
-        raise ValueError(
-            f"schedule must be (warmup, rmax_step, dmax_step), with a warmup of 0 or more "
-            f"and no step before it, but is {schedule}"
-        )
+        rule = "(warmup, rmax_step, dmax_step), with a warmup of 0 or more and no step before it"
+        raise ValueError(f"schedule must be {rule}, but is {schedule}")
 
 
 class AnyBatchRenorm(nn.Module):
@@ -193,9 +189,7 @@ class AnyBatchRenorm(nn.Module):
         parsed = parse_activation(activation)
         operands = Operands(input, self.weight, self.bias, residual=residual, activation=parsed)
         exchange = exchange_within(self.process_group) if self.sync and self.training else None
-        run = (
-            normalize_outside_compile if exchange is not None and torch.compiler.is_compiling() else normalize
-        )
+        run = normalize if exchange is None else synchronised
         return run(operands, Source(running, self.training, self.eps, limits, exchange))
 
     def extra_repr(self) -> str:

@@ -70,9 +70,7 @@ def _target() -> Target:
 
 
 def _spelt(target: Target) -> str:
-    return ";".join(
-        targets.dotted(number) + "+PTX" * (number in target.ptx) for number in target.architectures
-    )
+    return ";".join(targets.dotted(arch) + "+PTX" * (arch in target.ptx) for arch in target.architectures)
 
 
 def _build_everything() -> None:
@@ -97,9 +95,8 @@ def _progress() -> Iterator[build.Progress]:
     if not console.is_terminal:
         yield lambda done, total: print(f"[{done}/{total}]", file=sys.stderr, flush=True)
         return
-    with Progress(
-        BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), console=console, transient=True
-    ) as bar:
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True) as bar:
         task = bar.add_task("", total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
@@ -133,11 +130,8 @@ def _findings() -> Iterator[tuple[str, str]]:
 
 
 def _instructions(architectures: Sequence[int], cuda: tuple[int, ...]) -> str:
-    used = (
-        f"{targets.matrix_instructions(number, cuda) or 'cuDNN'} on {targets.dotted(number)}"
-        for number in architectures
-    )
-    return f"1x1 convolutions use {', '.join(used)}"
+    used = {targets.dotted(sm): targets.matrix_instructions(sm, cuda) or "cuDNN" for sm in architectures}
+    return "1x1 convolutions use " + ", ".join(f"{kind} on {sm}" for sm, kind in used.items())
 
 
 def _compilers(target: Target) -> Iterator[tuple[str, str]]:

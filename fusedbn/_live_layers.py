@@ -9,14 +9,8 @@ from torch import Tensor, nn
 
 from fusedbn._batch_norm import running_state
 from fusedbn._graph.layout import contiguous_gradient
-from fusedbn._ops.activations import (
-    ACTIVATION_MODULES,
-    NO_ACTIVATION,
-    SATURATING,
-    Activation,
-    parse_activation,
-    rectified,
-)
+from fusedbn._ops import activations
+from fusedbn._ops.activations import NO_ACTIVATION, SATURATING, Activation, parse_activation, rectified
 from fusedbn._torch import BUFFER_TABLE, PARAMETER_TABLE
 
 # A name, or a name with its slope or alpha.
@@ -28,13 +22,10 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 PRODUCTS = (nn.Linear, *_CONVOLUTIONS, *_TRANSPOSED)
 
-_SINGLE = {name: parse_activation(name) for name in ACTIVATION_MODULES.values()}
+_SINGLE = {name: parse_activation(name) for name in activations.ACTIVATION_MODULES.values()}
 _SINGLE |= {"gelu_tanh": parse_activation(nn.GELU("tanh")), **SATURATING}
 ACTIVATIONS: dict[str | None, Activation] = dict([(None, NO_ACTIVATION), *_SINGLE.items()])
-ACTIVATIONS |= {
-    f"{name} + relu": both for name, one in _SINGLE.items() if (both := rectified(one) or one) != one
-}
-
+ACTIVATIONS |= {f"{key} + relu": two for key, one in _SINGLE.items() if (two := rectified(one) or one) != one}
 
 _BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 _read_buffers = operator.itemgetter(*_BUFFERS)
@@ -43,14 +34,11 @@ _read_buffers = operator.itemgetter(*_BUFFERS)
 def _parameters(layer: Any) -> tuple[Any, Any]:
     """As attributes they take a microsecond each. DataParallel's copies have them only so."""
     table = vars(layer).get(PARAMETER_TABLE, ())
-    return (
-        (table["weight"], table["bias"])
-        if "weight" in table and "bias" in table
-        else (layer.weight, layer.bias)
-    )
+    has_both = "weight" in table and "bias" in table
+    return (table["weight"], table["bias"]) if has_both else (layer.weight, layer.bias)
 
 
-def norm_from(norm: Any) -> tuple[Any, ...]:
+def norm_of(norm: Any) -> tuple[Any, ...]:
     """The values of `NORM_FIELDS`, from a layer or from what `functional.layer_arguments` gives."""
     if type(norm) in NORMS:
         buffers = vars(norm).get(BUFFER_TABLE, ())
@@ -59,13 +47,8 @@ def norm_from(norm: Any) -> tuple[Any, ...]:
         return *_parameters(norm), *running_state(norm), norm.eps
     if not isinstance(norm, Mapping):
         raise TypeError(f"norm must be PyTorch's BatchNorm1d, 2d or 3d, not {type(norm).__name__}")
-    return (
-        norm["weight"],
-        norm["bias"],
-        (*_read_buffers(norm), norm["momentum"]),
-        norm["training"],
-        norm["eps"],
-    )
+    running = *_read_buffers(norm), norm["momentum"]
+    return norm["weight"], norm["bias"], running, norm["training"], norm["eps"]
 
 
 class MovedConvolution:
@@ -75,17 +58,17 @@ class MovedConvolution:
         self.layer = layer
 
     def __call__(self, input: Tensor) -> Tensor:
-        weight, bias, settings = product_from(self, input)  # type: ignore[misc]
+        weight, bias, settings = product_of(self, input)  # type: ignore[misc]
         name = "conv_transpose" if type(self.layer) in _TRANSPOSED else "conv"
         return getattr(torch, f"{name}{weight.dim() - 2}d")(input, weight, bias, *settings)
 
 
-def product_from(product: Any, input: Tensor) -> tuple[Any, ...] | None:
+def product_of(product: Any, input: Tensor) -> tuple[Any, ...] | None:
     if product is None:
         return None
     kind = type(product)
     if kind is MovedConvolution:
-        weight, *others = product_from(product.layer, input)  # type: ignore[misc]
+        weight, *others = product_of(product.layer, input)  # type: ignore[misc]
         return contiguous_gradient(weight), *others
     if kind is not tuple and kind not in PRODUCTS:
         raise TypeError(f"product must be PyTorch's Linear or one of its convolutions, not {kind.__name__}")
@@ -104,7 +87,7 @@ def product_from(product: Any, input: Tensor) -> tuple[Any, ...] | None:
     return weight, bias, (stride, padding, dilation, groups)
 
 
-def activation_from(spelling: ActivationSpelling) -> Activation:
+def activation_of(spelling: ActivationSpelling) -> Activation:
     if spelling in ACTIVATIONS:
         return ACTIVATIONS[spelling]  # type: ignore[index]
     name, parameter = spelling if isinstance(spelling, tuple) else (spelling, 0.0)
@@ -115,9 +98,6 @@ def activation_from(spelling: ActivationSpelling) -> Activation:
 
 
 def spelling_of(activation: Activation) -> ActivationSpelling:
-    for name, known in ACTIVATIONS.items():
-        if known == activation:
-            return name
-    return next(
-        name for name, known in ACTIVATIONS.items() if name and known[0] == activation[0]
-    ), activation[1]
+    exact = [name for name, known in ACTIVATIONS.items() if known == activation]
+    of_its_kind = (name for name, known in ACTIVATIONS.items() if name and known[0] == activation[0])
+    return exact[0] if exact else (next(of_its_kind), activation[1])

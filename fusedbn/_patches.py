@@ -39,8 +39,7 @@ def _parts() -> dict[Any, list[tuple[Any, str]]]:
     for kind, name in ACTIVATION_MODULES.items():
         parts[name] = [(kind, "forward"), (F, name)]
     parts["relu"] += [(torch, "relu"), (torch, "relu_"), (Tensor, "relu")]
-    for name in SATURATING:
-        parts[name] = [(torch, name)]
+    parts |= {name: [(torch, name)] for name in SATURATING}
     parts["relu6"] += [(F, "hardtanh")]
     for kind, name in HARMLESS_MODULES.items():
         helpers = [(kind, helper) for helper in CONVOLUTION_HELPERS if name[:-2] == "conv"]
@@ -66,9 +65,7 @@ def shipped(owner: Any, name: str) -> Any:
     return value if _is_shipped(value, owner, name) else object()
 
 
-_PARTS = {
-    key: [(owner, name, shipped(owner, name)) for owner, name in parts] for key, parts in _parts().items()
-}
+_PARTS = {key: [(*part, shipped(*part)) for part in parts] for key, parts in _parts().items()}
 
 
 @constant_under_compile
@@ -86,7 +83,5 @@ class OwnMode(torch.overrides.TorchFunctionMode):
 
 def active_mode() -> str | None:
     """The name of a TorchFunctionMode that expects to see PyTorch's own functions, if there is one."""
-    for mode in function_modes():
-        if not isinstance(mode, OwnMode):
-            return type(mode).__name__
-    return None
+    modes = [mode for mode in function_modes() if not isinstance(mode, OwnMode)]
+    return type(modes[0]).__name__ if modes else None

@@ -5,32 +5,22 @@ project itself uses this module.
 """
 
 import sys
+from collections import namedtuple
 from types import ModuleType
-from typing import NamedTuple
 
 from torch import Tensor
 
 from fusedbn._assumptions import Assumptions
+from fusedbn._norm import Source, normalize
 from fusedbn._norm.backward_alone import batch_norm_backward
-from fusedbn._norm.layer import normalize
-from fusedbn._norm.source import Source
 from fusedbn._ops import operands as current
 from fusedbn._ops.linear import linear
 
-
-class Operands(NamedTuple):
-    input: Tensor
-    residual: Tensor | None = None
-    weight: Tensor | None = None
-    bias: Tensor | None = None
-    pre_scale: Tensor | None = None
-    pre_bias: Tensor | None = None
+Operands = namedtuple("Operands", "input residual weight bias pre_scale pre_bias", defaults=[None] * 5)
 
 
 def run_scaled_batch_norm(operands: Operands, running: current.Running, training: bool, eps: float) -> Tensor:
-    input, residual, weight, bias, pre_scale, pre_bias = operands
-    renamed = current.Operands(input, weight, bias, pre_scale, pre_bias, residual=residual)
-    return normalize(renamed, Source(running, training, eps))
+    return normalize(current.Operands(**operands._asdict()), Source(running, training, eps))
 
 
 OLD_MODULES: dict[str, dict[str, object]] = {

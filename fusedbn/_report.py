@@ -18,6 +18,25 @@ class Site:
         return " + ".join(["BatchNorm", *["add"] * self.residual, *filter(None, [self.activation])])
 
 
+@dataclass(frozen=True)
+class Outcome(Site):
+    """One BatchNorm of a graph. `reason` says why it is not fused, or why no more is fused with it."""
+
+    fused: bool = False
+    before: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+    ending: tuple[str, ...] = ()
+    stores_product: bool = True
+    operators: tuple[str, ...] = ()
+
+    @property
+    def pattern(self) -> str:
+        parts = [*self.before, "BatchNorm", *self.after, *["add"] * self.residual, self.activation]
+        if not self.stores_product:
+            parts[0] = f"{parts[0]} (never stored)"
+        return " + ".join(filter(None, [*parts, *self.ending])) if self.fused else "not fused"
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """What `explain` found. Print it, or read `sites`."""

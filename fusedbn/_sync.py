@@ -7,11 +7,8 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from fusedbn._batch_norm import _FusedBatchNorm, running_state
-from fusedbn._norm.layer import normalize
-from fusedbn._norm.source import Exchange, Source, exchange_within
+from fusedbn._norm import Exchange, Operands, Source, exchange_within, synchronised
 from fusedbn._ops.activations import ActivationLike, parse_activation
-from fusedbn._ops.operands import Operands
-from fusedbn._torch import outside_compile
 
 
 def run_synced(
@@ -19,10 +16,7 @@ def run_synced(
 ) -> Tensor:
     parsed = parse_activation(activation)
     operands = Operands(input, layer.weight, layer.bias, residual=residual, activation=parsed)
-    return normalize(operands, Source(running_state(layer)[0], True, layer.eps, exchange=exchange))
-
-
-_run_outside_compile = outside_compile(run_synced)
+    return synchronised(operands, Source(running_state(layer)[0], True, layer.eps, exchange=exchange))
 
 
 def exchange_of(layer: Any) -> Exchange | None:
@@ -63,8 +57,7 @@ class Synchronised(_FusedBatchNorm):
         if exchange is None:  # No super(): a converted layer of PyTorch's class runs this too.
             return _FusedBatchNorm.forward(self, input, residual, activation)
         self._check_input_dim(input)
-        run = _run_outside_compile if torch.compiler.is_compiling() else run_synced
-        return run(self, input, residual, activation, exchange)
+        return run_synced(self, input, residual, activation, exchange)
 
 
 class SyncBatchNorm(Synchronised, nn.BatchNorm2d):

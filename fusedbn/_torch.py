@@ -459,9 +459,8 @@ def offer_backend(registry: Any, name: str, target: str) -> None:
     if hasattr(registry, "_BACKENDS"):
         registry._BACKENDS.setdefault(name, entry)
     elif not importlib.metadata.entry_points(group=entry.group, name=name):
-        _warn_of(
-            f"{BACKEND_REGISTRY}._BACKENDS", "torch.compile knows the backend only if fusedbn is installed"
-        )
+        loss = "torch.compile knows the backend only if fusedbn is installed"
+        _warn_of(f"{BACKEND_REGISTRY}._BACKENDS", loss)
 
 
 def inductor_backend(mode: str | None, options: dict[str, Any], keywords: dict[str, Any]) -> Any:

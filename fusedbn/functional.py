@@ -1,22 +1,19 @@
 """The layers as functions, their fusions with a product, and BatchNorm's backward and sums on their own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from fusedbn._batch_norm import running_state
-from fusedbn._fusions.convolution import convolved
-from fusedbn._fusions.linear import multiplied
 from fusedbn._fusions.max_pool import Pooling, max_pooled
+from fusedbn._fusions.producers import convolved, multiplied
 from fusedbn._fusions.product import Geometry
+from fusedbn._norm import Operands, Running, Source, normalize
 from fusedbn._norm.backward_alone import batch_norm_backward, channel_dot, channel_sum, channel_sum_and_dot
-from fusedbn._norm.layer import normalize
-from fusedbn._norm.source import Source
 from fusedbn._ops.activations import ActivationLike, parse_activation
 from fusedbn._ops.linear import linear
-from fusedbn._ops.operands import Operands, Running
 from fusedbn._torch import BatchNormBase
 
 __all__ = [
@@ -40,6 +37,11 @@ def _running(
     if momentum is None and counter is None:
         raise TypeError("momentum must be a number: the cumulative average needs a layer's counter")
     return Running(mean, spread, counter, momentum) if training else Running(mean, spread, None, 0.0)
+
+
+def _overridden(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """Hands the call to a tensor subclass or a TorchFunctionMode, as PyTorch's functions do."""
+    return handle_torch_function(function, (*args, *kwargs.values()), *args, **kwargs)
 
 
 def layer_arguments(layer: BatchNormBase) -> dict[str, Any]:
@@ -77,14 +79,8 @@ def batch_norm(
     """
     tensors = (input, running_mean, running_var, weight, bias)
     if has_torch_function_variadic(*tensors, residual):
-        fused: dict[str, Any] = {
-            "residual": residual,
-            "activation": activation,
-            "num_batches_tracked": num_batches_tracked,
-        }
-        return handle_torch_function(
-            batch_norm, (*tensors, residual), *tensors, training, momentum, eps, **fused
-        )
+        fused = {"residual": residual, "activation": activation, "num_batches_tracked": num_batches_tracked}
+        return _overridden(batch_norm, *tensors, training, momentum, eps, **fused)
     running = _running(running_mean, running_var, momentum, num_batches_tracked, training)
     operands = Operands(input, weight, bias, residual=residual, activation=parse_activation(activation))
     return normalize(operands, Source(running, training, eps))
@@ -112,13 +108,8 @@ def batch_norm_max_pool2d(
     tensors = (input, running_mean, running_var, weight, bias)
     pooling = Pooling(kernel_size, stride, padding, dilation, ceil_mode)
     if has_torch_function_variadic(*tensors):
-        fused: dict[str, Any] = pooling._asdict() | {
-            "activation": activation,
-            "num_batches_tracked": num_batches_tracked,
-        }
-        return handle_torch_function(
-            batch_norm_max_pool2d, tensors, *tensors, training, momentum, eps, **fused
-        )
+        fused = pooling._asdict() | {"activation": activation, "num_batches_tracked": num_batches_tracked}
+        return _overridden(batch_norm_max_pool2d, *tensors, training, momentum, eps, **fused)
     running = _running(running_mean, running_var, momentum, num_batches_tracked, training)
     operands = Operands(input, weight, bias, activation=parse_activation(activation))
     return max_pooled(operands, Source(running, training, eps), pooling)
@@ -143,9 +134,7 @@ def batch_renorm(
     tensors = (input, running_mean, running_std, weight, bias)
     if has_torch_function_variadic(*tensors, residual):
         arguments = (*tensors, training, momentum, eps, rmax, dmax)
-        return handle_torch_function(
-            batch_renorm, (*tensors, residual), *arguments, residual=residual, activation=activation
-        )
+        return _overridden(batch_renorm, *arguments, residual=residual, activation=activation)
     running = _running(running_mean, running_std, momentum, None, training)
     operands = Operands(input, weight, bias, residual=residual, activation=parse_activation(activation))
     return normalize(operands, Source(running, training, eps, [rmax, dmax]))
@@ -178,15 +167,8 @@ def conv_batch_norm(
     geometry = Geometry(stride, padding, dilation, groups)
     tensors = (input, conv_weight, conv_bias, running_mean, running_var, weight, bias)
     if has_torch_function_variadic(*tensors, residual):
-        fused: dict[str, Any] = {
-            "residual": residual,
-            "activation": activation,
-            "num_batches_tracked": num_batches_tracked,
-        }
-        arguments: tuple[Any, ...] = (*tensors, training, momentum, eps)
-        return handle_torch_function(
-            conv_batch_norm, (*tensors, residual), *arguments, **geometry._asdict() | fused
-        )
+        fused = {"residual": residual, "activation": activation, "num_batches_tracked": num_batches_tracked}
+        return _overridden(conv_batch_norm, *tensors, training, momentum, eps, **geometry._asdict(), **fused)
     running = _running(running_mean, running_var, momentum, num_batches_tracked, training)
     parsed = parse_activation(activation)
     operands = Operands(input, weight, bias, pre_bias=conv_bias, residual=residual, activation=parsed)
@@ -212,14 +194,8 @@ def linear_batch_norm(
     """`activation(batch_norm(linear(input, linear_weight, linear_bias) * scale, ...))`."""
     tensors = (input, linear_weight, linear_bias, running_mean, running_var, weight, bias)
     if has_torch_function_variadic(*tensors, scale):
-        fused: dict[str, Any] = {
-            "scale": scale,
-            "activation": activation,
-            "num_batches_tracked": num_batches_tracked,
-        }
-        return handle_torch_function(
-            linear_batch_norm, (*tensors, scale), *tensors, training, momentum, eps, **fused
-        )
+        fused = {"scale": scale, "activation": activation, "num_batches_tracked": num_batches_tracked}
+        return _overridden(linear_batch_norm, *tensors, training, momentum, eps, **fused)
     running = _running(running_mean, running_var, momentum, num_batches_tracked, training)
     operands = Operands(input, weight, bias, scale, linear_bias, activation=parse_activation(activation))
     return normalize(*multiplied(operands, Source(running, training, eps), linear_weight))

@@ -11,13 +11,7 @@ from fusedbn._fusions.catalogue import CONSUMERS
 from fusedbn._fusions.gate import gated
 from fusedbn._fusions.plane_mean import plane_mean
 from fusedbn._graph import layout
-from fusedbn._live_layers import (
-    ActivationSpelling,
-    MovedConvolution,
-    activation_from,
-    norm_from,
-    product_from,
-)
+from fusedbn._live_layers import ActivationSpelling, MovedConvolution, activation_of, norm_of, product_of
 
 __all__ = ["Assumptions", "batch_norm", "contiguous_gradient", "gated", "plane_mean", "require"]
 
@@ -43,22 +37,8 @@ def batch_norm(
         _check_steps(before, after)
     if consumer:
         consumer = {name: setting for name, setting in consumer.items() if setting or name not in CONSUMERS}
-    weight, bias, running, training, eps = norm_from(norm)
-    return fused_batch_norm(
-        input=input,
-        weight=weight,
-        bias=bias,
-        running=running,
-        training=training,
-        eps=eps,
-        product=product_from(product, input),
-        before=before,
-        after=after,
-        residual=residual,
-        activation=activation_from(activation),
-        first_activation=activation_from(first_activation),
-        **consumer,
-    )
+    arguments: Any = input, *norm_of(norm), product_of(product, input), before, after, residual
+    return fused_batch_norm(*arguments, *map(activation_of, (activation, first_activation)), **consumer)
 
 
 def _check_steps(before: Sequence[tuple[str, Any]], after: Sequence[tuple[str, Any]]) -> None:

@@ -15,7 +15,8 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from fusedbn import _torch
-from fusedbn._graph.nodes import CHECKPOINT, operation, operator_name
+from fusedbn._graph.nodes import operation, operator_name
+from fusedbn._graph.operations import CHECKPOINT
 from tests.convert.helpers import HAS_TORCHSCRIPT
 from tests.sources import SOURCES, imports_of
 

@@ -12,19 +12,9 @@ from torch import nn
 
 from fusedbn._convert.source import Definition, Unsupported
 
-SCOPES = (
-    ast.FunctionDef,
-    ast.AsyncFunctionDef,
-    ast.ClassDef,
-    ast.Lambda,
-    ast.GeneratorExp,
-    ast.ListComp,
-    ast.SetComp,
-    ast.DictComp,
-)
-_READ_THE_FRAME = frozenset(
-    {"locals", "vars", "eval", "exec", "dir", "breakpoint", "_getframe", "currentframe"}
-)
+_COMPREHENSIONS = (ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp)
+SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, *_COMPREHENSIONS)
+_READ_THE_FRAME = {"locals", "vars", "eval", "exec", "dir", "breakpoint", "_getframe", "currentframe"}
 _MOVE = "move the layers to a sub-module"
 
 
@@ -35,6 +25,7 @@ class Method:
         self.definition = definition
         self.owner = owner
         self.nodes = [node for statement in definition.tree.body for node in ast.walk(statement)]
+        self.attributes = [node for node in self.nodes if isinstance(node, ast.Attribute)]
         code = definition.function.__code__
         self.locals = {*code.co_varnames, *code.co_cellvars}
         positional = iter(code.co_varnames[: code.co_argcount])
@@ -64,20 +55,15 @@ class Method:
     def called_methods(self) -> set[str]:
         """The names that are looked up on `self` or on `super()`."""
         return {
-            node.attr
-            for node in self.nodes
-            if isinstance(node, ast.Attribute) and (self.is_self(node.value) or self.is_super(node.value))
+            read.attr for read in self.attributes if self.is_self(read.value) or self.is_super(read.value)
         }
 
     @functools.cached_property
     def calls_sub_module(self) -> bool:
         """Whether it reads an attribute of `self` that may be a sub-module, and makes a call."""
-        return any(isinstance(node, ast.Call) for node in self.nodes) and any(
-            isinstance(node, ast.Attribute)
-            and self.is_self(node.value)
-            and not hasattr(self.owner, node.attr)
-            for node in self.nodes
-        )
+        calls = any(isinstance(node, ast.Call) for node in self.nodes)
+        names = [read.attr for read in self.attributes if self.is_self(read.value)]
+        return calls and not all(hasattr(self.owner, name) for name in names)
 
     def is_super(self, node: ast.AST) -> bool:
         """Whether it is `super()` in a method, or `super(kind, instance)`."""
@@ -95,20 +81,14 @@ class Method:
     def is_stored_attribute(self, name: str) -> bool:
         """Whether reading `self.name` runs none of the model's code, as a property would."""
         attribute = inspect.getattr_static(self.owner, name, None)
-        private = name.startswith("__")
-        return not private and (
-            isinstance(attribute, FunctionType) or not hasattr(type(attribute), "__get__")
-        )
+        is_plain = isinstance(attribute, FunctionType) or not hasattr(type(attribute), "__get__")
+        return is_plain and not name.startswith("__")
 
     def is_attribute_probe(self, call: ast.Call) -> bool:
         """Whether it is `hasattr(self, "name")` or `getattr(self, "name", None)`, for a stored attribute."""
         function = self.constant(call.func)
         match call.args:
-            case [base, ast.Constant(value=str(name))] | [
-                base,
-                ast.Constant(value=str(name)),
-                ast.Constant(),
-            ]:
+            case [base, ast.Constant(value=str(name)), *default] if all(map(is_literal, default)):
                 probes = function is hasattr or function is getattr
                 return probes and self.is_self(base) and self.is_stored_attribute(name)
         return False
@@ -170,9 +150,7 @@ def live_before(statements: list[ast.stmt], live: set[str], everything: set[str]
     """The variables whose present value may yet be read, given those that may be read afterwards."""
     for statement in reversed(statements):
         if isinstance(statement, ast.If):
-            branches = (
-                live_before(branch, live, everything) for branch in (statement.body, statement.orelse)
-            )
+            branches = [live_before(part, live, everything) for part in (statement.body, statement.orelse)]
             live = set(reads(statement.test)).union(*branches)
         elif isinstance(statement, ast.For):
             live = live_in_loop(statement, live, everything) | set(reads(statement.iter))

@@ -24,14 +24,8 @@ from fusedbn._torch import REPLICATE, BatchNormBase, module_being_called
 # What Python and PyTorch look up on an instance, each with the method of `Conversion` that answers.
 _PROTOCOLS = {"__reduce_ex__": "reduce", REPLICATE: "replicate", "__prepare_scriptable__": "refuse_scripting"}
 # What `inspect` reads from a function.
-_FUNCTION_ATTRIBUTES = (
-    "__name__",
-    "__qualname__",
-    "__code__",
-    "__defaults__",
-    "__kwdefaults__",
-    "__annotations__",
-)
+_FUNCTION_ATTRIBUTES = {"__name__", "__qualname__", "__code__", "__defaults__", "__kwdefaults__"}
+_FUNCTION_ATTRIBUTES |= {"__annotations__"}
 
 
 class Conversion:
@@ -169,10 +163,8 @@ def _own_names(state: dict[str, Any], conversion: Conversion) -> list[str]:
 def entry_names(kind: type) -> set[str]:
     """`forward`, and the methods that it reaches which may call a layer: others may call those directly."""
     methods = [(name, rewritten(kind, function)) for name, function in reached_from_forward(kind)]
-    helpers = {
-        name for name, found in methods if found.function and found.method and found.method.calls_sub_module
-    }
-    return {"forward", *helpers}
+    followed = [(name, found.method) for name, found in methods if found.function]
+    return {"forward", *(name for name, method in followed if method and method.calls_sub_module)}
 
 
 def attach(module: nn.Module, synchronised: bool, run_type: Callable[[], Run] = Run) -> None:

@@ -99,7 +99,7 @@ class Run:
             call = layer_calls.FunctionalCall(*args, **kwargs)
             if synchronise.takes_over(layer, call):
                 return self.start(layer, functools.partial(call.pooled, layer), input)
-            if self.may_use_kernels(layer, input, *call.tensors):
+            if self.may_use_kernels(layer, input, *call[:4]):
                 return self.start(layer, call.local, input)
         return self.call_unknown(callee, input, *args, **kwargs)
 
@@ -210,14 +210,10 @@ class Run:
         if isinstance(callee, nn.Module):
             if type(input) is Waiting:  # Any module may turn out to be an activation, or to do nothing.
                 return self.method(callee, "forward") if find_function(kind, "forward") >= 0 else None
-            may_normalise = (
-                conversion_of(callee) is not None
-                or kind is nn.Sequential
-                or isinstance(callee, stock_callables.NORM_CLASSES)
-            )
-            return (
-                self.method(callee, "forward") if may_normalise and type(input) is self.tensor_type else None
-            )
+            is_known = kind is nn.Sequential or isinstance(callee, stock_callables.NORM_CLASSES)
+            may_normalise = is_known or conversion_of(callee) is not None
+            is_followed = may_normalise and type(input) is self.tensor_type
+            return self.method(callee, "forward") if is_followed else None
         if isinstance(callee, Entry):
             return self.method(callee.conversion.module(), callee.name)
         # What is rewritten is kept, so a function that is made anew for a call or an instance must not be.

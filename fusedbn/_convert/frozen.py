@@ -21,9 +21,7 @@ _FORMS = [
 
 class FrozenNorm(NamedTuple):
     length: int  # Of the method's first statements, which compute it.
-    operands: list[
-        ast.expr
-    ]  # The input, then the arguments of F.batch_norm from running_mean to bias, and eps.
+    operands: list[ast.expr]  # The input, the arguments of F.batch_norm from running_mean to bias, and eps.
 
 
 def find_frozen_norm(method: Method) -> FrozenNorm | None:
@@ -80,12 +78,8 @@ def _matches(form: Any, node: Any, found: dict[str, ast.expr]) -> bool:
 def _are_stored(method: Method, operands: list[ast.expr]) -> bool:
     """Whether the operands can be read once more, and in any order."""
     input, *rest = operands
+    reads = [node for node in rest if not isinstance(node, ast.Constant)]
     return getattr(input, "id", None) == method.input_name is not None and all(
-        isinstance(node, ast.Constant)
-        or (
-            isinstance(node, ast.Attribute)
-            and method.is_self(node.value)
-            and method.is_stored_attribute(node.attr)
-        )
-        for node in rest
+        isinstance(n, ast.Attribute) and method.is_self(n.value) and method.is_stored_attribute(n.attr)
+        for n in reads
     )

@@ -1,7 +1,7 @@
 """One BatchNorm call of a converted model: on the kernels if they give the same, else by PyTorch."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +10,10 @@ from torch.nn import functional as F
 from fusedbn import functional
 from fusedbn._batch_norm import BatchNorm2d, _FusedBatchNorm
 from fusedbn._convert import stock_callables
+from fusedbn._norm import Operands, Running, Source, synchronised
 from fusedbn._ops.activations import ActivationLike, add_and_activate, parse_activation
 from fusedbn._patches import active_mode, replaced_part
-from fusedbn._sync import SyncBatchNorm
-from fusedbn._torch import outside_compile
+from fusedbn._sync import SyncBatchNorm, exchange_of
 
 
 def arguments(input: Any, residual: Any = None, activation: Any = None) -> tuple[Any, Any, Any]:
@@ -62,42 +62,22 @@ def suits_frozen_norm(input: Tensor, *state: Any) -> bool:
     return not vectors[0].requires_grad and not vectors[1].requires_grad
 
 
-class FunctionalCall:
+class FunctionalCall(NamedTuple):
     """The arguments of `F.batch_norm` after the input. Each method takes the input, and what is fused."""
 
-    def __init__(
-        self,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        training: bool = False,
-        momentum: float = 0.1,
-        eps: float = 1e-5,
-    ) -> None:
-        self.tensors = running_mean, running_var, weight, bias
-        self.training, self.momentum, self.eps = training, momentum, eps
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    training: bool = False
+    momentum: float = 0.1
+    eps: float = 1e-5
 
     def local(self, input: Tensor, residual: Tensor | None, activation: ActivationLike) -> Tensor:
-        settings = self.training, self.momentum, self.eps
-        return functional.batch_norm(
-            input, *self.tensors, *settings, residual=residual, activation=activation
-        )
+        return functional.batch_norm(input, *self, residual=residual, activation=activation)
 
-    def pooled(self, layer: nn.Module, input: Tensor, *fused: Any) -> Tensor:
-        """With the statistics of all the ranks of `layer`."""
-        run = _pool_outside_compile if torch.compiler.is_compiling() else _pool
-        return run(self, layer.process_group, input, *fused)
-
-
-def _pool(call: FunctionalCall, process_group: Any, input: Tensor, *fused: Any) -> Tensor:
-    stand_in = object.__new__(SyncBatchNorm)  # A whole module takes too long to build for every call.
-    state = vars(stand_in)
-    state.update(zip(("running_mean", "running_var", "weight", "bias"), call.tensors, strict=True))
-    state.update(process_group=process_group, momentum=call.momentum, eps=call.eps)
-    # The calling layer counts its own batches.
-    state.update(training=True, track_running_stats=True, num_batches_tracked=None)
-    return stand_in.forward(input, *fused)
-
-
-_pool_outside_compile = outside_compile(_pool)
+    def pooled(self, layer: nn.Module, input: Tensor, residual: Any = None, activation: Any = None) -> Tensor:
+        """With the statistics of all the ranks of `layer`, which counts its own batches."""
+        parsed, running = parse_activation(activation), Running(*self[:2], None, self.momentum)
+        operands = Operands(input, self.weight, self.bias, residual=residual, activation=parsed)
+        return synchronised(operands, Source(running, True, self.eps, exchange=exchange_of(layer)))

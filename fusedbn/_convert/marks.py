@@ -27,12 +27,9 @@ def has_own_forward(module: nn.Module) -> bool:
     """Whether someone other than fusedbn has set `forward` on the instance."""
     if "forward" not in module.__dict__:
         return False
-    forward = module.forward
-    return not (
-        isinstance(forward, Entry)
-        and forward.conversion is conversion_of(module)
-        and forward.name == "forward"
-    )
+    forward: Any = module.forward
+    is_entry = isinstance(forward, Entry) and forward.conversion is conversion_of(module)
+    return not (is_entry and forward.name == "forward")
 
 
 def is_unobserved(module: nn.Module) -> bool:

@@ -20,12 +20,8 @@ class Rewritten:
     """A function as the instances of `owner` see it. With no owner, it is no method."""
 
     def __init__(self, owner: type | None, original: FunctionType) -> None:
-        # What a reload replaces in a function.
-        self.code, self.defaults, self.keywords = (
-            original.__code__,
-            original.__defaults__,
-            original.__kwdefaults__,
-        )
+        self.code = original.__code__  # A reload replaces it, and the defaults.
+        self.defaults, self.keywords = original.__defaults__, original.__kwdefaults__
         self.method: Method | None = None
         self.function: Any = None  # Takes a run, by the keyword `_fusedbn_run`.
         self.obstacle: Unsupported | None = None
@@ -85,9 +81,8 @@ def find_function(kind: type, name: str, after: type | None = None) -> int:
 @constant_under_compile
 def is_method_of(kind: type, function: Any) -> bool:
     """Whether a class of modules defines or inherits this function."""
-    return issubclass(kind, nn.Module) and function in implementations(
-        kind, getattr(function, "__name__", "")
-    )
+    name = getattr(function, "__name__", "")
+    return issubclass(kind, nn.Module) and function in implementations(kind, name)
 
 
 def implementations(kind: type, name: str) -> Iterator[FunctionType]:

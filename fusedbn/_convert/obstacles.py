@@ -16,14 +16,8 @@ from fusedbn._convert.source import place_of
 from fusedbn._torch import ScriptModule
 
 # With one of these, a copy of the module might keep running the original.
-_COPYING_METHODS = (
-    "__copy__",
-    "__deepcopy__",
-    "__reduce__",
-    "__reduce_ex__",
-    "__getnewargs__",
-    "__getnewargs_ex__",
-)
+_COPYING_METHODS = ["__copy__", "__deepcopy__", "__reduce__", "__reduce_ex__"]
+_COPYING_METHODS += ["__getnewargs__", "__getnewargs_ex__"]
 
 
 class Obstacle(NamedTuple):
@@ -72,9 +66,8 @@ def refusal(module: nn.Module) -> Obstacle | None:
     if isinstance(module, torch.fx.GraphModule):
         return Obstacle("it is a torch.fx graph", "convert the module that was traced instead")
     if has_own_forward(module) and conversion_of(module) is None and not has_stock_binding(module):
-        return Obstacle(
-            f"its forward was replaced on the instance{_at(module.forward)}", "convert before that"
-        )
+        reason = f"its forward was replaced on the instance{_at(module.forward)}"
+        return Obstacle(reason, "convert before that")
     kind = parametrize.type_before_parametrizations(module)
     for name in _COPYING_METHODS:
         method = inspect.getattr_static(kind, name, None)

@@ -96,9 +96,8 @@ class _Log:
             return "nothing follows it"
         if oddity := _why_observed(module):
             return f"{'it' if obstacles.is_norm(module) else self.label(module)} {oddity}"
-        return self.callers_obstacle(module) or (
-            f"returned to code that is not followed, such as a comprehension{self.advice}"
-        )
+        usual = f"returned to code that is not followed, such as a comprehension{self.advice}"
+        return self.callers_obstacle(module) or usual
 
     def why_unseen(self, layer: nn.Module) -> str:
         """Why `layer` would never reach a run."""
@@ -110,10 +109,8 @@ class _Log:
             return f"it {oddity}"
         if layer is self.model:
             return "nothing follows it"
-        return (
-            self.callers_obstacle(layer)
-            or f"not called, or called from code that is not followed{self.advice}"
-        )
+        usual = f"not called, or called from code that is not followed{self.advice}"
+        return self.callers_obstacle(layer) or usual
 
     def callers_obstacle(self, module: nn.Module) -> str | None:
         name = self.names.get(module, "")
@@ -165,11 +162,8 @@ class _Recorder(Run):
             facts = {"reason": self.log.why_returned(self.entered or self.log.model)}
         else:
             text = self.log.describe(cause)
-            inside = [
-                callee
-                for callee, input in self.receivers
-                if input is deferred and isinstance(callee, nn.Module)
-            ]
+            takers = [callee for callee, input in self.receivers if input is deferred]
+            inside = [callee for callee in takers if isinstance(callee, nn.Module)]
             if inside and text.startswith("`"):
                 text = f"{self.log.label(inside[-1])}, at {text}"
             facts = {"reason": f"followed by {text}"}
@@ -213,15 +207,9 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         """The graph is thrown away, so anything may be an argument."""
         if isinstance(a, tuple):
             return tuple(map(self.create_arg, a))
-        return (
-            a.node
-            if isinstance(a, fx.Proxy)
-            else a
-            if isinstance(a, str)
-            else {}
-            if isinstance(a, dict)
-            else ()
-        )
+        if isinstance(a, fx.Proxy):
+            return a.node
+        return a if isinstance(a, str) else {} if isinstance(a, dict) else ()
 
 
 def _is_size(node: fx.Node) -> bool:

@@ -69,11 +69,8 @@ class _Rewriter:
         """The layer's own arithmetic stays, for the calls that the kernels cannot serve."""
         head, tail = statements[: frozen.length], statements[frozen.length :]
         input, *state = frozen.operands
-        arguments = (
-            _load(str(self.method.self_name)),
-            _run("value", input, ast.Constant("another BatchNorm")),
-            *state,
-        )
+        value = _run("value", input, ast.Constant("another BatchNorm"))
+        arguments = _load(str(self.method.self_name)), value, *state
         result = _run("frozen_norm", *arguments)
         name = analysis.assigned_variable(head[-1])
         if name is None:
@@ -175,9 +172,8 @@ class _Rewriter:
                 first, *rest = node.args
                 new = _run("call", self.callee(callee), self.deferred(first), *map(self.quiet, rest))
                 new.keywords = [ast.keyword(k.arg, self.quiet(k.value)) for k in node.keywords]
-                if self.method.self_name and stock_callables.is_batch_norm_function(
-                    self.method.constant(callee)
-                ):
+                is_function = stock_callables.is_batch_norm_function(self.method.constant(callee))
+                if is_function and self.method.self_name:
                     new.func = _run("batch_norm").func
                     new.args.insert(0, _load(self.method.self_name))
             case _:
@@ -243,11 +239,9 @@ class _Rewriter:
                 return ast.Attribute(_run("shaped", base, self.cause), name, ast.Load())
             case ast.Attribute(value=base, attr=name):
                 return ast.Attribute(self.inert(base), name, ast.Load())
-            case ast.Subscript(value=base, slice=index) if isinstance(index, ast.Name) or analysis.is_literal(
-                index
-            ):
+            case ast.Subscript(value=base, slice=key) if type(key) is ast.Name or analysis.is_literal(key):
                 own_items = method.is_self(base) and method.inherits_from_sequential("__getitem__")
-                return ast.Subscript(base if own_items else self.inert(base), self.inert(index), ast.Load())
+                return ast.Subscript(base if own_items else self.inert(base), self.inert(key), ast.Load())
             case ast.Compare():
                 return self.test(node)
             case ast.JoinedStr(values=parts) if not any(getattr(part, "format_spec", None) for part in parts):
@@ -258,13 +252,10 @@ class _Rewriter:
                 return node
             case ast.Call() if self.is_question(node):
                 return ast.Call(_run("question", node.func, self.cause), [*map(self.inert, node.args)], [])
-            case ast.Call(
-                func=ast.Attribute(value=ast.Name() as base, attr="dim" | "size" as name), keywords=[]
-            ):
-                if all(map(analysis.is_literal, node.args)) and not method.is_self(base):
-                    return ast.Call(
-                        ast.Attribute(_run("shaped", base, self.cause), name, ast.Load()), node.args, []
-                    )
+            case ast.Call(func=ast.Attribute(value=ast.Name() as base, attr="dim" | "size" as name)):
+                if all(map(analysis.is_literal, node.args)) and not (node.keywords or method.is_self(base)):
+                    shaped = _run("shaped", base, self.cause)
+                    return ast.Call(ast.Attribute(shaped, name, ast.Load()), node.args, [])
         return None
 
     def inert(self, node: ast.expr) -> ast.expr:

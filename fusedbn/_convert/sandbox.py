@@ -102,11 +102,8 @@ class _Copier:
     def copy_around(self, value: Any) -> Any:
         """For an ordinary object that holds something which cannot be copied."""
         kind = type(value)
-        if (
-            kind.__new__ is not object.__new__
-            or not getattr(value, "__dict__", None)
-            or hasattr(kind, "__del__")
-        ):
+        is_ordinary = kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
+        if not is_ordinary or not getattr(value, "__dict__", None):
             return value
         twin = self.memo[id(value)] = object.__new__(kind)
         vars(twin).update({name: self.copy(item) for name, item in vars(value).items()})

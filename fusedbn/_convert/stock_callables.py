@@ -9,18 +9,12 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from fusedbn import _torch
 from fusedbn._batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from fusedbn._batch_renorm import AnyBatchRenorm
 from fusedbn._ops.activations import ACTIVATION_MODULES, ActivationLike, parse_activation
 from fusedbn._patches import HARMLESS_MODULES, replaced_part, shipped
 from fusedbn._sync import SyncBatchNorm, Synchronised
-from fusedbn._torch import (
-    BatchNormBase,
-    constant_under_compile,
-    is_jit_scripting,
-    is_jit_tracing,
-    traceable_assert,
-)
 
 FUSED_LAYERS: dict[type, type] = {
     nn.BatchNorm1d: BatchNorm1d,
@@ -30,7 +24,7 @@ FUSED_LAYERS: dict[type, type] = {
 }
 STOCK_LAYERS = {fused: stock for stock, fused in FUSED_LAYERS.items()}
 SYNC_LAYERS = (nn.SyncBatchNorm, Synchronised)
-NORM_CLASSES = (BatchNormBase, AnyBatchRenorm)
+NORM_CLASSES = (_torch.BatchNormBase, AnyBatchRenorm)
 
 # PyTorch's, which a kernel may stand in for.
 BATCH_NORM_FUNCTION = shipped(F, "batch_norm")
@@ -49,7 +43,12 @@ INERT_TYPES = {
     *HARMLESS_MODULES,
     *ACTIVATION_MODULES,
 }
-_QUESTIONS = (traceable_assert, is_jit_scripting, is_jit_tracing, torch.compiler.is_compiling)
+_QUESTIONS = (
+    _torch.traceable_assert,
+    _torch.is_jit_scripting,
+    _torch.is_jit_tracing,
+    torch.compiler.is_compiling,
+)
 
 
 def is_followed(callee: Any) -> bool:
@@ -71,7 +70,7 @@ def is_question(callee: Any) -> bool:
     return isinstance(callee, FunctionType) and _is_question(callee)
 
 
-@constant_under_compile
+@_torch.constant_under_compile
 def _is_question(function: FunctionType) -> bool:
     logs_usage = (function.__module__, function.__name__) == ("torchvision.utils", "_log_api_usage_once")
     return logs_usage or function in _QUESTIONS

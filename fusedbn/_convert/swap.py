@@ -65,9 +65,8 @@ def revert(model: Model) -> Model:
     classes = {module: _stock_class(module) for module in model.modules()}
     losing = [m for m, kind in classes.items() if _is_synchronised(m) and kind is not nn.SyncBatchNorm]
     if losing:
-        warnings.warn(
-            "The model's own subclasses of BatchNorm are no longer synchronised after revert().", stacklevel=2
-        )
+        message = "The model's own subclasses of BatchNorm are no longer synchronised after revert()."
+        warnings.warn(message, stacklevel=2)
     for module in losing:
         del module.process_group
     for module, kind in classes.items():
@@ -155,9 +154,7 @@ def _stock_class(module: nn.Module) -> type:
 def _set_class(module: nn.Module, kind: type) -> None:
     if kind is parametrize.type_before_parametrizations(module):  # A scripted module refuses any assignment.
         return
-    if parametrize.is_parametrized(
-        module
-    ):  # Its class holds the properties, and its copies share that class.
+    if parametrize.is_parametrized(module):  # Its class holds the properties, and its copies share it.
         kind = type(f"Parametrized{kind.__name__}", (kind,), dict(vars(type(module))))
     module.__class__ = kind
 

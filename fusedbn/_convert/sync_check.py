@@ -64,9 +64,8 @@ class _Paths:
                 self.normalises(function, owner)
             elif name in _REDUCTIONS and function is not sum and _may_span_the_batch(method, call):
                 place = place_of(method.definition.function, call.lineno)
-                self.local_statistics.append(
-                    f"`{ast.unparse(call)}` takes statistics of this rank alone ({place})"
-                )
+                cause = f"`{ast.unparse(call)}` takes statistics of this rank alone ({place})"
+                self.local_statistics.append(cause)
 
     def callee(self, method: Method, node: ast.expr) -> tuple[Any, type | None]:
         """What `node` is likely to mean, and the class whose method that is."""
@@ -74,9 +73,8 @@ class _Paths:
             after: Any = None
             if isinstance(node.value, ast.Call) and method.is_super(node.value):
                 function = method.definition.function
-                after = next(
-                    (b for b in self.kind.__mro__ if any(v is function for v in vars(b).values())), None
-                )
+                homes = (b for b in self.kind.__mro__ if any(v is function for v in vars(b).values()))
+                after = next(homes, None)
             if after is not None or method.is_self(node.value):
                 place = find_function(self.kind, node.attr, after)
                 return (getattr(self.kind.__mro__[place], node.attr) if place >= 0 else None), self.kind

@@ -1,1 +1,1 @@
-"""What runs in one kernel with a BatchNorm. `catalogue` lists the fusions, a file each, and `call` runs them."""
+"""What runs in one kernel with a BatchNorm. `catalogue` lists the fusions, and `call` runs them."""

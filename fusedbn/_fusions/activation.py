@@ -4,22 +4,12 @@ from typing import Any
 
 from torch import fx, nn
 
-from fusedbn._graph.effects import Memory
-from fusedbn._graph.nodes import REQUIRED, bind, is_in_place, number, operation, tensor
-from fusedbn._graph.site import Mismatch, Site, require_alike, require_stock
-from fusedbn._ops.activations import (
-    ACTIVATION_MODULES,
-    NO_ACTIVATION,
-    RELU,
-    SATURATING,
-    Activation,
-    name_of,
-    parse_activation,
-    put_first,
-    rectified,
-)
+from fusedbn._graph.nodes import bind, is_in_place, number, operation, tensor
+from fusedbn._graph.site import Mismatch, Site, follower, require_alike, require_stock
+from fusedbn._ops import activations
+from fusedbn._ops.activations import NO_ACTIVATION, RELU, SATURATING, Activation, parse_activation, rectified
 
-_MODULES = {name: kind for kind, name in ACTIVATION_MODULES.items()}
+_MODULES = {name: kind for kind, name in activations.ACTIVATION_MODULES.items()}
 # The settings that functions take between the input and `inplace`. `clamp` is absent: its gradient at a
 # limit is 1, where ReLU's is 0.
 _SETTINGS: dict[str, dict[str, Any]] = {name: {} for name in (*_MODULES, *SATURATING)} | {
@@ -31,8 +21,8 @@ _SETTINGS: dict[str, dict[str, Any]] = {name: {} for name in (*_MODULES, *SATURA
 _FACTORS = {("sigmoid",): "silu", ("softplus", "tanh"): "mish"}
 
 
-def after(site: Site, memory: Memory) -> Site | None:
-    found = _written_out(site.last) or _named(site.follower())
+def after(site: Site) -> Site | None:
+    found = _written_out(site.last) or _named(follower(site.last))
     if found is None:
         return None
     nodes, step = found
@@ -43,37 +33,33 @@ def after(site: Site, memory: Memory) -> Site | None:
     return site.joined(*nodes, activation=whole)
 
 
-def before(site: Site, memory: Memory) -> Site | None:
+def before(site: Site) -> Site | None:
     """As in convolution, ReLU, BatchNorm. The kernels take one activation, on either side."""
     last = site.leader()
-    if (
-        last is None
-        or {site.activation, site.first_activation} != {NO_ACTIVATION}
-        or site.residual is not None
-    ):
+    if last is None or site.residual or {site.activation, site.first_activation} != {NO_ACTIVATION}:
         return None
     for source in last.all_input_nodes:
         found = _written_out(source) or _named(last)
-        if found is None or found[0][-1] is not last or put_first(found[1]) is None or tensor(source) is None:
+        if not (found and found[0][-1] is last and activations.put_first(found[1])) or tensor(source) is None:
             continue
         nodes, activation = found
         _require_plain(nodes, activation, source)
         # Backward will read it, where PyTorch's ReLU keeps its result instead.
-        if not memory.ends_at(source, last):
+        if not site.memory.ends_at(source, last):
             raise Mismatch("what is activated before it has other uses")
         return site.joined(*nodes, input=source, first_activation=activation)
     return None
 
 
 def _require_plain(nodes: list[fx.Node], activation: Activation, source: fx.Node) -> None:
-    require_stock(name_of(activation))
+    require_stock(activations.name_of(activation))
     for node in nodes:
         require_alike(node, source)
 
 
 def _named(node: fx.Node) -> tuple[list[fx.Node], Activation] | None:
     name = operation(node) or ""
-    given = bind(node, input=REQUIRED, **_SETTINGS[name], inplace=False) if name in _SETTINGS else None
+    given = bind(node, "input", **_SETTINGS[name], inplace=False) if name in _SETTINGS else None
     if given is None:
         return None
     settings = [given[key] if isinstance(given[key], str) else number(given[key]) for key in _SETTINGS[name]]
@@ -95,13 +81,8 @@ def _written_out(source: fx.Node) -> tuple[list[fx.Node], Activation] | None:
     link, product = sorted(source.users)
     factor: list[fx.Node] = []
     while link is not product:
-        if (
-            len(link.users) != 1
-            or len(link.args) != 1
-            or link.kwargs
-            or is_in_place(link)
-            or len(factor) == 2
-        ):
+        is_plain = len(link.users) == len(link.args) == 1 and not link.kwargs and not is_in_place(link)
+        if not is_plain or len(factor) == 2:
             return None
         factor.append(link)
         (link,) = link.users

@@ -1,28 +1,28 @@
 """A scale or a shift, by a number or for each channel, where it folds into BatchNorm's own coefficients."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from fusedbn._graph.effects import Memory
-from fusedbn._graph.nodes import REQUIRED, bind, example, is_in_place, operation, tensor, usual_size
-from fusedbn._graph.site import Mismatch, Site, require_alike
+from fusedbn._graph.nodes import bind, example, is_in_place, operation, tensor, usual_size
+from fusedbn._graph.site import Mismatch, Site, follower, require_alike
 from fusedbn._ops.activations import NO_ACTIVATION
 
 # For each step, the operation's name, and its number or per-channel tensor.
 Arithmetic = Sequence[tuple[str, Any]]
+Fill = Callable[[float], Tensor]  # gives a number to each channel, in the statistics' type
 
 # Well within float32, in which the coefficients are folded.
 _LARGEST = 2.0**60
 
 
-def after(site: Site, memory: Memory) -> Site | None:
+def after(site: Site) -> Site | None:
     """Any run of them, up to the residual or the activation, changes only the weight and the bias."""
     if site.residual is not None or site.activation != NO_ACTIVATION or len(site.last.users) != 1:
         return None
-    node = site.follower()
+    node = follower(site.last)
     found = _step(node)
     if found is None or found[0] is not site.last:
         return None
@@ -30,7 +30,7 @@ def after(site: Site, memory: Memory) -> Site | None:
     return site.joined(node, after=(*site.after, found[1]))
 
 
-def before(site: Site, memory: Memory) -> Site | None:
+def before(site: Site) -> Site | None:
     """The kernels take `(x + shift) * scale`. A shift after a scale would need a division by it."""
     node = site.leader()
     found = None if node is None else _step(node)
@@ -40,7 +40,7 @@ def before(site: Site, memory: Memory) -> Site | None:
     source, step = found
     require_alike(node, source)
     # Backward will read it, and PyTorch's own operations would not have.
-    if not memory.ends_at(source, node):
+    if not site.memory.ends_at(source, node):
         raise Mismatch("what is scaled or shifted before it has other uses")
     return site.joined(node, input=source, before=(step, *site.before))
 
@@ -52,7 +52,7 @@ def has_shift(site: Site) -> bool:
 def _step(node: fx.Node) -> tuple[fx.Node, tuple[str, Any]] | None:
     """The large operand, and the operation with its small one."""
     name = operation(node)
-    given = bind(node, input=REQUIRED, other=REQUIRED) if name in ("add", "sub", "mul", "div") else None
+    given = bind(node, "input", "other") if name in ("add", "sub", "mul", "div") else None
     if given is None or name is None or tensor(node) is None:
         return None
     orders = [(given["input"], given["other"])]
@@ -77,16 +77,7 @@ def _is_per_channel(factor: Any, node: fx.Node) -> bool:
     return all(usual_size(size) == 1 for place, size in enumerate(vector.shape) if place != channel)
 
 
-def only_steps_are_trained(after: Arithmetic, before: Arithmetic, *others: Tensor | None) -> bool:
-    def any_trained(values: Iterable[Any]) -> bool:
-        return torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values)
-
-    return not before and any_trained(operand for _, operand in after) and not any_trained(others)
-
-
-def fold_after(
-    steps: Arithmetic, scale: Tensor | None, shift: Tensor | None, filled: Callable[[float], Tensor]
-) -> tuple[Tensor | None, Tensor | None]:
+def fold_after(steps: Arithmetic, scale: Tensor | None, shift: Tensor | None, filled: Fill) -> tuple:
     """The coefficients of `x * scale + shift` followed by the steps, in the statistics' type."""
     if torch.is_grad_enabled() and any(name == "mul" and isinstance(by, Tensor) for name, by in steps):
         # The products keep their factors for backward, and PyTorch's layer would not have kept these.
@@ -109,9 +100,7 @@ def fold_after(
     return scale, shift
 
 
-def fold_before(
-    steps: Arithmetic, shift: Tensor | None, filled: Callable[[float], Tensor]
-) -> tuple[Tensor | None, Tensor | None]:
+def fold_before(steps: Arithmetic, shift: Tensor | None, filled: Fill) -> tuple:
     """The coefficients of `(x + shift) * scale`. No shift comes after a scale."""
     scale, _ = fold_after([step for step in steps if step[0] in ("mul", "div")], None, None, filled)
     return scale, fold_after([step for step in steps if step[0] in ("add", "sub")], None, shift, filled)[1]

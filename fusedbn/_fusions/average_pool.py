@@ -8,19 +8,23 @@ from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
 from fusedbn._fusions.planes import planes_serve, require_planes
-from fusedbn._graph.effects import Memory
-from fusedbn._graph.fused_call import FusedCall
 from fusedbn._graph.movable import AVERAGE_POOL_SETTINGS
-from fusedbn._graph.nodes import REQUIRED, bind, example, operation, tensor
-from fusedbn._graph.site import Mismatch, require_stock
-from fusedbn._norm.consumer import Consumer, Steps, Tensors, arguments_from, consume
-from fusedbn._norm.layer import normalize
-from fusedbn._norm.source import Source
-from fusedbn._norm.value import Normalized, normalized
+from fusedbn._graph.nodes import bind, example, operation, tensor
+from fusedbn._graph.site import FusedCall, Mismatch, require_stock
+from fusedbn._norm import (
+    Consumer,
+    Normalized,
+    Operands,
+    Source,
+    Steps,
+    Tensors,
+    consume,
+    normalize,
+    normalized,
+)
 from fusedbn._ops.checks import per_dimension
 from fusedbn._ops.dispatch import lazy_extension
 from fusedbn._ops.fakes import new_rows
-from fusedbn._ops.operands import Operands
 from fusedbn.extensions.loader import OPS
 
 _POOLS = {4: nn.AvgPool2d, 5: nn.AvgPool3d}
@@ -31,7 +35,7 @@ def wants_channels_last(node: fx.Node) -> bool:
     return bool(window_of(node, example(node).dim()))
 
 
-def match(call: FusedCall, memory: Memory) -> None:
+def match(call: FusedCall) -> None:
     pools, window = [call.node], [1] * (call.output.dim() - 2)
     while call.consumer is None and len(pools[-1].users) == 1:
         (pool,) = pools[-1].users
@@ -45,15 +49,15 @@ def match(call: FusedCall, memory: Memory) -> None:
     if example(pools[-1]).dtype != call.output.dtype:
         raise Mismatch("its average has another type")
     require_planes(call, "average pooling", average_pool_kernels)
-    call.require_free_path(pools[1:], memory)
+    call.require_free_path(pools[1:])
     call.extend(average_pooled, "average pool", average_pool=tuple(window))
-    call.absorb(pools[1:], memory)
+    call.absorb(pools[1:])
 
 
 def window_of(node: fx.Node, rank: int) -> list[int]:
     """Empty for anything else."""
     is_pool = rank in _POOLS and operation(node) == f"avg_pool{rank - 2}d" and tensor(node) is not None
-    given = bind(node, input=REQUIRED, kernel_size=REQUIRED, **AVERAGE_POOL_SETTINGS) if is_pool else None
+    given = bind(node, "input", "kernel_size", **AVERAGE_POOL_SETTINGS) if is_pool else None
     if given is None or given["ceil_mode"] is not False or given["divisor_override"] is not None:
         return []
     settings = given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"]
@@ -81,7 +85,7 @@ class _AveragePool(Consumer):
         return (F.avg_pool2d if len(self.window) == 2 else F.avg_pool3d)(y, self.window)  # type: ignore[operator]
 
     def forward(self, value: Normalized, for_backward: bool, *_: Any) -> tuple[Tensors, Tensors]:
-        return [OPS._average_pool.default(*arguments_from(value), self.window)], []
+        return [OPS._average_pool.default(*value.arguments, self.window)], []
 
     def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
         """It spreads the gradient over the windows in operations that Inductor fuses with their source."""

@@ -9,23 +9,19 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional as F
 
-from fusedbn._fusions.affine import Arithmetic, fold_after, fold_before, only_steps_are_trained
+from fusedbn._fusions.affine import Arithmetic, fold_after, fold_before
 from fusedbn._fusions.catalogue import CONSUMERS
-from fusedbn._fusions.convolution import convolved
 from fusedbn._fusions.deferred import Deferred
-from fusedbn._fusions.linear import multiplied
-from fusedbn._fusions.product import Geometry
-from fusedbn._norm.layer import normalize
-from fusedbn._norm.source import Source
+from fusedbn._fusions.producers import convolved, multiplied
+from fusedbn._fusions.product import Geometry, Produced
+from fusedbn._norm import Operands, Running, Source, normalize
 from fusedbn._ops.activations import NO_ACTIVATION, Activation, put_first
-from fusedbn._ops.checks import real_type
+from fusedbn._ops.checks import needs_gradient, real_type
 from fusedbn._ops.compiling import as_compiling, ask_for_format
-from fusedbn._ops.operands import Operands, Running
 
 
 @fx.node.has_side_effect
 def fused_batch_norm(
-    *,
     input: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -61,7 +57,8 @@ def fused_batch_norm(
     pre_scale, pre_bias = None, None if product is None else product[1]
     if before or after:
         filled = functools.partial(input.new_full, (_channels(input, product),), dtype=real_type(input))
-        if product is None and only_steps_are_trained(after, before, input, weight, bias):
+        trains_steps = needs_gradient(*(operand for _, operand in after))
+        if product is None and not before and trains_steps and not needs_gradient(input, weight, bias):
             input = input.clone()  # PyTorch would keep the norm's result, and its input may be changed.
         weight, bias = fold_after(after, weight, bias, filled)
         pre_scale, pre_bias = fold_before(before, pre_bias, filled)
@@ -93,7 +90,7 @@ def _consumer_for(keywords: Collection[str]) -> Callable[..., Any]:
     return consumers[0]
 
 
-def _produced(product: tuple[Any, ...] | None, operands: Operands, source: Source) -> tuple[Operands, Source]:
+def _produced(product: tuple[Any, ...] | None, operands: Operands, source: Source) -> Produced:
     if product is None:
         return operands, source
     weight, _, settings = product

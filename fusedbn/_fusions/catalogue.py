@@ -1,47 +1,31 @@
-"""The fusions. Each is a module with any of the hooks that `_graph.rewrite.Fusions` describes, and these two:
+"""The fusions. Each is a module with any of the hooks of `_graph.rewrite.Fusions`, and of these two:
 
-- `produce(convolution, operands, source)` computes the convolution before a norm in its own way, or leaves that
-  to the norm's kernels. It gives the norm's operands and source, or None where it does not serve.
-- `CONSUMERS` maps a keyword of the fused call to `function(operands, source, **keywords)`, which runs the norm
-  and what follows it. The keywords that may be given together are that function's parameters.
+- `produce(convolution, operands, source)` computes the convolution before a norm in its own way, or leaves
+  that to the norm's kernels. It gives the norm's operands and source, or None where it does not serve.
+- `CONSUMERS` maps a keyword of the fused call to `function(operands, source, **keywords)`, which runs the
+  norm and what follows it. The keywords that may be given together are that function's parameters.
 """
 
-from fusedbn._fusions import (
-    activation,
-    affine,
-    average_pool,
-    conv1x1,
-    deferred,
-    gate,
-    inductor,
-    max_pool,
-    plane_mean,
-    pool_first,
-    product,
-    residual,
-    second_norm,
-    stem,
-    two_gradients,
-)
+import importlib
 
 # In the order in which the data meets them. Where two could serve, the earlier one does.
-FUSIONS = (
-    pool_first,
-    conv1x1,
-    stem,
-    product,
-    affine,
-    residual,
-    activation,
-    max_pool,
-    average_pool,
-    plane_mean,
-    gate,
-    second_norm,
-    deferred,
-    inductor,
-    two_gradients,  # last, since it needs a result's users as the others leave them
-)
-
+_NAMES = [
+    "pool_first",
+    "conv1x1",
+    "stem",
+    "product",
+    "affine",
+    "residual",
+    "activation",
+    "max_pool",
+    "average_pool",
+    "plane_mean",
+    "gate",
+    "second_norm",
+    "deferred",
+    "inductor",
+    "two_gradients",  # last, since it needs a result's users as the others leave them
+]
+FUSIONS = [importlib.import_module(f"fusedbn._fusions.{name}") for name in _NAMES]
 PRODUCERS = [fusion.produce for fusion in FUSIONS if hasattr(fusion, "produce")]
 CONSUMERS = {name: run for fusion in FUSIONS for name, run in getattr(fusion, "CONSUMERS", {}).items()}

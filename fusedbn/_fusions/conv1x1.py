@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedbn._fusions.product import Convolution
-from fusedbn._norm.kernels import layer_kernels
-from fusedbn._norm.source import Source, takes_steps_apart
+from fusedbn._fusions.product import Convolution, Produced
+from fusedbn._norm import Source, layer_kernels, takes_steps_apart
 from fusedbn._ops.activations import NO_ACTIVATION, comes_first
 from fusedbn._ops.checks import per_dimension
 from fusedbn._ops.compiling import is_compiling
 from fusedbn._ops.dispatch import kernels_serve, lazy_extension
-from fusedbn._ops.fakes import new_channel_gradient, new_coefficients, new_rows
+from fusedbn._ops.fakes import new_coefficients, new_gradient, new_rows
 from fusedbn._ops.operands import Operands, operands_from, saves_mask
 from fusedbn._torch import constant_under_compile, functorch_is_active, suggest_memory_format
 
@@ -26,7 +25,7 @@ _MAX_OUTPUTS = 2**22 - 1
 _MAX_ROWS = 2**31 - 1 - 2**20
 
 
-def produce(convolution: Convolution, operands: Operands, source: Source) -> tuple[Operands, Source] | None:
+def produce(convolution: Convolution, operands: Operands, source: Source) -> Produced | None:
     weight, (stride, padding, _, groups), shape, dtype = convolution
     if (
         groups != 1
@@ -54,11 +53,8 @@ def serves(operands: Operands, source: Source, weight: Tensor, dtype: torch.dtyp
 
 
 def has_tensor_cores_for(input: Tensor, dtype: torch.dtype) -> bool:
-    return (
-        dtype in (torch.float16, torch.bfloat16)
-        and kernels_serve(input, layer_kernels)
-        and (input.is_cpu or _has_tensor_cores(input.device.index))
-    )
+    is_served = dtype in (torch.float16, torch.bfloat16) and kernels_serve(input, layer_kernels)
+    return is_served and (input.is_cpu or _has_tensor_cores(input.device.index))
 
 
 def kernels_take(operands: Operands, source: Source, rows: int, outputs: int) -> bool:
@@ -81,11 +77,8 @@ def is_faster(rows: int, inputs: int, outputs: int, training: bool, recomputes: 
     if inputs <= 64:
         return True
     if not training:
-        return (
-            inputs <= 128
-            or (rows >= 10_000 and outputs >= 4 * inputs)
-            or (rows >= 50_000 and outputs >= inputs)
-        )
+        widens = (rows >= 10_000 and outputs >= 4 * inputs) or (rows >= 50_000 and outputs >= inputs)
+        return inputs <= 128 or widens
     if inputs <= 128:
         return rows >= (20_000 if recomputes else 10_000) or outputs <= 128
     return rows >= 40_000 and outputs >= 2 * inputs and not recomputes and not strided
@@ -133,13 +126,8 @@ class _Subsample(torch.autograd.Function):
         batch, channels, *plane = ctx.shape
         spread, rows = grad.new_zeros(batch, *plane, channels), grad.movedim(1, -1)
         index = (ctx.index[0], *ctx.index[2:])
-        if (
-            torch.is_grad_enabled()
-            or type(grad) is not Tensor
-            or functorch_is_active()
-            or not rows.is_contiguous()
-            or rows.storage_offset() != 0
-        ):
+        is_plain = type(grad) is Tensor and not torch.is_grad_enabled() and not functorch_is_active()
+        if not is_plain or not rows.is_contiguous() or rows.storage_offset() != 0:
             spread[index] = rows
         else:  # PyTorch's strided copy moves one element at a time, so make the elements wide
             _as_words(spread)[index] = _as_words(rows)
@@ -155,10 +143,8 @@ def _new_rows(input: Tensor, channels: int) -> Tensor:
     return new_rows(input, (input.size(0), channels, *input.shape[2:]))
 
 
-def _fake_forward(
-    tensors: list[Tensor | None], activation: int, parameter: float, for_backward: bool, *_: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    operands = operands_from(tensors, activation, parameter)
+def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    operands, for_backward = operands_from(*arguments[:3]), arguments[3]
     assert operands.projection is not None
     input, outputs = operands.input, operands.projection.size(0)
     masked = for_backward and saves_mask(operands)
@@ -167,10 +153,8 @@ def _fake_forward(
     return _new_rows(input, outputs), coefficients, input.new_empty(mask_bytes, dtype=torch.uint8)
 
 
-def _fake_backward(
-    tensors: list[Tensor | None], activation: int, parameter: float, *rest: Any
-) -> list[Tensor]:
-    operands, wanted = operands_from(tensors, activation, parameter), rest[-1]
+def _fake_backward(*arguments: Any) -> list[Tensor]:
+    operands, wanted = operands_from(*arguments[:3]), arguments[-1]
     input, weight = operands.input, operands.projection
     assert weight is not None
 
@@ -179,16 +163,10 @@ def _fake_backward(
             return _new_rows(input, weight.size(1 if name == "input" else 0))
         if name == "projection":
             return torch.empty_like(weight) if weight.is_contiguous() else weight.new_empty(weight.shape)
-        return new_channel_gradient(operands, name, weight.size(0))
+        return new_gradient(operands, name, weight.size(0))
 
     return [gradient_of(name) for name, want in zip(Operands._fields, wanted, strict=False) if want]
 
 
-conv1x1_kernels = lazy_extension(
-    "conv1x1",
-    fakes={
-        "_conv1x1_train": _fake_forward,
-        "_conv1x1_evaluate": _fake_forward,
-        "_conv1x1_backward": _fake_backward,
-    },
-)
+_FAKES: Any = dict.fromkeys(("_conv1x1_train", "_conv1x1_evaluate"), _fake_forward)
+conv1x1_kernels = lazy_extension("conv1x1", _FAKES | {"_conv1x1_backward": _fake_backward})

@@ -1,4 +1,4 @@
-"""A norm whose consumer is a later call: another norm that adds it, or a gate, perhaps after the plane's mean.
+"""A norm whose consumer is a later call: another norm that adds it, a gate, or the plane's mean.
 
 The buffers move at once. The later call is given a stand-in, which holds the norm's *input* but has the place
 of its *result* in autograd's graph. So it hands back the result's gradient, as it would for a stored tensor.
@@ -9,15 +9,23 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fusedbn._fusions.planes import planes_serve
-from fusedbn._norm.consumer import Consumer, Steps, Tensors, arguments_from, consume, total_of
-from fusedbn._norm.kernels import layer_kernels
-from fusedbn._norm.layer import normalize
-from fusedbn._norm.source import Source
-from fusedbn._norm.value import Normalized, normalized, why_stored
+from fusedbn._norm import (
+    Consumer,
+    Normalized,
+    Operands,
+    Source,
+    Steps,
+    Tensors,
+    consume,
+    layer_kernels,
+    normalize,
+    normalized,
+    total_of,
+    why_stored,
+)
 from fusedbn._ops.activations import NO_ACTIVATION
 from fusedbn._ops.dispatch import kernels_serve, lazy_extension
 from fusedbn._ops.fakes import dense_like, fake_steps, new_real
-from fusedbn._ops.operands import Operands
 from fusedbn._ops.wide_math import along_planes, plane_dims
 from fusedbn.extensions.loader import OPS
 
@@ -31,12 +39,16 @@ class Deferred(NamedTuple):
     use: str
     gates: list[bool]  # an entry for each that was applied
     value: Tensor  # the stand-in
-    # In squeeze-excite, the result's gradient is dy * gate plus the mean's share, and the mean's gradient comes
-    # last. Storing dy * gate until then would cost two passes. So the gate hands back dy as it is, and sends
-    # itself and its sums over each plane as the "gradient" of this tensor, whose values are never read.
+    # In squeeze-excite, the result's gradient is dy * gate plus the mean's share, which comes last. Storing
+    # dy * gate until then would cost two passes. So the gate hands back dy as it is, and sends itself and its
+    # sums over each plane as the "gradient" of this tensor, whose values are never read.
     mailbox: Tensor | None = None
     mean: Tensor | None = None  # of each plane, as a matrix
     normalized: Normalized | None = None
+
+    def new_empty(self, *size: Any, **options: Any) -> Tensor:
+        """Drop-path makes its mask so, from the result that it multiplies."""
+        return self.value.new_empty(*size, **options)
 
     def require_use(self, *uses: str) -> None:
         if self.use not in uses:
@@ -58,9 +70,8 @@ def defer(operands: Operands, source: Source, defer_for: str) -> Deferred:
         serves = planes_serve(operands, gate_kernels)
     if not serves:
         output = normalize(operands, source)
-        return Deferred(
-            defer_for, [], output, mean=output.mean(plane_dims(output)) if defer_for == "mean" else None
-        )
+        mean = output.mean(plane_dims(output)) if defer_for == "mean" else None
+        return Deferred(defer_for, [], output, mean=mean)
     value = normalized(operands, source)
     stand_in, mailbox, mean = consume(_StandIn(defer_for), value)
     return Deferred(defer_for, [], stand_in, mailbox, mean, value)
@@ -76,7 +87,7 @@ class _StandIn(Consumer):
     def forward(self, value: Normalized, for_backward: bool, *_: Any) -> tuple[Tensors, Tensors]:
         input = value.operands.input
         mailbox = None if self.use == "residual" else _new_plane_sums(input)
-        mean = OPS._plane_mean.default(*arguments_from(value)) if self.use == "mean" else None
+        mean = OPS._plane_mean.default(*value.arguments) if self.use == "mean" else None
         return [input.detach(), mailbox, mean], []
 
     def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
@@ -99,7 +110,7 @@ class _StandIn(Consumer):
 def backward_through_mean(steps: Steps, grad: Tensor | None, sums: Tensor | None, mean_grad: Any) -> None:
     """`sums` are a gate's. Without them, `grad` is the result's own gradient."""
     if sums is None:
-        sums = OPS._gate_sums.default(*arguments_from(steps.value), None, grad)[1]
+        sums = OPS._gate_sums.default(*steps.value.arguments, None, grad)[1]
     steps.run(OPS._gate_backward.default, grad, sums, mean_grad)
 
 

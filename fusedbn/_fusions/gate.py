@@ -8,11 +8,10 @@ from fusedbn._fusions import residual
 from fusedbn._fusions.deferred import Deferred, defer, gate_kernels
 from fusedbn._fusions.planes import require_planes
 from fusedbn._graph.effects import Memory
-from fusedbn._graph.fused_call import FusedCall, release_type_lenders, replace, users_of_values
-from fusedbn._graph.nodes import CONSUMER, REQUIRED, bind, example, operation, same_shape, tensor
-from fusedbn._graph.site import Mismatch, require_alike
-from fusedbn._norm.consumer import Consumer, Steps, Tensors, arguments_from, consume
-from fusedbn._norm.value import Normalized
+from fusedbn._graph.nodes import bind, difference, example, operation, same_shape, tensor
+from fusedbn._graph.operations import CONSUMER
+from fusedbn._graph.site import FusedCall, Mismatch
+from fusedbn._norm import Consumer, Normalized, Steps, Tensors, consume
 from fusedbn._ops.compiling import ask_for_format
 from fusedbn._ops.wide_math import along_planes, widen
 from fusedbn.extensions.loader import OPS
@@ -27,18 +26,22 @@ class Gate(NamedTuple):
     def words(self) -> tuple[str, ...]:
         return ("gate", "add")[: len(self.nodes)]
 
-    def connect(self, call: FusedCall, memory: Memory) -> None:
-        release_type_lenders(call.node)
-        replace(self.nodes, CONSUMER, gated, (call.node, self.factor, self.residual, call["traced"]), memory)
+    def connect(self, call: FusedCall) -> None:
+        call.memory.replace(self.nodes, CONSUMER, gated, call.node, *self[1:], call["traced"])
 
 
-def match(call: FusedCall, memory: Memory) -> None:
-    if call.consumer or (gate := alone_after(call.node, memory)) is None:
+def match(call: FusedCall) -> None:
+    if call.consumer or (gate := alone_after(call.node, call.memory)) is None:
         return
     require_planes(call, "a gate", gate_kernels)
-    call.require_free_path(gate.nodes, memory)
+    call.require_free_path(gate.nodes)
     call.extend(defer, *gate.words, defer_for="gate")
-    gate.connect(call, memory)
+    gate.connect(call)
+
+
+def users_of_values(node: fx.Node) -> list[fx.Node]:
+    """Without `new_empty`, which a deferred result has too."""
+    return sorted(user for user in node.users if user.target != "new_empty" or user.args[0] is not node)
 
 
 def alone_after(source: fx.Node, memory: Memory) -> Gate | None:
@@ -47,7 +50,7 @@ def alone_after(source: fx.Node, memory: Memory) -> Gate | None:
 
 
 def found_at(product: fx.Node, source: fx.Node, memory: Memory) -> Gate | None:
-    given = bind(product, input=REQUIRED, other=REQUIRED) if operation(product) == "mul" else None
+    given = bind(product, "input", "other") if operation(product) == "mul" else None
     if given is None:
         return None
     factor = given["other" if given["input"] is source else "input"]
@@ -58,9 +61,7 @@ def found_at(product: fx.Node, source: fx.Node, memory: Memory) -> Gate | None:
     shapes = [(value.size(0), channels, *planes) for channels in (1, value.size(1))]
     if not planes or not any(same_shape(gate, value.new_empty(shape)) for shape in shapes):
         return None
-    try:
-        require_alike(product, source)
-    except Mismatch:
+    if (result := tensor(product)) is None or difference(result, value):
         return None
     try:
         added = residual.added_to(product, memory)
@@ -102,11 +103,11 @@ class _Gated(Consumer):
 
     def forward(self, value: Normalized, for_backward: bool, *others: Any) -> tuple[Tensors, Tensors]:
         _stand_in, _mailbox, gate, residual = others
-        return [OPS._gate.default(*arguments_from(value), gate, None, residual)], [gate]
+        return [OPS._gate.default(*value.arguments, gate, None, residual)], [gate]
 
     def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
         (gate,), (grad,) = saved, grads
-        gate_grad, sums = OPS._gate_sums.default(*arguments_from(steps.value), gate, grad)
+        gate_grad, sums = OPS._gate_sums.default(*steps.value.arguments, gate, grad)
         return grad, sums, along_planes(gate_grad, grad).sum_to_size(gate.shape), grad
 
     def portable_backward(self, y: Tensor, saved: Tensors, *grads: Any) -> Tensors:

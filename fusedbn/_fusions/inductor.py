@@ -1,24 +1,18 @@
-"""What is left to Inductor, which can fuse nothing with a call of fusedbn's kernels: a site, or its last pass."""
+"""What is left to Inductor, which can fuse nothing with fusedbn's kernels: a site, or its last pass."""
 
-import torch
 from torch import Tensor
 
 from fusedbn._fusions.gate import alone_after
-from fusedbn._graph.effects import Memory
-from fusedbn._graph.fused_call import FusedCall
 from fusedbn._graph.layout import runs_channels_last
 from fusedbn._graph.nodes import describe, operation, usual_size
 from fusedbn._graph.operations import ELEMENTWISE, POOLS
-from fusedbn._graph.site import Site
+from fusedbn._graph.site import FusedCall, Site
 from fusedbn._graph.trial import Trial
-from fusedbn._norm import portable
-from fusedbn._norm.kernels import layer_kernels
-from fusedbn._norm.layer import normalize
-from fusedbn._norm.source import Source
-from fusedbn._norm.value import normalized, why_stored
-from fusedbn._ops.activations import NO_ACTIVATION, add_and_activate
+from fusedbn._norm import Source, layer_kernels, normalize, normalized, portable, why_stored
+from fusedbn._ops.activations import NO_ACTIVATION, activate
+from fusedbn._ops.checks import needs_gradient
 from fusedbn._ops.dispatch import kernels_serve
-from fusedbn._ops.operands import FOLDED, Coefficients, Operands
+from fusedbn._ops.operands import Coefficients, Operands
 
 _FUSABLE = ELEMENTWISE | POOLS | {"mean", "sum", "softmax", "log_softmax", "cat", "clone", "contiguous"}
 # Below this, a pass over the tensor takes less time than the call of an operator from Python.
@@ -27,7 +21,7 @@ FEWEST_ELEMENTS = 2**16
 MOST_CACHED_BYTES = 2**26
 
 
-def why_inductor(site: Site, trial: Trial, memory: Memory, moves: bool, is_copied: bool) -> str | None:
+def why_inductor(site: Site, trial: Trial, moves: bool, is_copied: bool) -> str | None:
     """`moves`: the graph will run channels-last. `is_copied`: the result will then change its format."""
     if usual_size(site.output.numel()) < FEWEST_ELEMENTS:
         return "it is tiny"
@@ -43,14 +37,14 @@ def why_inductor(site: Site, trial: Trial, memory: Memory, moves: bool, is_copie
     if is_copied and not site.output.requires_grad:
         return "it can fuse the change of memory format that follows"
     # A gate will be fused if the tensor is channels-last, and then what counts is what follows that.
-    gate = alone_after(site.last, memory) if moves or runs_channels_last(site.last) else None
+    gate = alone_after(site.last, site.memory) if moves or runs_channels_last(site.last) else None
     followers = list((site.last if gate is None or site.residual is not None else gate.nodes[-1]).users)
     if len(followers) == 1 and operation(followers[0]) in ELEMENTWISE and site.activation[0] == 0:
         return f"it can fuse the {describe(followers[0])} that follows"
     return None
 
 
-def match(call: FusedCall, memory: Memory) -> None:
+def match(call: FusedCall) -> None:
     """Without a backward, Inductor can apply the coefficients inside the operations that follow."""
     is_fusable = call.node.users and all(operation(user) in _FUSABLE for user in call.node.users)
     is_free = call.inductor and call["training"] and not call.consumer and not call.output.requires_grad
@@ -59,12 +53,11 @@ def match(call: FusedCall, memory: Memory) -> None:
 
 
 def applied_by_aten(operands: Operands, source: Source, for_inductor: bool) -> Tensor:
-    input, given = operands.input, [t for t in operands[:FOLDED] if isinstance(t, Tensor)]
-    needs_backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
-    if needs_backward or why_stored(operands) or not kernels_serve(input, layer_kernels):
+    input = operands.input
+    if needs_gradient(*operands) or why_stored(operands) or not kernels_serve(input, layer_kernels):
         return normalize(operands, source)
     z = portable.apply(input, Coefficients(*normalized(operands, source).coefficients))
-    return add_and_activate(z, None, operands.activation).to(input.dtype)
+    return activate(z, operands.activation).to(input.dtype)
 
 
 CONSUMERS = {"for_inductor": applied_by_aten}

@@ -11,19 +11,24 @@ from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
 from fusedbn._fusions.planes import planes_serve, require_planes
-from fusedbn._graph.effects import Memory
-from fusedbn._graph.fused_call import FusedCall
-from fusedbn._graph.nodes import REQUIRED, bind, nodes_in, operation, tensor
-from fusedbn._graph.site import Mismatch, require_stock
-from fusedbn._norm.consumer import Consumer, Steps, Tensors, arguments_from, consume, total_of
-from fusedbn._norm.layer import normalize
-from fusedbn._norm.source import Source
-from fusedbn._norm.value import Normalized, normalized
+from fusedbn._graph.nodes import bind, nodes_in, operation, tensor
+from fusedbn._graph.site import FusedCall, Mismatch, require_stock
+from fusedbn._norm import (
+    Consumer,
+    Normalized,
+    Operands,
+    Source,
+    Steps,
+    Tensors,
+    consume,
+    normalize,
+    normalized,
+    total_of,
+)
 from fusedbn._ops.activations import Activation, is_non_decreasing
 from fusedbn._ops.checks import per_dimension, smaller
 from fusedbn._ops.dispatch import lazy_extension
 from fusedbn._ops.fakes import fake_steps, new_rows
-from fusedbn._ops.operands import Operands
 from fusedbn.extensions.loader import OPS
 
 _MOST = 256  # places in a window, since each is kept in a byte
@@ -43,12 +48,12 @@ def wants_channels_last(node: fx.Node) -> bool:
     return operation(node) == "max_pool2d"
 
 
-def match(call: FusedCall, memory: Memory) -> None:
+def match(call: FusedCall) -> None:
     users = list(call.node.users)
     if len(users) != 1 or operation(users[0]) != "max_pool2d":
         return
     (pool,) = users
-    given = bind(pool, input=REQUIRED, kernel_size=REQUIRED, **Pooling._field_defaults, return_indices=False)
+    given = bind(pool, "input", "kernel_size", **Pooling._field_defaults, return_indices=False)
     if given is None or tensor(pool) is None or call.output.dim() != 4:
         return
     pooling = Pooling(*(given[name] for name in Pooling._fields))
@@ -57,9 +62,9 @@ def match(call: FusedCall, memory: Memory) -> None:
     call.require("max-pooling", _why_not(_window_of(pooling), call["activation"]))
     require_stock(nn.MaxPool2d)
     require_planes(call, "max-pooling", max_pool_kernels)
-    call.require_free_path([pool], memory)
+    call.require_free_path([pool])
     call.extend(max_pooled, "max-pool", max_pool=tuple(pooling))
-    call.absorb([pool], memory)
+    call.absorb([pool])
 
 
 def _why_not(window: list[int] | None, activation: Activation) -> str | None:
@@ -117,7 +122,7 @@ class _MaxPool(Consumer):
         self.window, self.size, self.twice = window, size, twice
 
     def forward(self, value: Normalized, for_backward: bool, *_: Any) -> tuple[Tensors, Tensors]:
-        output, *saved = OPS._max_pool.default(*arguments_from(value), self.window, self.size, for_backward)
+        output, *saved = OPS._max_pool.default(*value.arguments, self.window, self.size, for_backward)
         return [output, output.detach()] if self.twice else [output], saved
 
     def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
@@ -130,10 +135,8 @@ class _MaxPool(Consumer):
         grad, window = total_of(grads), self.window
         batch, channels, height, width = grad.shape
         places = saved[1].view(batch, height, width, channels).permute(0, 3, 1, 2).long()
-        tops, lefts = (
-            torch.arange(grad.size(2 + i), device=grad.device) * window[2 + i] - window[4 + i]
-            for i in range(2)
-        )
+        counts = [torch.arange(size, device=grad.device) for size in (height, width)]
+        tops, lefts = (counts[i] * window[2 + i] - window[4 + i] for i in range(2))
         indices = (tops[:, None] + places // window[1]) * y.size(3) + lefts + places % window[1]
         planes, flat = grad.new_zeros(batch, channels, y.size(2) * y.size(3)), (batch, channels, -1)
         return [planes.scatter_add(2, indices.reshape(flat), grad.reshape(flat)).view(y.shape)]
@@ -150,6 +153,5 @@ def _fake_backward(*arguments: Any) -> list[Tensor]:
     return fake_steps(*arguments, filtered=new_rows(chosen, chosen.shape))
 
 
-max_pool_kernels = lazy_extension(
-    "max_pool", fakes={"_max_pool": _fake_forward, "_max_pool_backward": _fake_backward}
-)
+_FAKES: Any = {"_max_pool": _fake_forward, "_max_pool_backward": _fake_backward}
+max_pool_kernels = lazy_extension("max_pool", _FAKES)

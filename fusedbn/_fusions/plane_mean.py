@@ -7,16 +7,20 @@ from torch import Tensor, fx, nn
 from fusedbn._fusions import gate
 from fusedbn._fusions.deferred import Deferred, backward_through_mean, defer, gate_kernels
 from fusedbn._fusions.planes import planes_serve, require_planes
-from fusedbn._graph.effects import Memory
-from fusedbn._graph.fused_call import FusedCall, release_type_lenders, replace, users_of_values
-from fusedbn._graph.nodes import REQUIRED, bind, difference, example, nodes_in, operation, tensor, usual_size
-from fusedbn._graph.site import Mismatch, require_stock
-from fusedbn._norm.consumer import Consumer, Steps, Tensors, arguments_from, consume
-from fusedbn._norm.layer import normalize
-from fusedbn._norm.source import Source
-from fusedbn._norm.value import Normalized, normalized
+from fusedbn._graph.nodes import bind, difference, example, nodes_in, operation, tensor, usual_size
+from fusedbn._graph.site import FusedCall, Mismatch, require_stock
+from fusedbn._norm import (
+    Consumer,
+    Normalized,
+    Operands,
+    Source,
+    Steps,
+    Tensors,
+    consume,
+    normalize,
+    normalized,
+)
 from fusedbn._ops.checks import per_dimension
-from fusedbn._ops.operands import Operands
 from fusedbn._ops.wide_math import plane_dims
 from fusedbn.extensions.loader import OPS
 
@@ -27,12 +31,12 @@ def wants_channels_last(node: fx.Node) -> bool:
     return operation(node) in (*_POOLS, "mean")
 
 
-def match(call: FusedCall, memory: Memory) -> None:
-    users = users_of_values(call.node)
+def match(call: FusedCall) -> None:
+    users = gate.users_of_values(call.node)
     if call.consumer or not users or not _is_plane_mean(users[0], call.output.dim()):
         return
     mean, *others = users
-    found = gate.found_at(others[0], call.node, memory) if len(others) == 1 else None
+    found = gate.found_at(others[0], call.node, call.memory) if len(others) == 1 else None
     centers = len(others) == 1 and _subtracts(others[0], mean, call.node)
     if others and found is None and not centers:
         raise Mismatch("beside its mean, its result has another use than a gate or a subtraction")
@@ -42,29 +46,23 @@ def match(call: FusedCall, memory: Memory) -> None:
         require_stock(kind)
     require_planes(call, "the plane's mean", gate_kernels)
     if centers:
-        call.require_free_path(users, memory)
+        call.require_free_path(users)
         call.extend(centered, "minus the mean", centers=True)
-        call.absorb(users, memory)
+        call.absorb(users)
         return
-    call.require_free_path([mean, *(found.nodes if found else ())], memory)
+    call.require_free_path([mean, *(found.nodes if found else ())])
     call.extend(defer, "mean", *(found.words if found else ()), defer_for="mean")
-    release_type_lenders(call.node)
     if found:
-        found.connect(call, memory)
+        found.connect(call)
     # Where planes are 1x1, the strides still tell later operations which memory format to give.
-    result = example(mean)
-    replace([mean], "mean", plane_mean, (call.node, result.dim(), usual_size(result.stride(-1)) > 1), memory)
+    rank, is_last = example(mean).dim(), usual_size(example(mean).stride(-1)) > 1
+    call.memory.replace([mean], "mean", plane_mean, call.node, rank, is_last)
 
 
 def _subtracts(node: fx.Node, mean: fx.Node, source: fx.Node) -> bool:
     is_difference = operation(node) == "sub" and node.args == (source, mean) and not node.kwargs
-    is_own = len(mean.users) == 1 and len(source.users) == 2
-    return (
-        is_difference
-        and is_own
-        and example(mean).dim() == example(source).dim()
-        and not difference(example(node), example(source))
-    )
+    is_own = len(mean.users) == 1 and len(source.users) == 2 and example(mean).dim() == example(source).dim()
+    return is_difference and is_own and not difference(example(node), example(source))
 
 
 def _is_plane_mean(node: fx.Node, rank: int) -> bool:
@@ -72,13 +70,12 @@ def _is_plane_mean(node: fx.Node, rank: int) -> bool:
     if rank < 4 or tensor(node) is None or len(nodes_in(node.args, node.kwargs)) != 1:
         return False
     if name == f"adaptive_avg_pool{rank - 2}d":
-        given = bind(node, input=REQUIRED, output_size=REQUIRED)
+        given = bind(node, "input", "output_size")
         return given is not None and set(per_dimension(given["output_size"])) == {1}
-    given = bind(node, input=REQUIRED, dim=REQUIRED, keepdim=False) if name == "mean" else None
+    given = bind(node, "input", "dim", keepdim=False) if name == "mean" else None
     dimensions = [] if given is None else per_dimension(given["dim"])
-    return all(type(dim) is int for dim in dimensions) and sorted(dim % rank for dim in dimensions) == list(
-        range(2, rank)
-    )
+    are_numbers = all(type(dim) is int for dim in dimensions)
+    return are_numbers and sorted(dim % rank for dim in dimensions) == list(range(2, rank))
 
 
 def plane_mean(deferred: Deferred, rank: int, channels_last: bool) -> Tensor:
@@ -107,8 +104,8 @@ class _Centered(Consumer):
         return y - y.mean(plane_dims(y), keepdim=True)
 
     def forward(self, value: Normalized, for_backward: bool, *_: Any) -> tuple[Tensors, Tensors]:
-        mean = OPS._plane_mean.default(*arguments_from(value))
-        return [OPS._gate.default(*arguments_from(value), None, mean, None)], []
+        mean = OPS._plane_mean.default(*value.arguments)
+        return [OPS._gate.default(*value.arguments, None, mean, None)], []
 
     def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
         (grad,) = grads

@@ -4,12 +4,10 @@ from collections.abc import Callable
 
 import torch
 
-from fusedbn._graph.fused_call import FusedCall
 from fusedbn._graph.layout import runs_channels_last
-from fusedbn._norm.kernels import layer_kernels
-from fusedbn._norm.value import why_stored
+from fusedbn._graph.site import FusedCall
+from fusedbn._norm import Operands, layer_kernels, why_stored
 from fusedbn._ops.dispatch import kernels_serve
-from fusedbn._ops.operands import Operands
 from fusedbn._torch import suggest_memory_format
 
 
@@ -24,12 +22,9 @@ def _why_not(operands: Operands, is_channels_last: bool) -> str | None:
 
 def planes_serve(operands: Operands, kernels: Callable[[], bool]) -> bool:
     """When the call runs."""
-    input = operands.input
-    return (
-        kernels_serve(input, layer_kernels)
-        and _why_not(operands, suggest_memory_format(input) != torch.contiguous_format) is None
-        and kernels()
-    )
+    is_channels_last = suggest_memory_format(operands.input) != torch.contiguous_format
+    is_served = kernels_serve(operands.input, layer_kernels)
+    return is_served and _why_not(operands, is_channels_last) is None and kernels()
 
 
 def require_planes(call: FusedCall, subject: str, kernels: Callable[[], bool]) -> None:

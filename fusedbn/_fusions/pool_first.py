@@ -9,7 +9,7 @@ from torch import fx, nn
 from torch.nn import functional as F
 
 from fusedbn._fusions.average_pool import window_of
-from fusedbn._graph.nodes import REQUIRED, bind, example, nodes_in, operation, tensor, usual_size
+from fusedbn._graph.nodes import bind, example, nodes_in, operation, tensor, usual_size
 from fusedbn._graph.norms import is_batch_norm
 from fusedbn._graph.operations import ELEMENTWISE
 from fusedbn._patches import replaced_part
@@ -40,7 +40,7 @@ def prepare(graph: fx.Graph, inductor: bool) -> None:
 
 
 def _input_of_1x1(conv: fx.Node) -> fx.Node | None:
-    given = bind(conv, input=REQUIRED, weight=REQUIRED, **_PLAIN)
+    given = bind(conv, "input", "weight", **_PLAIN)
     if given is None or any(tensor(node) is None for node in (conv, *conv.all_input_nodes)):
         return None
     is_1x1 = (
@@ -54,6 +54,4 @@ def _input_of_1x1(conv: fx.Node) -> fx.Node | None:
 
 def _follows_batch_norm(node: fx.Node) -> bool:
     """At once, or after an activation."""
-    return is_batch_norm(node) or (
-        operation(node) in ELEMENTWISE and any(map(is_batch_norm, node.all_input_nodes))
-    )
+    return any(map(is_batch_norm, node.all_input_nodes if operation(node) in ELEMENTWISE else [node]))

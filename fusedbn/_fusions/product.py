@@ -7,14 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from fusedbn._fusions.affine import has_shift
-from fusedbn._graph.effects import Memory
-from fusedbn._graph.nodes import REQUIRED, bind, nodes_in, operation, tensor
+from fusedbn._graph.nodes import bind, nodes_in, operation, tensor
 from fusedbn._graph.site import Mismatch, Site, require_stock
+from fusedbn._norm import Operands, Source
 
 _MODULES = {"conv1d": nn.Conv1d, "conv2d": nn.Conv2d, "conv3d": nn.Conv3d, "linear": nn.Linear}
 _MODULES |= {f"conv_transpose{rank}d": getattr(nn, f"ConvTranspose{rank}d") for rank in (1, 2, 3)}
 _GEOMETRY = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 _TRANSPOSED_GEOMETRY = {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
+
+Produced = tuple[Operands, Source]  # what the norm is then given
 
 
 class Geometry(NamedTuple):
@@ -54,7 +56,7 @@ def product_dtype(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.d
     return types[0] if suits else None
 
 
-def before(site: Site, memory: Memory) -> Site | None:
+def before(site: Site) -> Site | None:
     node, name = site.input, operation(site.input) or ""
     if site.product is not None or name not in _MODULES:
         return None
@@ -65,7 +67,7 @@ def before(site: Site, memory: Memory) -> Site | None:
         raise Mismatch(f"the result of {name} has other uses")
     require_stock(_MODULES[name])
     settings = {} if name == "linear" else _TRANSPOSED_GEOMETRY if "transpose" in name else _GEOMETRY
-    given = bind(node, input=REQUIRED, weight=REQUIRED, bias=None, **settings)
+    given = bind(node, "input", "weight", bias=None, **settings)
     if given is None or any(tensor(operand) is None for operand in node.all_input_nodes):
         return None
     input, weight = tensor(given["input"]), tensor(given["weight"])

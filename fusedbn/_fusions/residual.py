@@ -3,22 +3,22 @@
 from torch import fx
 
 from fusedbn._graph.effects import Memory
-from fusedbn._graph.nodes import REQUIRED, bind, example, is_in_place, operation, same_shape, tensor
+from fusedbn._graph.nodes import bind, example, is_in_place, operation, same_shape, tensor
 from fusedbn._graph.site import Mismatch, Site, follower, require_alike
 from fusedbn._ops.activations import NO_ACTIVATION
 
 
-def after(site: Site, memory: Memory) -> Site | None:
+def after(site: Site) -> Site | None:
     if site.residual is not None or site.activation != NO_ACTIVATION:
         return None
-    found = added_to(site.last, memory)
+    found = added_to(site.last, site.memory)
     return None if found is None else site.joined(found[0], residual=found[1])
 
 
 def added_to(source: fx.Node, memory: Memory) -> tuple[fx.Node, fx.Node] | None:
     """The add that follows, and its other operand."""
     add = follower(source)
-    given = bind(add, input=REQUIRED, other=REQUIRED, alpha=1) if operation(add) == "add" else None
+    given = bind(add, "input", "other", alpha=1) if operation(add) == "add" else None
     if given is None or given["alpha"] != 1:
         return None
     comes_first = given["input"] is not source

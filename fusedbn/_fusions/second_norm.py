@@ -1,15 +1,14 @@
 """Two BatchNorms added, as at a projection shortcut: one normalises the other's input as it reads it."""
 
 from fusedbn._fusions.deferred import defer
-from fusedbn._graph.effects import Memory
-from fusedbn._graph.fused_call import FusedCall
-from fusedbn._graph.nodes import FUSED, nodes_in, operation
-from fusedbn._graph.site import Mismatch
-from fusedbn._norm.value import why_stored
+from fusedbn._graph.nodes import nodes_in, operation
+from fusedbn._graph.operations import FUSED
+from fusedbn._graph.site import FusedCall, Mismatch
+from fusedbn._norm import why_stored
 from fusedbn._ops.activations import NO_ACTIVATION, RELU
 
 
-def match(call: FusedCall, memory: Memory) -> None:
+def match(call: FusedCall) -> None:
     users = list(call.node.users)
     if len(users) != 1 or operation(users[0]) != FUSED or users[0].kwargs["residual"] is not call.node:
         return
@@ -20,5 +19,5 @@ def match(call: FusedCall, memory: Memory) -> None:
     if adder.kwargs["activation"] not in (NO_ACTIVATION, RELU):
         raise Mismatch("another BatchNorm adds it before an activation other than ReLU")
     call.require("a second BatchNorm", why_stored(call.operands))
-    call.require_free_path([adder], memory)
+    call.require_free_path([adder])
     call.extend(defer, "the BatchNorm that adds it", defer_for="residual")

@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fusedbn._fusions import conv1x1
-from fusedbn._fusions.product import Convolution
-from fusedbn._norm.source import Source
+from fusedbn._fusions.product import Convolution, Produced
+from fusedbn._norm import Operands, Source
 from fusedbn._ops.checks import per_dimension, smaller
-from fusedbn._ops.operands import Operands
 from fusedbn._torch import suggest_memory_format
 
 # Rearranging takes a few launches, which a smaller result does not pay for.
@@ -22,7 +21,7 @@ MOST_CHANNELS = 4
 _MOST_IN_A_PATCH = 32
 
 
-def produce(convolution: Convolution, operands: Operands, source: Source) -> tuple[Operands, Source] | None:
+def produce(convolution: Convolution, operands: Operands, source: Source) -> Produced | None:
     input, (weight, geometry, shape, dtype) = operands.input, convolution
     if (
         weight.dim() != 4

@@ -9,27 +9,29 @@ import operator
 from torch import fx
 
 from fusedbn._fusions.conv1x1 import recomputes
-from fusedbn._graph.effects import Memory
-from fusedbn._graph.fused_call import FusedCall
-from fusedbn._graph.nodes import CONSUMER, FUSED, OWN_LAYER, nodes_in, operation, tensor
-from fusedbn._graph.operations import CONVOLUTIONS, FOR_ANY_FORMAT, FOR_SHAPE_ALONE
-from fusedbn._norm.layer import normalize
+from fusedbn._graph.nodes import nodes_in, operation, tensor
+from fusedbn._graph.operations import (
+    CONSUMER,
+    CONVOLUTIONS,
+    FOR_ANY_FORMAT,
+    FOR_SHAPE_ALONE,
+    FUSED,
+    OWN_LAYER,
+)
+from fusedbn._graph.site import FusedCall
+from fusedbn._norm import normalize
 
 # Inductor cannot look into these, so it would add their gradients in a pass of its own.
 _CLOSED = frozenset({*CONVOLUTIONS, "conv_transpose2d", "linear", FUSED, CONSUMER, OWN_LAYER})
 CONSUMERS = {"twice": normalize}
 
 
-def match(call: FusedCall, memory: Memory) -> None:
+def match(call: FusedCall) -> None:
     node, consumer = call.node, call.consumer or normalize
     users = sorted(user for user in node.users if operation(user) not in FOR_SHAPE_ALONE)
     uses = nodes_in([(user.args, user.kwargs) for user in users]).count(node)
-    if (
-        uses < 2
-        or "twice" not in inspect.signature(consumer).parameters
-        or not call.output.requires_grad
-        or not memory.is_only_read(node)
-    ):
+    takes_two = uses >= 2 and "twice" in inspect.signature(consumer).parameters
+    if not takes_two or not call.output.requires_grad or not call.memory.is_only_read(node):
         return
     known = _CLOSED if call.inductor else _CLOSED | FOR_ANY_FORMAT
     if not all(operation(user) in known and _passes_gradient(user) for user in users):
@@ -43,7 +45,7 @@ def match(call: FusedCall, memory: Memory) -> None:
         first, second = (node.graph.call_function(operator.getitem, (node, place)) for place in range(2))
     for name in (first, second):
         name.meta["example_value"] = call.output
-        memory.note(name)
+        call.memory.note(name)
     for user in others:
         user.replace_input_with(node, first)
     if last.kwargs.get("residual") is first:  # its input may be another use

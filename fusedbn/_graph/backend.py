@@ -9,21 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fusedbn import _torch
 from fusedbn._fusions.call import fused_batch_norm
 from fusedbn._fusions.catalogue import FUSIONS
 from fusedbn._graph.cuda_graphs import run_as_cuda_graphs
 from fusedbn._graph.eager import run_as_it_is
-from fusedbn._graph.nodes import OPERATION, graphs_in
-from fusedbn._graph.report import Outcome
+from fusedbn._graph.nodes import graphs_in
+from fusedbn._graph.operations import OPERATION
 from fusedbn._graph.rewrite import MUST_STAY_CONTIGUOUS, Fusions, Settings, rewrite
-from fusedbn._report import Report
-from fusedbn._torch import (
-    cuda_graph_trees,
-    inductor_backend,
-    inductor_may_change_layout,
-    mark_cacheable,
-    shorten_fallback_notes,
-)
+from fusedbn._report import Outcome, Report
 from fusedbn.extensions.sources import read_sources
 
 ALL_FUSIONS = Fusions(fused_batch_norm, FUSIONS)
@@ -51,20 +45,20 @@ class _Backend:
         _check_options(uses_inductor, report, options)
         if uses_inductor and cuda_graphs:
             options["triton.cudagraphs"] = True
-        inductor = inductor_backend(mode, options, keywords) if uses_inductor else None
+        inductor = _torch.inductor_backend(mode, options, keywords) if uses_inductor else None
         if inductor is not None:
             if torch.__version__ < "2.14":
-                shorten_fallback_notes()
-            may_change_layout = inductor_may_change_layout(inductor)
+                _torch.shorten_fallback_notes()
+            may_change_layout = _torch.inductor_may_change_layout(inductor)
             outcomes = rewrite(module, inputs, Settings(ALL_FUSIONS, True, True, may_change_layout))
             if may_change_layout and module.meta.get(MUST_STAY_CONTIGUOUS):
                 options[_LAYOUT] = False
             options |= _cache_settings(inductor, module, outcomes)
-            compiled = inductor_backend(mode, options, keywords)(module, inputs)
+            compiled = _torch.inductor_backend(mode, options, keywords)(module, inputs)
             self.resets.append(inductor.reset)
         else:
             on_gpu = any(isinstance(input, Tensor) and input.is_cuda for input in inputs)
-            trees = cuda_graph_trees() if cuda_graphs and on_gpu else None
+            trees = _torch.cuda_graph_trees() if cuda_graphs and on_gpu else None
             settings = Settings(ALL_FUSIONS, False, trees is not None, options.get(_LAYOUT, True))
             outcomes = rewrite(module, inputs, settings)
             compiled = run_as_cuda_graphs(module, inputs, trees) if trees else run_as_it_is(module, inputs)
@@ -100,15 +94,13 @@ def _cache_settings(inductor: Any, module: fx.GraphModule, outcomes: Sequence[Ou
     operators = [outcome.operators for outcome in outcomes]
     key = hashlib.sha256(repr((source_digest(), operators)).encode()).hexdigest()
     calls = [node.target for part in graphs_in(module) for node in part.graph.nodes if OPERATION in node.meta]
-    return mark_cacheable(inductor, calls, key)
+    return _torch.mark_cacheable(inductor, calls, key)
 
 
 @functools.cache
 def source_digest() -> str:
     """Not the version, which a checkout keeps while its code changes."""
     package = Path(__file__).resolve().parents[1]
-    paths = sorted(
-        path for part in ("_fusions", "_graph", "_norm", "_ops") for path in (package / part).rglob("*.py")
-    )
-    paths.append(package / "_torch.py")
+    parts = ("_fusions", "_graph", "_norm", "_ops")
+    paths = [package / "_torch.py", *sorted(path for part in parts for path in package.glob(f"{part}/*.py"))]
     return hashlib.sha256(repr(([path.read_bytes() for path in paths], read_sources())).encode()).hexdigest()

@@ -17,9 +17,7 @@ def run_as_cuda_graphs(module: fx.GraphModule, inputs: Sequence[Any], trees: Any
     """`trees` is what `_torch.cuda_graph_trees` gives."""
     devices: list[int] = []  # that of forward's graph, unless forward cannot be captured
 
-    def capture(
-        part: fx.GraphModule, examples: list[Any], backward: bool = False, inference: bool = False
-    ) -> Any:
+    def capture(part: fx.GraphModule, examples: list, backward: bool = False, inference: bool = False) -> Any:
         move_buffers_in_place(part)
         run = trees.boxed_nop(part, examples)
         # The trees themselves look at the inputs that are changed, when they run.
@@ -39,9 +37,7 @@ def run_as_cuda_graphs(module: fx.GraphModule, inputs: Sequence[Any], trees: Any
             )
 
         def call(arguments: list[Any]) -> Any:
-            if (
-                devices and not is_possible
-            ):  # Or the trees would keep this step's memory, waiting for backward.
+            if devices and not is_possible:  # Or the trees would keep this step's memory for backward.
                 trees.get_manager(devices[0]).set_to_running_backward()
             return run(arguments)
 
@@ -56,7 +52,7 @@ def run_as_cuda_graphs(module: fx.GraphModule, inputs: Sequence[Any], trees: Any
 
 
 def move_buffers_in_place(module: fx.GraphModule) -> None:
-    """A traced operator changes copies of its buffers, and the graph copies those back, in 6 launches a norm."""
+    """A traced operator changes copies of its buffers, which the graph copies back: 6 launches a norm."""
     for node in module.graph.nodes:
         buffers = node.kwargs.get("_all_bases") if higher_order_name(node.target) else None
         if buffers and all(_has_no_other_reader(buffer, node) for buffer in buffers):
@@ -66,7 +62,5 @@ def move_buffers_in_place(module: fx.GraphModule) -> None:
 
 def _has_no_other_reader(buffer: fx.Node, node: fx.Node) -> bool:
     others = [user for user in buffer.users if user is not node]
-    is_written = all(
-        operator_name(user.target) == "aten::copy_" and user.args[0] is buffer for user in others
-    )
-    return buffer.op == "placeholder" and is_written
+    writes = [user for user in others if operator_name(user.target) == "aten::copy_"]
+    return buffer.op == "placeholder" and all(user in writes and user.args[0] is buffer for user in others)

@@ -8,7 +8,8 @@ from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from fusedbn._graph.first_order import apply_first_order
-from fusedbn._graph.nodes import CHECKPOINT, graphs_in, higher_order_name, operation, sees_functions
+from fusedbn._graph.nodes import graphs_in, higher_order_name, operation, sees_functions
+from fusedbn._graph.operations import CHECKPOINT
 from fusedbn._torch import any_function_mode, overrides_operators, without_function_modes
 
 
@@ -52,10 +53,8 @@ def _as_real_checkpoint(node: fx.Node, region: fx.GraphModule) -> None:
     keywords = {**node.kwargs, "use_reentrant": False}
     if node.kwargs.get("use_reentrant") is not False:  # That kind recomputes the region to its end.
         keywords["early_stop"] = False
-    node.target, node.kwargs = (
-        _named(functools.partial(checkpoint, context_fn=contexts), CHECKPOINT),
-        keywords,
-    )
+    node.target = _named(functools.partial(checkpoint, context_fn=contexts), CHECKPOINT)
+    node.kwargs = keywords
 
 
 def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:

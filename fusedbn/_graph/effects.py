@@ -8,18 +8,8 @@ import torch
 from torch import Tensor, fx
 
 from fusedbn._graph import operations
-from fusedbn._graph.nodes import (
-    CHECKPOINT,
-    CONSUMER,
-    FUSED,
-    OWN_LAYER,
-    describe,
-    example,
-    is_in_place,
-    nodes_in,
-    operation,
-    tensor,
-)
+from fusedbn._graph.nodes import describe, example, is_in_place, nodes_in, operation, tensor
+from fusedbn._graph.operations import CHECKPOINT, CONSUMER, FUSED, OWN_LAYER
 from fusedbn._torch import functorch_is_active, is_fake
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
@@ -40,10 +30,8 @@ def running_statistics(node: fx.Node) -> list[fx.Node] | None:
     if name == OWN_LAYER:
         return nodes_in(node.args[3:6])
     if name == "batch_norm":  # They are never trained, whichever way the arguments are ordered.
-        vectors = [(argument, tensor(argument)) for argument in node.all_input_nodes]
-        return [
-            n for n, value in vectors if value is not None and value.dim() == 1 and not value.requires_grad
-        ]
+        vectors = {n: value for n in node.all_input_nodes if (value := tensor(n)) is not None}
+        return [n for n, value in vectors.items() if value.dim() == 1 and not value.requires_grad]
     return None
 
 
@@ -103,8 +91,18 @@ class Memory:
         for storage in storages(node):
             self.holders[storage].remove(node)
 
-    def erase(self, nodes: Sequence[fx.Node]) -> None:
-        """From the graph too. They are given in order."""
+    def replace(self, nodes: Sequence[fx.Node], name: str, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """Puts one call where the last of these nodes is, and gives its node. `name` is its `operation`."""
+        with nodes[-1].graph.inserting_before(nodes[-1]):
+            call = nodes[-1].graph.call_function(function, args, kwargs)
+        call.meta |= nodes[-1].meta | {operations.OPERATION: name}
+        self.hand_over(nodes, call)
+        return call
+
+    def hand_over(self, nodes: Sequence[fx.Node], call: fx.Node) -> None:
+        """`call` takes the last one's uses, and they leave the graph. They are given in order."""
+        self.note(call)
+        nodes[-1].replace_all_uses_with(call)
         for node in reversed(nodes):
             self.forget(node)
             node.graph.erase_node(node)
@@ -120,9 +118,7 @@ class Memory:
 
     def is_only_read(self, value: fx.Node) -> bool:
         """Whether no later node changes this value, or hands it out."""
-        changes = [
-            None if user.op == "output" else written(user) for user in self.users(value) if user > value
-        ]
+        changes = [None if n.op == "output" else written(n) for n in self.users(value) if n > value]
         return all(changed is not None and not storages(changed) & storages(value) for changed in changes)
 
     def ends_at(self, value: fx.Node, user: fx.Node) -> bool:

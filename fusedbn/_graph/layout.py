@@ -11,13 +11,8 @@ import torch
 from torch import Tensor, fx
 
 from fusedbn._graph.effects import Memory, storages
-from fusedbn._graph.movable import is_movable
+from fusedbn._graph.movable import is_idle, is_movable
 from fusedbn._graph.nodes import (
-    FUSED,
-    OPERATION,
-    OWN_LAYER,
-    REQUIRED,
-    bind,
     example,
     is_dynamic,
     is_in_place,
@@ -26,7 +21,7 @@ from fusedbn._graph.nodes import (
     tensor,
     usual_size,
 )
-from fusedbn._graph.operations import FOR_SHAPE_ALONE, POOLS
+from fusedbn._graph.operations import FOR_SHAPE_ALONE, FUSED, OPERATION, OWN_LAYER, POOLS
 from fusedbn._torch import suggest_memory_format
 
 _MOVED, _COPY_OF, _ENTERS = "fusedbn_channels_last", "fusedbn_copy_of", "fusedbn_enters_channels_last"
@@ -46,9 +41,8 @@ def rehearse(graph: fx.Graph) -> tuple[set[fx.Node], set[fx.Node]]:
     twin.output(twin.graph_copy(graph, twins))
     move_to_channels_last(twin)
     copied = {node.meta.get(_COPY_OF) for node in twin.nodes}
-    return {node for node in twins if _MOVED in twins[node].meta}, {
-        node for node in twins if twins[node] in copied
-    }
+    moved = {node for node in twins if _MOVED in twins[node].meta}
+    return moved, {node for node in twins if twins[node] in copied}
 
 
 def contiguous_gradient(tensor: Tensor) -> Tensor:
@@ -123,10 +117,9 @@ def move_to_channels_last(graph: fx.Graph) -> None:
             node.replace_input_with(factors[0], _in_rows(factors[0], node, factors[0] in moved))
         if given and operation(node) == "cat" and example(node).dim() in _FORMATS:
             # One contiguous part would make the whole contiguous.
-            for part in [
-                part for part in node.all_input_nodes if part not in moved and tensor(part) is not None
-            ]:
-                if example(part).dim() == example(node).dim():
+            for part in node.all_input_nodes:
+                value = tensor(part)
+                if part not in moved and value is not None and value.dim() == example(node).dim():
                     node.replace_input_with(part, _in_rows(part, node, False))
         if not (given or starts) or (is_in_place(node) and node.args[0] not in moved):
             continue
@@ -180,7 +173,7 @@ def is_planar(node: fx.Node) -> bool:
 
 def _takes_any_format(node: fx.Node, memory: Memory) -> bool:
     if operation(node) == "dropout":
-        return _is_idle(node) and not storages(node) & memory.reshaped
+        return is_idle(node) and _has_standard_strides(example(node)) and not storages(node) & memory.reshaped
     # Channels-last, cuDNN takes up to 30 times as long for 3-D convolutions in groups.
     if (factors := factors_of(node)) and example(factors[1]).dim() == 5 and not is_dense(node, *factors):
         return False
@@ -190,14 +183,6 @@ def _takes_any_format(node: fx.Node, memory: Memory) -> bool:
     is_new = not storages(node) & storages(node.all_input_nodes) or operation(node) == FUSED
     is_known = (is_new or (is_in_place(node) and bool(node.args))) and not storages(node) & memory.reshaped
     return is_known and _has_standard_strides(value)
-
-
-def _is_idle(dropout: fx.Node) -> bool:
-    """Whether it draws no mask, and gives its input."""
-    given = bind(dropout, input=REQUIRED, p=0.5, training=True, inplace=False)
-    value = tensor(dropout)
-    is_idle = given is not None and (given["training"] is False or given["p"] == 0)
-    return is_idle and value is not None and _has_standard_strides(value)
 
 
 def _copies_are_safe(node: fx.Node, memory: Memory) -> bool:

@@ -73,9 +73,8 @@ def _uses_tensor_cores(value: Tensor) -> bool:
     """Without them, cuDNN is faster on contiguous tensors."""
     if value.element_size() == 2:
         return True
-    is_old = (
-        value.is_cuda and torch.cuda.is_available() and torch.cuda.get_device_capability(value.device)[0] < 8
-    )
+    on_gpu = value.is_cuda and torch.cuda.is_available()
+    is_old = on_gpu and torch.cuda.get_device_capability(value.device)[0] < 8
     return value.dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32" and not is_old  # type: ignore[attr-defined]
 
 

@@ -6,20 +6,15 @@ tests/graph/test_movable.py compares both layouts on a GPU for everything that i
 import math
 import re
 
-from torch import Tensor, fx
+from torch import fx
 
-from fusedbn._graph.nodes import REQUIRED, bind, example, nodes_in, operation, tensor, usual_size
+from fusedbn._graph.nodes import bind, example, nodes_in, operation, tensor, usual_size
 from fusedbn._graph.operations import CONVOLUTIONS, ELEMENTWISE, FOR_ANY_FORMAT
 from fusedbn._ops.checks import per_dimension
 
 INTERPOLATIONS = ("nearest", "nearest-exact", "bilinear", "bicubic", "trilinear", "area")
-AVERAGE_POOL_SETTINGS = {
-    "stride": None,
-    "padding": 0,
-    "ceil_mode": False,
-    "count_include_pad": True,
-    "divisor_override": None,
-}
+AVERAGE_POOL_SETTINGS: dict = {"stride": None, "padding": 0, "ceil_mode": False}
+AVERAGE_POOL_SETTINGS |= {"count_include_pad": True, "divisor_override": None}
 # For the operations whose move depends on a setting of their layer, that setting.
 DECIDING_SETTINGS = {"avg_pool2d": "padding"}
 # Several channels-last kernels count in 32 bits, such as bilinear upsampling's before torch 2.14.
@@ -39,7 +34,14 @@ def is_movable(node: fx.Node) -> bool:
         if mode not in INTERPOLATIONS or value.dim() < 4:
             return False
     values = [example(source) for source in (node, *node.all_input_nodes) if tensor(source) is not None]
-    return name in ELEMENTWISE | CONVOLUTIONS or max(map(_elements, values)) <= _MOST_ELEMENTS
+    return name in ELEMENTWISE | CONVOLUTIONS or max(usual_size(v.numel()) for v in values) <= _MOST_ELEMENTS
+
+
+def is_idle(dropout: fx.Node) -> bool:
+    """Whether it draws no mask, and gives its input."""
+    given = bind(dropout, "input", p=0.5, training=True, inplace=False)
+    is_off = given is not None and (given["training"] is False or given["p"] == 0)
+    return is_off and tensor(dropout) is not None
 
 
 def inductor_would_meet_a_fault(graph: fx.Graph) -> bool:
@@ -64,12 +66,8 @@ def _padded_window(node: fx.Node) -> float:
     """For an avg_pool2d that may have padding, the number of values in its window. Otherwise 0."""
     if operation(node) != "avg_pool2d":
         return 0
-    given = bind(node, input=REQUIRED, kernel_size=REQUIRED, **AVERAGE_POOL_SETTINGS)
+    given = bind(node, "input", "kernel_size", **AVERAGE_POOL_SETTINGS)
     if given is not None and all(size == 0 for size in per_dimension(given["padding"])):
         return 0
     is_known = given is not None and not nodes_in(given["kernel_size"])
     return math.prod(per_dimension(given["kernel_size"], 2)) if given and is_known else math.inf
-
-
-def _elements(value: Tensor) -> int:
-    return usual_size(value.numel())

@@ -7,14 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fusedbn._graph.operations import CHECKPOINT, OPERATION, OWN_LAYER
 from fusedbn._torch import FUNCTION_HOMES, is_fake
-from fusedbn.extensions.sources import NAMESPACE
 
-REQUIRED: Any = object()
-# The operations of fusedbn's own layers, of the call that replaces a site, and of a checkpointed region.
-OWN_LAYER, FUSED, CHECKPOINT = f"{NAMESPACE}::normalize", "a fused BatchNorm", "checkpoint"
-CONSUMER = "a fused operation"  # a later call that takes a site's result. It changes no argument.
-OPERATION = "fusedbn_operation"  # in the `meta` of each call that the backend adds
 _AUGMENTED = {f"i{name}": f"{name}_" for name in dir(operator) if hasattr(operator, f"__i{name}__")}
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"}
 
@@ -81,13 +76,14 @@ def describe(node: fx.Node) -> str:
     return operation(node) or getattr(node.target, "__name__", node.name)
 
 
-def bind(node: fx.Node, **parameters: Any) -> dict[str, Any] | None:
-    """The node's arguments by name, given each parameter's default. None if it has others, such as `out`."""
-    given = dict(zip(parameters, node.args, strict=False))
-    if len(node.args) > len(parameters) or not node.kwargs.keys() <= parameters.keys() - given.keys():
+def bind(node: fx.Node, *required: str, **defaults: Any) -> dict[str, Any] | None:
+    """The node's arguments by name. None if it lacks one or has others, such as `out`."""
+    names = [*required, *defaults]
+    given = dict(zip(names, node.args, strict=False))
+    if len(node.args) > len(names) or not node.kwargs.keys() <= set(names) - given.keys():
         return None
-    bound = parameters | given | node.kwargs
-    return None if any(value is REQUIRED for value in bound.values()) else bound
+    bound = defaults | given | node.kwargs
+    return bound if len(bound) == len(names) else None
 
 
 def graphs_in(module: fx.GraphModule) -> list[fx.GraphModule]:

@@ -1,30 +1,31 @@
 """Where a site starts: PyTorch's BatchNorm with its layer's counter, or the operator of fusedbn's layers."""
 
+import re
 from types import FunctionType
 from typing import Any
 
 from torch import fx
 
-from fusedbn._graph.effects import is_count
-from fusedbn._graph.nodes import OWN_LAYER, REQUIRED, bind, example, nodes_in, number, operation, tensor
+from fusedbn._graph.effects import Memory, is_count
+from fusedbn._graph.nodes import bind, example, nodes_in, number, operation, tensor
+from fusedbn._graph.operations import OWN_LAYER
 from fusedbn._graph.site import Mismatch, Site, require_stock
-from fusedbn._norm.kernels import layer_kernels
+from fusedbn._norm import layer_kernels
 from fusedbn._ops.checks import check_operands
 from fusedbn._ops.dispatch import kernels_serve
 from fusedbn._ops.operands import Operands, Running, operands_from
 
-_FUNCTIONAL = dict.fromkeys(("input", "running_mean", "running_var"), REQUIRED)
-_FUNCTIONAL |= {"weight": None, "bias": None, "training": False, "momentum": 0.1, "eps": 1e-5}
-_STATE = ("weight", "bias", "running_mean", "running_var")
-_BUILTIN = dict.fromkeys(("input", *_STATE, "training", "momentum", "eps", "cudnn_enabled"), REQUIRED)
+_BUFFERS = ("running_mean", "running_var")
+_DEFAULTS = {"weight": None, "bias": None, "training": False, "momentum": 0.1, "eps": 1e-5}
+_BUILTIN = ("input", "weight", "bias", *_BUFFERS, "training", "momentum", "eps", "cudnn_enabled")
 
 
 def is_batch_norm(node: fx.Node) -> bool:
     return operation(node) in ("batch_norm", OWN_LAYER)
 
 
-def start(node: fx.Node, needs_kernels: bool) -> Site:
-    site = _from_own_layer(node) if operation(node) == OWN_LAYER else _from_stock(node)
+def start(node: fx.Node, memory: Memory, needs_kernels: bool) -> Site:
+    site = (_from_own_layer if operation(node) == OWN_LAYER else _from_stock)(node, memory)
     input = tensor(site.input)
     if input is None or any(tensor(operand) is None for operand in nodes_in(site.arguments())):
         raise Mismatch("it is given a tensor subclass, a transform's tensor, or a size that depends on data")
@@ -44,16 +45,17 @@ def _setting(name: str, argument: Any) -> float:
     return value
 
 
-def _from_stock(node: fx.Node) -> Site:
+def _from_stock(node: fx.Node, memory: Memory) -> Site:
     require_stock("batch_norm")
-    given = bind(node, **(_FUNCTIONAL if isinstance(node.target, FunctionType) else _BUILTIN))
+    is_functional = isinstance(node.target, FunctionType)
+    given = bind(node, "input", *_BUFFERS, **_DEFAULTS) if is_functional else bind(node, *_BUILTIN)
     if given is None or not isinstance(given["training"], bool):
         raise Mismatch("its arguments are unusual")
     count = _count_before(node, given["input"]) if given["training"] and given["running_mean"] else None
     momentum, eps = _setting("momentum", given["momentum"]), _setting("eps", given["eps"])
     running = given["running_mean"], given["running_var"], count and count.args[0], momentum
-    members = (count, node) if count else (node,)
-    return Site(members, given["input"], given["weight"], given["bias"], running, given["training"], eps)
+    state = given["weight"], given["bias"], running, given["training"], eps
+    return Site(memory, (count, node) if count else (node,), given["input"], *state)
 
 
 def _count_before(node: fx.Node, input: fx.Node) -> fx.Node | None:
@@ -64,11 +66,23 @@ def _count_before(node: fx.Node, input: fx.Node) -> fx.Node | None:
     return previous if is_count(previous) and example(previous).device == example(input).device else None
 
 
-def _from_own_layer(node: fx.Node) -> Site:
+def _from_own_layer(node: fx.Node, memory: Memory) -> Site:
     tensors, kind, parameter, mean, variance, counter, momentum, training, eps, limits = node.args
     given: Any = operands_from(tensors, kind, _setting("activation", parameter))  # type: ignore[arg-type]
     if limits or given.projection or given.pre_scale or given.pre_bias:
         raise Mismatch("it is a call of fusedbn's kernels already, and stays as it is")
     running = mean, variance, counter, None if momentum is None else _setting("momentum", momentum)
     state = given.weight, given.bias, running, bool(training), _setting("eps", eps)
-    return Site((node,), given.input, *state, residual=given.residual, activation=given.activation)
+    return Site(memory, (node,), given.input, *state, residual=given.residual, activation=given.activation)
+
+
+def layer_name(node: fx.Node) -> str:
+    """The layer's name in the model, from the way in which Dynamo reached it, or else its tensors."""
+    for path, _ in reversed(node.meta.get("nn_module_stack", {}).values()):
+        names = re.findall(r"\w+", re.sub(r"\b(L|G|getattr|_modules)\b", "", path))
+        if len(names) > 1 and "conversion" not in names:
+            return ".".join(names[1:])
+    for source in node.all_input_nodes:
+        if found := re.search(r"_modules_(.+)_(?:parameters|buffers)_", source.name):
+            return found[1].replace("_modules_", ".")
+    return node.name

@@ -1,4 +1,11 @@
-"""What is known of PyTorch's operations, by the names that `nodes.operation` gives."""
+"""What is known of operations, by the names that `nodes.operation` gives."""
+
+from fusedbn.extensions.sources import NAMESPACE
+
+# The operations of fusedbn's own layers, of the call that replaces a site, and of a checkpointed region.
+OWN_LAYER, FUSED, CHECKPOINT = f"{NAMESPACE}::normalize", "a fused BatchNorm", "checkpoint"
+CONSUMER = "a fused operation"  # a later call that takes a site's result. It changes no argument.
+OPERATION = "fusedbn_operation"  # in the `meta` of each call that the backend adds
 
 
 def _names(text: str) -> frozenset[str]:

@@ -6,24 +6,16 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from fusedbn._graph import layout, layout_choice
+from fusedbn._graph import layout
 from fusedbn._graph.effects import Memory, storages, tidy
-from fusedbn._graph.fused_call import FusedCall
-from fusedbn._graph.nodes import (
-    CHECKPOINT,
-    FUSED,
-    OPERATION,
-    OWN_LAYER,
-    describe,
-    graphs_in,
-    operation,
-    sees_functions,
-)
-from fusedbn._graph.norms import is_batch_norm, start
-from fusedbn._graph.report import Outcome, layer_name
-from fusedbn._graph.site import Mismatch, Site
+from fusedbn._graph.layout_choice import gains_from_channels_last, inductor_moves
+from fusedbn._graph.nodes import describe, graphs_in, operation, sees_functions
+from fusedbn._graph.norms import is_batch_norm, layer_name, start
+from fusedbn._graph.operations import CHECKPOINT, FUSED, OWN_LAYER
+from fusedbn._graph.site import FusedCall, Mismatch, Site
 from fusedbn._graph.trial import Trial, try_out
 from fusedbn._ops.activations import NO_ACTIVATION, name_of
+from fusedbn._report import Outcome
 
 _LEFT = "left to Inductor"
 # In a module's `meta`: Inductor would move it to channels-last, and then copy around every fused call.
@@ -35,11 +27,11 @@ class Fusions(NamedTuple):
 
     - `prepare(graph, inductor)` changes the graph before any site is started.
     - `wants_channels_last(node)` says whether it could fuse this node only in that memory format.
-    - `after(site, memory)` and `before(site, memory)` give a site with one more step, or None. They need not
-      ask whether the nodes may move: that is asked after each step.
-    - `why_inductor(site, trial, memory, moves, is_copied)` gives a reason to leave a site as it is, or None.
-    - `match(call, memory)` looks at how a `FusedCall`'s result is used, once the memory format is settled. It
-      gives the call a consumer, and changes the graph itself.
+    - `after(site)` and `before(site)` give a site with one more step, or None. They need not ask whether the
+      nodes may move: that is asked after each step.
+    - `why_inductor(site, trial, moves, is_copied)` gives a reason to leave a site as it is, or None.
+    - `match(call)` looks at how a `FusedCall`'s result is used, once the memory format is settled. It gives
+      the call a consumer, and changes the graph itself.
 
     Where one of its conditions fails, a hook raises `Mismatch`, whose message goes into the report.
     """
@@ -74,11 +66,9 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -
         tidy(graph)
         for prepare in hooks("prepare"):
             prepare(graph, settings.inductor)
-    memory, regions = Memory(graph), set()
-    moves = settings.may_change_layout and layout_choice.gains_from_channels_last(
-        graph, settings.inductor, hooks("wants_channels_last")
-    )
-    inductor_moves = settings.inductor and layout_choice.inductor_moves(graph)
+    memory, regions, wishes = Memory(graph), set(), hooks("wants_channels_last")
+    moves = settings.may_change_layout and gains_from_channels_last(graph, settings.inductor, wishes)
+    moves_anyway = settings.inductor and inductor_moves(graph)
     copied = layout.rehearse(graph)[1] if moves and settings.inductor else set()
     for node in list(graph.nodes):
         if is_batch_norm(node):
@@ -88,14 +78,14 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -
             outcomes += _rewrite_region(getattr(module, node.target, None), node, settings)
     is_fused = any(operation(node) in (FUSED, OWN_LAYER) for node in graph.nodes)
     is_left = any(isinstance(found, Outcome) and _LEFT in (found.reason or "") for found in outcomes)
-    if moves and (is_fused or (is_left and not inductor_moves)):
+    if moves and (is_fused or (is_left and not moves_anyway)):
         layout.move_to_channels_last(graph)
         if settings.inductor:
-            layout.pin_weights(graph, (5,) if inductor_moves else (4, 5))
+            layout.pin_weights(graph, (5,) if moves_anyway else (4, 5))
         # Inductor's own gradients have any strides.
         if not settings.inductor or settings.has_foreign_backward:
             layout.restore_gradients(graph)
-    module.meta[MUST_STAY_CONTIGUOUS] = is_fused and inductor_moves and not moves
+    module.meta[MUST_STAY_CONTIGUOUS] = is_fused and moves_anyway and not moves
     _add_consumers(graph, [call for call in outcomes if isinstance(call, FusedCall)], hooks("match"))
     graph.lint()
     module.recompile()
@@ -107,11 +97,12 @@ def _is_foreign(node: fx.Node) -> bool:
 
 
 def _add_consumers(graph: fx.Graph, calls: Sequence[FusedCall], matches: Sequence[Any]) -> None:
-    memory = Memory(graph)
+    memory = Memory(graph)  # anew, since the change of format has added nodes
     for match in matches:
         for call in calls:
             try:
-                match(call, memory)
+                call.memory = memory
+                match(call)
             except Mismatch as mismatch:
                 call.outcome = dataclasses.replace(call.outcome, reason=str(mismatch))
 
@@ -130,16 +121,14 @@ def _leave(module: fx.GraphModule, reason: str) -> list[Outcome]:
     return [Outcome(layer_name(node), reason=reason) for node in norms]
 
 
-def _fuse(
-    node: fx.Node, memory: Memory, settings: Settings, moves: bool, copied: set[fx.Node]
-) -> Outcome | FusedCall:
+def _fuse(node: fx.Node, memory: Memory, settings: Settings, moves: bool, copied: set) -> Outcome | FusedCall:
     name, (function, _), hooks = layer_name(node), settings.fusions, settings.fusions.hooks
     try:
-        alone = start(node, settings.needs_kernels)
+        alone = start(node, memory, settings.needs_kernels)
         if obstacle := memory.obstacle(alone.members):
             raise Mismatch(obstacle)
-        grown, reason = _grow(alone, hooks("after"), memory)
-        whole, upstream_reason = _grow(grown[-1], hooks("before")[::-1], memory)  # outwards
+        grown, reason = _grow(alone, hooks("after"))
+        whole, upstream_reason = _grow(grown[-1], hooks("before")[::-1])  # outwards
         site, trial, refusal = _largest_that_holds(function, whole, moves)
     except Mismatch as mismatch:
         return Outcome(name, reason=str(mismatch))
@@ -149,23 +138,21 @@ def _fuse(
         reason = f"followed by {describe(next(iter(site.last.users)))}"
     # The operator of a fusedbn layer is closed to Inductor as it is.
     for why_inductor in hooks("why_inductor") if settings.inductor and operation(node) != OWN_LAYER else ():
-        if cause := why_inductor(site, trial, memory, moves, site.last in copied):
+        if cause := why_inductor(site, trial, moves, site.last in copied):
             return Outcome(name, reason=f"{_LEFT}: {cause}")
-    outcome = _outcome(name, site, trial)
-    reasons = "; ".join(filter(None, [refusal or upstream_reason, reason]))
-    call = _replace(site, memory, settings)
-    return FusedCall(
-        call, dataclasses.replace(outcome, reason=reasons or None), settings.inductor, settings.needs_kernels
-    )
+    outcome = _outcome(name, site, trial, "; ".join(filter(None, [refusal or upstream_reason, reason])))
+    flags = {"traced": settings.traced, "recomputed": settings.checkpointed}
+    call = memory.replace(site.members, FUSED, function, **site.arguments(), **flags)
+    return FusedCall(memory, call, outcome, settings.inductor, settings.needs_kernels)
 
 
-def _grow(site: Site, hooks: Sequence[Any], memory: Memory) -> tuple[list[Site], str | None]:
+def _grow(site: Site, hooks: Sequence[Any]) -> tuple[list[Site], str | None]:
     """The site at each of its sizes, and the first condition that kept it from growing."""
     sizes, reason = [site], None
     for grow in hooks:
         try:
-            while (larger := grow(sizes[-1], memory)) is not None:
-                if obstacle := memory.obstacle(larger.members):
+            while (larger := grow(sizes[-1])) is not None:
+                if obstacle := site.memory.obstacle(larger.members):
                     raise Mismatch(obstacle)
                 sizes.append(larger)
         except Mismatch as mismatch:
@@ -183,18 +170,7 @@ def _largest_that_holds(function: Any, sizes: list[Site], moves: bool) -> tuple[
     return sizes[0], try_out(function, sizes[0], moves), refusal
 
 
-def _replace(site: Site, memory: Memory, settings: Settings) -> fx.Node:
-    graph, flags = site.last.graph, {"traced": settings.traced, "recomputed": settings.checkpointed}
-    with graph.inserting_before(site.last):
-        call = graph.call_function(settings.fusions.call, (), site.arguments() | flags)
-    call.meta |= site.last.meta | {OPERATION: FUSED}
-    site.last.replace_all_uses_with(call)
-    memory.erase(site.members)
-    memory.note(call)
-    return call
-
-
-def _outcome(name: str, site: Site, trial: Trial) -> Outcome:
+def _outcome(name: str, site: Site, trial: Trial, reason: str) -> Outcome:
     def kinds(steps: Sequence[tuple[str, Any]]) -> tuple[str, ...]:
         return tuple("scale" if kind in ("mul", "div") else "shift" for kind, _ in steps)
 
@@ -202,4 +178,6 @@ def _outcome(name: str, site: Site, trial: Trial) -> Outcome:
     activation = None if site.activation == NO_ACTIVATION else name_of(site.activation)
     first = () if site.first_activation == NO_ACTIVATION else (name_of(site.first_activation),)
     steps: dict[str, Any] = {"before": product + kinds(site.before) + first, "after": kinds(site.after)}
-    return Outcome(name, site.residual is not None, activation, fused=True, **steps, **trial._asdict())
+    return Outcome(
+        name, site.residual is not None, activation, reason or None, True, **steps, **trial._asdict()
+    )

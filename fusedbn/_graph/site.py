@@ -1,13 +1,17 @@
-"""A BatchNorm, with the nodes around it that one call will replace."""
+"""What a fusion is shown: a BatchNorm with the nodes that one call will replace, and later that call."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, fx
 
+from fusedbn._graph.effects import Memory
 from fusedbn._graph.nodes import describe, difference, example, tensor
-from fusedbn._ops.activations import NO_ACTIVATION, Activation
+from fusedbn._ops.activations import NO_ACTIVATION, Activation, put_first
+from fusedbn._ops.operands import Operands
 from fusedbn._patches import replaced_part
+from fusedbn._report import Outcome
 
 
 class Mismatch(Exception):
@@ -18,6 +22,7 @@ class Mismatch(Exception):
 class Site:
     """The fields from `input` on are the arguments of the fused call, with nodes for tensors."""
 
+    memory: Memory
     members: tuple[fx.Node, ...]  # in the graph's order
     input: fx.Node
     weight: fx.Node | None
@@ -41,18 +46,62 @@ class Site:
         return example(self.last)
 
     def arguments(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[1:]}
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[2:]}
 
     def joined(self, *nodes: fx.Node, **changes: Any) -> "Site":
         return dataclasses.replace(self, members=tuple(sorted([*self.members, *nodes])), **changes)
-
-    def follower(self) -> fx.Node:
-        return follower(self.last)
 
     def leader(self) -> fx.Node | None:
         """The node that gives the input, if it serves this site alone."""
         is_own = self.input.op.startswith("call_") and all(user in self.members for user in self.input.users)
         return self.input if is_own and self.residual is not self.input else None
+
+
+@dataclasses.dataclass
+class FusedCall:
+    memory: Memory
+    node: fx.Node
+    outcome: Outcome
+    inductor: bool
+    needs_kernels: bool
+    consumer: Callable[..., Any] | None = None  # None: the result is stored
+
+    def __getitem__(self, argument: str) -> Any:
+        return self.node.kwargs.get(argument)
+
+    @property
+    def output(self) -> Tensor:
+        return example(self.node)
+
+    @property
+    def operands(self) -> Operands:
+        """Stand-ins for what the consumer will be given, so that one condition serves now and then."""
+        projection = None if self.outcome.stores_product else example(self["product"][0])
+        activation, residual = put_first(self["first_activation"]) or self["activation"], self["residual"]
+        return Operands(self.output, residual=example(residual), projection=projection, activation=activation)
+
+    def require(self, subject: str, why_not: str | None, kernels: Callable[[], bool] | None = None) -> None:
+        """It also loads the kernels, which a graph from Inductor's cache would not do."""
+        if why_not is None and self.needs_kernels and kernels is not None and not kernels():
+            why_not = "without its kernels"
+        if why_not is not None:
+            raise Mismatch(f"{subject} is not fused {why_not}")
+
+    def require_free_path(self, nodes: Sequence[fx.Node]) -> None:
+        """Their work may then be done here, or this call's input be read there."""
+        if obstacle := self.memory.obstacle(sorted([self.node, *nodes])):
+            raise Mismatch(obstacle)
+
+    def extend(self, consumer: Callable, *words: str, reason: str | None = None, **arguments: Any) -> None:
+        """`reason` said why the site ended, and stays only if it still ends there."""
+        self.consumer, self.node.kwargs = consumer, self.node.kwargs | arguments
+        self.outcome = dataclasses.replace(self.outcome, ending=self.outcome.ending + words, reason=reason)
+
+    def absorb(self, nodes: Sequence[fx.Node]) -> None:
+        """The call then gives what the last of these nodes did."""
+        self.memory.forget(self.node)
+        self.node.meta["example_value"] = example(nodes[-1])
+        self.memory.hand_over(nodes, self.node)
 
 
 def follower(node: fx.Node) -> fx.Node:

@@ -55,10 +55,8 @@ def _stand_in(node: fx.Node) -> Tensor:
 def _run(call: Callable[..., Any], site: Site, input: Tensor) -> tuple[Tensor, Trial]:
     arguments: Any = fx.map_arg(site.arguments(), _stand_in)
     # The graph holds no casts, but only autocast lets a product's type differ from that of a factor.
-    dtype = site.output.dtype
-    casts = site.product is not None and any(
-        example(n).dtype != dtype for n in nodes_in(site.input, site.product)
-    )
+    dtype, factors = site.output.dtype, nodes_in(site.input, site.product) if site.product else []
+    casts = any(example(factor).dtype != dtype for factor in factors)
     autocast = torch.autocast(input.device.type, dtype if casts else None, casts, cache_enabled=False)
     try:
         with autocast, as_compiling(), with_symbolic_sizes(), _Recorder() as recorder:

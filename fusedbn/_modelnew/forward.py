@@ -14,10 +14,7 @@ from fusedbn._modelnew.program import fused_program
 from fusedbn._modelnew.spelling import literal
 from fusedbn._modelnew.tracer import CaptureError
 
-_KNOWN_MODE = {
-    f"fused.require({condition}, {literal(condition)})"
-    for condition in ("self.training", "not self.training")
-}
+_KNOWN_MODE = {f"fused.require({mode}, {literal(mode)})" for mode in ("self.training", "not self.training")}
 
 
 class Forward(NamedTuple):
@@ -26,14 +23,12 @@ class Forward(NamedTuple):
     imports: set[str]
 
 
-def write_forward(
-    model: nn.Module, inputs: Sequence[Any], arguments: Sequence[str], unused: set[str]
-) -> Forward:
-    """`arguments` are forward's names for `inputs`. The tensors need hold no values."""
+def write_forward(model: nn.Module, inputs: Sequence[Any], names: Sequence[str], unused: set[str]) -> Forward:
+    """`names` are forward's for `inputs`. The tensors need hold no values."""
     forward = Forward([], {}, set())
 
     def statements(inputs: Sequence[Any], training: bool) -> list[str]:
-        printer = Printer(fused_program(model.train(training), inputs, unused), arguments)
+        printer = Printer(fused_program(model.train(training), inputs, unused), names)
         for path, settings in printer.tracer.settings.items():
             forward.settings.setdefault(path, {}).update(settings)
         forward.imports.update(printer.imports)
@@ -44,14 +39,10 @@ def write_forward(
     for others in _other_sizes(inputs):
         with contextlib.suppress(CaptureError):  # The model itself refuses them.
             if (general := statements(others, True)) != training:
-                names = [
-                    name for name, value in zip(arguments, inputs, strict=False) if isinstance(value, Tensor)
-                ]
-                shapes = [tuple(value.shape) for value in inputs if isinstance(value, Tensor)]
-                evaluating, training = (
-                    _for_any_size(own, other, names, shapes)
-                    for own, other in ((evaluating, statements(others, False)), (training, general))
-                )
+                given = zip(names, inputs, strict=False)
+                shapes = {name: tuple(value.shape) for name, value in given if isinstance(value, Tensor)}
+                evaluating = _for_any_size(evaluating, statements(others, False), shapes)
+                training = _for_any_size(training, general, shapes)
             break
     return forward._replace(statements=_for_both_modes(training, evaluating))
 
@@ -59,10 +50,7 @@ def write_forward(
 def _other_sizes(inputs: Sequence[Any]) -> Iterator[list[Any]]:
     """A larger batch of images that are a little larger, twice as large, or as they are."""
     for resize in (lambda size: size + 1, lambda size: 2 * size, lambda size: size):
-        yield [
-            _resized(value, resize) if isinstance(value, Tensor) and value.dim() else value
-            for value in inputs
-        ]
+        yield [_resized(x, resize) if isinstance(x, Tensor) and x.dim() else x for x in inputs]
 
 
 def _resized(tensor: Tensor, resize: Any) -> Tensor:
@@ -71,17 +59,13 @@ def _resized(tensor: Tensor, resize: Any) -> Tensor:
     return torch.empty_permuted(shape, order, dtype=tensor.dtype, device="meta")
 
 
-def _for_any_size(own: list[str], general: list[str], names: list[str], shapes: list[Any]) -> list[str]:
+def _for_any_size(own: list[str], general: list[str], shapes: dict[str, Any]) -> list[str]:
     def checks(statements: list[str]) -> list[str]:
-        return [
-            statement.partition(', "')[2]
-            for statement in statements
-            if statement.startswith("fused.require(")
-        ]
+        return [line.partition(', "')[2] for line in statements if line.startswith("fused.require(")]
 
     if checks(own) != checks(general):  # The model itself depends on the size, and that is checked.
         return own
-    condition = " and ".join(f"{name}.shape == {shape}" for name, shape in zip(names, shapes, strict=True))
+    condition = " and ".join(f"{name}.shape == {shape}" for name, shape in shapes.items())
     return [f"usual_size = {condition}", *_merged("usual_size", own, general)]
 
 
@@ -102,9 +86,8 @@ def _merged(condition: str, first: list[str], second: list[str]) -> list[str]:
         if kind == "equal":
             merged += ours
         elif ours:
-            merged.append(
-                "\n".join([block(f"if {condition}:", ours), *[block("else:", theirs)] * bool(theirs)])
-            )
+            otherwise = [block("else:", theirs)] if theirs else []
+            merged.append("\n".join([block(f"if {condition}:", ours), *otherwise]))
         else:
             merged.append(block(f"if not {condition}:", theirs))
     return merged

@@ -76,32 +76,23 @@ def _assembled(tree: ast.Module, model: ast.ClassDef, forward: Forward, structur
             node.id = model.name
     if _method(model, "__init__") is None:
         model.body[:0] = ast.parse(_INHERITED_CONSTRUCTOR).body
-    settings = [literal(forward.settings)] * bool(forward.settings)
+    given = ", ".join(["self", literal(structure), *[literal(forward.settings)] * bool(forward.settings)])
     additions = {
-        "__init__": [
-            f"self.assumptions = fused.Assumptions({', '.join(['self', literal(structure), *settings])})"
-        ],
+        "__init__": [f"self.assumptions = fused.Assumptions({given})"],
         "forward": ["self.assumptions.check(self)", *forward.statements],
     }
     for name in additions:  # Markers, since unparsing would undo the statements' layout.
         method: Any = _method(model, name)
-        method.body = [
-            *method.body * (name == "__init__"),
-            ast.Expr(ast.Name(f"_written_{name}_", ast.Load())),
-        ]
+        method.body = [*method.body * (name == "__init__"), *ast.parse(f"_written_{name}_").body]
     kept = _needed(tree.body)
-    first = next(
-        index for index, node in enumerate(kept) if not isinstance(node, ast.Import | ast.ImportFrom)
-    )
+    first = next(i for i, node in enumerate(kept) if not isinstance(node, ast.Import | ast.ImportFrom))
     own = sorted(forward.imports, key=lambda line: (line.startswith("from"), line))
     text = f"{_SUMMARY}\n\n" + "\n".join([*map(ast.unparse, kept[:first]), *own]) + "\n"
     for before, node in zip([kept[first - 1], *kept[first:]], kept[first:], strict=False):
         follows_alike = isinstance(before, ast.Assign) and isinstance(node, ast.Assign)
         text += "\n\n" * (not follows_alike) + ast.unparse(node) + "\n"
     for name, statements in additions.items():
-        lines = [
-            part for statement in statements for line in statement.split("\n") for part in _wrapped(line)
-        ]
+        lines = [part for line in "\n".join(statements).split("\n") for part in _wrapped(line)]
         text = text.replace(f"        _written_{name}_", textwrap.indent("\n".join(lines), " " * 8))
     return text
 
@@ -119,9 +110,8 @@ def _needed(body: list[ast.stmt]) -> list[ast.stmt]:
             kept.append(node)
     while True:
         used = set(_globals_read(symtable.symtable(ast.unparse(ast.Module(kept, [])), "model", "exec")))
-        plain = [
-            n for n in kept if isinstance(n, ast.Assign) and not any(names(t, ast.Load) for t in n.targets)
-        ]
+        assignments = [node for node in kept if isinstance(node, ast.Assign)]
+        plain = [node for node in assignments if not any(names(target, ast.Load) for target in node.targets)]
         unused = [node for node in plain if not names(node, ast.Store) & used]
         if not unused:
             return kept

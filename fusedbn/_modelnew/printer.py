@@ -40,18 +40,12 @@ class Printer:
         self._free: list[str] = []
         self._parents = {"": "self"}
         nodes = list(tracer.graph.nodes)
-        present = set(nodes)
-        self._intact = {
-            call.node
-            for call in tracer.calls
-            if call.node and call.node in present and fx.map_arg(form_of(call.node), _unwrapped) == call.form
-        }
+        forms = {node: fx.map_arg(form_of(node), _unwrapped) for node in nodes}
+        self._intact = {call.node for call in tracer.calls if call.node and forms.get(call.node) == call.form}
         self._absorbed = [call for call in tracer.calls if call.node not in self._intact]
         self._read_live: set[str] = set()
         self._inlined = {node for node in nodes if _is_inlined(node)}
-        self._last_use = {
-            source: self._statement_of(node) for node in nodes for source in node.all_input_nodes
-        }
+        self._last_use = {source: self._statement_of(n) for n in nodes for source in n.all_input_nodes}
         for node in nodes:
             if node.op == "placeholder":
                 self._name_argument(node)
@@ -102,10 +96,8 @@ class Printer:
         return ", ".join(used.get(index, "_") for index in range(len(parts))) + "," * (len(parts) == 1)
 
     def _new_name(self, node: fx.Node) -> str:
-        if is_scalar(node):
-            self._names[node] = self._unique("n")
-        else:
-            self._names[node] = self._free.pop(0) if self._free else self._unique("x")
+        reused = self._free.pop(0) if self._free and not is_scalar(node) else None
+        self._names[node] = reused or self._unique("n" if is_scalar(node) else "x")
         return self._names[node]
 
     def _unique(self, stem: str) -> str:
@@ -230,7 +222,7 @@ class Printer:
         def matches(call: LayerCall) -> bool:
             if not self._are_nodes_of([call.layer.weight, call.layer.bias], map(_unwrapped, product[:2])):
                 return False
-            own: Any = layers.product_from(call.layer, call.layer.weight)  # type: ignore[arg-type]
+            own: Any = layers.product_of(call.layer, call.layer.weight)  # type: ignore[arg-type]
             return literal(own[2:]) == literal(product[2:])
 
         layer = self._live_layer(layers.PRODUCTS, matches)
@@ -287,11 +279,8 @@ def _without_defaults(function: Any, kwargs: Any, defaults: dict[str, Any] | Non
     if inspect.isfunction(function):
         parameters = inspect.signature(function).parameters.values()
         defaults |= {p.name: p.default for p in parameters if p.default is not p.empty}
-    return {
-        name: value
-        for name, value in kwargs.items()
-        if name not in defaults or type(value) is not type(defaults[name]) or value != defaults[name]
-    }
+    alike = [name for name in kwargs if name in defaults and type(kwargs[name]) is type(defaults[name])]
+    return {name: value for name, value in kwargs.items() if name not in alike or value != defaults[name]}
 
 
 def _without_last_defaults(function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -63,9 +63,8 @@ def _trace(model: nn.Module, inputs: Sequence[Any], unused: set[str], symbolic: 
             result = tracer.argument(model.forward(*bound.args, **bound.kwargs))
     except Exception as error:
         line = users_line(traceback.extract_tb(error.__traceback__)[1:])
-        raise CaptureError(
-            f"{definition_of(model) if line == 'forward' else line}: {_cause(error)}"
-        ) from error
+        place = definition_of(model) if line == "forward" else line
+        raise CaptureError(f"{place}: {_cause(error)}") from error
     if drawn != _random_state():
         raise CaptureError(f"{definition_of(model)}: it draws random numbers outside PyTorch")
     if not is_literal(result):
@@ -98,10 +97,8 @@ def _fuse(tracer: Tracer) -> None:
     graph = tracer.graph
     _drop_unused_scalars(graph)
     factors = list(_give_numbers(tracer))
-    lenders = [node for node in graph.nodes if node.target == "new_empty"]
     settings = Settings(ALL_FUSIONS, inductor=False, traced=False, needs_kernels=False)
     rewrite(fx.GraphModule(nn.Module(), graph), (), settings)
-    _lend_types_again(lenders)
     kept: set[int] = set()
     for node in graph.nodes:
         fx.node.map_aggregate((node.args, node.kwargs), lambda value: kept.add(id(value)))
@@ -156,14 +153,3 @@ def _after_inputs(node: fx.Node) -> fx.Node:
 def _replace_input(node: fx.Node, source: fx.Node, value: Any) -> None:
     arguments: Any = fx.map_arg((node.args, node.kwargs), lambda n: value if n is source else n)
     node.args, node.kwargs = arguments
-
-
-def _lend_types_again(lenders: list[fx.Node]) -> None:
-    """A fusion that defers a result gives its `new_empty` the type and device that were traced."""
-    for node in (node for node in lenders if node.target is torch.empty):
-        source = node.prev
-        while not source.kwargs.get("defer_for"):
-            source = source.prev
-        with node.graph.inserting_before(node):
-            value = node.graph.call_function(getattr, (source, "value"))
-        node.op, node.target, node.args, node.kwargs = "call_method", "new_empty", (value, *node.args), {}

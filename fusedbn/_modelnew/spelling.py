@@ -54,9 +54,13 @@ def literal(value: Any, special: Callable[[Any], str | None] = lambda _: None) -
     raise Unwritable(f"a {type(value).__name__} cannot be written as source")
 
 
+def hide_nodes(value: Any) -> str | None:
+    return "node" if isinstance(value, fx.Node) else None
+
+
 def is_literal(value: Any) -> bool:
     try:
-        literal(value, lambda item: "node" if isinstance(item, fx.Node) else None)
+        literal(value, hide_nodes)
     except Unwritable:
         return False
     return True

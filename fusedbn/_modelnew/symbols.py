@@ -74,9 +74,8 @@ class _Other(Symbol):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return self.tracer.pin(
-            self.tracer.add(getattr, (self.source, name), getattr(example(self.source), name))
-        )
+        value = getattr(example(self.source), name)
+        return self.tracer.pin(self.tracer.add(getattr, (self.source, name), value))
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> Any:

@@ -5,6 +5,7 @@ from. Here each node knows its layer, and each setting its attribute.
 """
 
 import contextlib
+import itertools
 import operator
 import sysconfig
 import traceback
@@ -14,11 +15,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
+from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
 from fusedbn._graph.nodes import example, is_in_place
 from fusedbn._live_layers import NORMS
-from fusedbn._modelnew.spelling import is_literal, literal
+from fusedbn._modelnew.spelling import hide_nodes, is_literal, literal
 from fusedbn._modelnew.symbols import Symbol, symbol_class
 from fusedbn._torch import HOOK_TABLES, new_fake_mode, require_module_tables, traceable_assert
 from fusedbn.fused import require
@@ -132,11 +134,8 @@ class Tracer(TorchFunctionMode):
         node = self.placeholder(place, value)
         if isinstance(value, list | tuple):
             self.pin(self.add(len, (node,), len(value)))
-            items = [
-                self.given(place._replace(subscript=f"{place.subscript}[{i}]"), v)
-                for i, v in enumerate(value)
-            ]
-            return type(value)(items)
+            places = [place._replace(subscript=f"{place.subscript}[{i}]") for i in range(len(value))]
+            return type(value)(list(map(self.given, places, value)))
         return self._scalar(node)
 
     def pin(self, node: fx.Node) -> Any:
@@ -160,7 +159,7 @@ class Tracer(TorchFunctionMode):
         return kind(self, node) if kind else self.pin(node)
 
     def argument(self, value: Any) -> Any:
-        return fx.node.map_aggregate(value, self._node_of)
+        return map_aggregate(value, self._node_of)
 
     def is_node_of(self, tensor: Tensor | None, node: Any) -> bool:
         return node is None if tensor is None else self._nodes.get(id(tensor), (None, self))[1] is node
@@ -202,7 +201,7 @@ class Tracer(TorchFunctionMode):
             return result if self._inside_layer else self._query(name, target, nodes, keywords, result)
         self._ranks_vary |= name.rstrip("_") == "squeeze"
         if not self._inside_layer:
-            literal((None if isinstance(target, str) else target, nodes, keywords), _hide_tensors)
+            literal((None if isinstance(target, str) else target, nodes, keywords), hide_nodes)
         self.log.append(f"{name}{literal((values, named), _describe)}")
         node = self.add(target, nodes, result, keywords)
         if args and id(args[0]) in self._places and is_in_place(node) and result is not None:
@@ -273,34 +272,28 @@ class Tracer(TorchFunctionMode):
             return value
         if isinstance(getattr(type(layer), name, None), property):  # What it reads has been seen.
             return value
-        found = self._scalar(self.placeholder(Place(self.paths[id(layer)], name), value))
-        return _frozen(found)
+        return _frozen(self._scalar(self.placeholder(Place(self.paths[id(layer)], name), value)))
 
     def _call_leaf(self, layer: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if _ambient() != self._ambient:
             raise CaptureError("it switches autograd or autocast")
         nodes, keywords = self.argument((args, kwargs))
-        plain = fx.node.map_aggregate(
-            (args, kwargs), lambda v: example(v.source) if isinstance(v, Symbol) else v
-        )
+        plain = map_aggregate((args, kwargs), lambda v: example(v.source) if isinstance(v, Symbol) else v)
         path, last = self.paths[id(layer)], self.graph.create_node("call_function", print)
         with self._within(layer):
             result = call(*plain[0], **plain[1])
             names = [name for name in getattr(layer, "__constants__", ()) if name != "inplace"]
             names += ["training"] * (type(layer) in NORMS and bool(layer.track_running_stats))
             settings = {name: getattr(layer, name) for name in names}
-        work = []
-        for node in reversed(self.graph.nodes):
-            if node is last:
-                break
-            work.append(node)
+        work = list(itertools.takewhile(lambda node: node is not last, reversed(self.graph.nodes)))
         self.graph.erase_node(last)
         output = self.argument(result)
         is_simple = len(args) == 1 and not kwargs and not any(vars(layer)[table] for table in HOOK_TABLES)
         if is_simple and type(layer) is nn.Identity:
             self.calls.append(LayerCall(path, layer, settings, None, None))
             return result
-        if is_simple and (len(work) == 1 or type(layer) in NORMS) and (output, nodes) == _ends(work[0]):
+        ends = work and (work[0], work[0].args[:1])
+        if is_simple and (len(work) == 1 or type(layer) in NORMS) and (output, nodes) == ends:
             self.calls.append(LayerCall(path, layer, settings, output, form_of(output)))
             for node in work:
                 node.meta["layer"] = self.calls[-1]
@@ -333,10 +326,6 @@ def _with_attributes(owner: Any, **values: Any) -> Iterator[None]:
         yield
 
 
-def _ends(node: fx.Node) -> tuple[fx.Node, tuple[Any, ...]]:
-    return node, node.args[:1]
-
-
 def _is_leaf(layer: nn.Module) -> bool:
     """PyTorch's own layers are called as they are."""
     return type(layer).__module__.startswith("torch.nn.") and not isinstance(layer, _CONTAINERS)
@@ -351,15 +340,11 @@ def _is_bookkeeping(name: str) -> bool:
 
 def _frozen(value: Any) -> Any:
     """A change to a list or a dictionary would be lost, so forward gets one that refuses it."""
-    return fx.node.map_aggregate(value, lambda item: item) if isinstance(value, list | dict) else value
+    return map_aggregate(value, lambda item: item) if isinstance(value, list | dict) else value
 
 
 def _holds_tensor(value: Any) -> bool:
     return isinstance(value, Tensor) or (isinstance(value, tuple | list) and any(map(_holds_tensor, value)))
-
-
-def _hide_tensors(value: Any) -> str | None:
-    return "node" if isinstance(value, fx.Node) else None
 
 
 def _describe(value: Any) -> str | None:

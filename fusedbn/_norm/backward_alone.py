@@ -6,20 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedbn._ops.checks import check_input, check_like_input, check_per_channel, real_type
+from fusedbn._ops.checks import check_input, check_like_input, check_per_channel, needs_gradient, real_type
 from fusedbn._ops.dispatch import kernels_serve, lazy_extension
 from fusedbn._ops.fakes import dense_like, new_real
+from fusedbn._ops.operands import in_places
 from fusedbn._ops.wide_math import batch_dims, input_gradient, like_input, per_channel, widen
 from fusedbn.extensions.loader import OPS
 
 
 def _kernels_serve_without_autograd(input: Tensor, *others: Tensor | None) -> bool:
     """These kernels have no derivative, so a call that needs one takes the portable path."""
-    if torch.is_grad_enabled():
-        for tensor in (input, *others):
-            if tensor is not None and tensor.requires_grad:
-                return False
-    return kernels_serve(input, backward_kernels)
+    return not needs_gradient(input, *others) and kernels_serve(input, backward_kernels)
 
 
 def _sum_channels(terms: Tensor, input: Tensor) -> Tensor:
@@ -98,23 +95,19 @@ def batch_norm_backward(
         raise RuntimeError(f"{names[0]} and {names[1]} must be defined when train is {train}")
     if len(output_mask) != 3:
         raise ValueError(f"output_mask must hold 3 flags, not {len(output_mask)}")
+    arguments = grad_out, input, weight, mean, spread, train, eps
     if _kernels_serve_without_autograd(input, grad_out, weight, mean, spread):
-        wanted = OPS.batch_norm_backward.default(
-            grad_out, input, weight, mean, spread, train, eps, output_mask
-        )
-        dx, dweight, dbias = [wanted.pop(0) if want else None for want in output_mask]
-        return dx, dweight, dbias
-    check_input(input)
-    check_like_input("grad_out", grad_out, input)
-    check_per_channel(input, **{"weight": weight, names[0]: mean, names[1]: spread})
-    results = _backward_portably(grad_out, input, weight, mean, spread, train, eps)
-    dx, dweight, dbias = [result if want else None for result, want in zip(results, output_mask, strict=True)]
+        found = OPS.batch_norm_backward.default(*arguments, output_mask)
+    else:
+        check_input(input)
+        check_like_input("grad_out", grad_out, input)
+        check_per_channel(input, **{"weight": weight, names[0]: mean, names[1]: spread})
+        found = [t for t, want in zip(_backward_portably(*arguments), output_mask, strict=True) if want]
+    dx, dweight, dbias = in_places(found, output_mask)
     return dx, dweight, dbias
 
 
-def _fake_batch_norm_backward(
-    _grad: Tensor, input: Tensor, weight: Tensor | None, *rest: Any
-) -> list[Tensor]:
+def _fake_backward(_grad: Tensor, input: Tensor, weight: Tensor | None, *rest: Any) -> list[Tensor]:
     like = new_real(input, input.size(1)) if weight is None else weight
     results = (dense_like(input), like.new_empty(like.shape), like.new_empty(like.shape))
     return [result for result, want in zip(results, rest[-1], strict=True) if want]
@@ -124,7 +117,5 @@ def _fake_channel_sums(grad: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return new_real(grad, grad.size(1)), new_real(grad, grad.size(1))
 
 
-backward_kernels = lazy_extension(
-    "bn_backward",
-    fakes={"batch_norm_backward": _fake_batch_norm_backward, "channel_sums": _fake_channel_sums},
-)
+_FAKES: Any = {"batch_norm_backward": _fake_backward, "channel_sums": _fake_channel_sums}
+backward_kernels = lazy_extension("bn_backward", _FAKES)

@@ -10,16 +10,12 @@ from fusedbn._norm.recompute import gradients_of, recompute
 from fusedbn._norm.source import Source, takes_steps_apart
 from fusedbn._norm.value import Normalized
 from fusedbn._ops.activations import Activation
+from fusedbn._ops.checks import needs_gradient
 from fusedbn._ops.compiling import is_compiling
-from fusedbn._ops.operands import FOLDED, ONLY_INPUT, Operands, arguments_of
+from fusedbn._ops.operands import FOLDED, ONLY_INPUT, Operands, in_places
 from fusedbn._torch import is_transformed
 
 Tensors = Sequence[Any]  # each is a tensor or None
-
-
-def arguments_from(value: Normalized) -> tuple[Any, ...]:
-    """The four arguments that the operators of every consumer start with."""
-    return *arguments_of(value.operands), value.coefficients
 
 
 class Steps(NamedTuple):
@@ -32,7 +28,7 @@ class Steps(NamedTuple):
     def run(self, operator: Callable[..., list[Tensor]], *own: Any) -> list[Tensor]:
         """Gives the sums, if the operator stopped at them."""
         source, (*wanted, is_apart) = self.value.source, self.wanted
-        leading, wanted = (*arguments_from(self.value), *own), wanted + ONLY_INPUT[FOLDED:]
+        leading, wanted = (*self.value.arguments, *own), wanted + ONLY_INPUT[FOLDED:]
         # With a gradient for the coefficients, the input's takes them as constants, as in eval mode.
         settings = source.training and not is_apart, source.eps
         stops = takes_steps_apart(source) and wanted[0]
@@ -45,11 +41,8 @@ class Steps(NamedTuple):
             if source.exchange is not None:
                 source.exchange.add_up(sums[-1])
             found = operator(*leading, sums, *settings, ONLY_INPUT) + found
-        self.keep(found)
+        self.gradients[:FOLDED] = in_places(found, self.wanted[:FOLDED])
         return sums
-
-    def keep(self, found: list[Tensor]) -> None:
-        self.gradients[:FOLDED] = [found.pop(0) if want else None for want in self.wanted[:FOLDED]]
 
 
 def _coefficients_gradient(coefficients: Tensor, totals: Tensor) -> Tensor:
@@ -86,7 +79,7 @@ def total_of(terms: Tensors) -> Tensor:
 
 def consume(consumer: Consumer, value: Normalized, *others: Tensor | None) -> Tensors:
     tensors: Any = *value.operands[:FOLDED], value.coefficients, *others
-    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
+    if needs_gradient(*tensors):
         return _Consume.apply(consumer, value.operands.activation, value.source, *tensors)
     return consumer.forward(value, False, *others)[0]
 
@@ -114,9 +107,8 @@ class _Consume(torch.autograd.Function):
         input, weight, pre_scale, coefficients, *saved = ctx.saved_tensors
         operands = Operands(input, weight, ctx.bias, pre_scale, ctx.pre_bias, activation=ctx.activation)
         wanted, given = ctx.needs_input_grad, [grad for grad in grads if grad is not None]
-        steps = Steps(
-            Normalized(operands, ctx.source, coefficients), wanted[3 : FOLDED + 4], [None] * (FOLDED + 1)
-        )
+        value = Normalized(operands, ctx.source, coefficients)
+        steps = Steps(value, wanted[3 : FOLDED + 4], [None] * (FOLDED + 1))
         if not given:
             others: Tensors = ()
         elif torch.is_grad_enabled() or (not is_compiling() and any(map(is_transformed, given))):
@@ -138,5 +130,6 @@ def _backward_by_aten(consumer: Consumer, steps: Steps, saved: Tensors, grads: T
 
     grad, *others = consumer.portable_backward(stored(*operands[:FOLDED]), saved, *grads)
     if any(steps.wanted):
-        steps.keep(gradients_of(stored, operands[:FOLDED], steps.wanted, grad))
+        found = gradients_of(stored, operands[:FOLDED], steps.wanted, grad)
+        steps.gradients[:FOLDED] = in_places(found, steps.wanted[:FOLDED])
     return others

@@ -25,10 +25,7 @@ def as_one_layer(
             return None
         folded = operands_from([_fold(members, *tensor) for tensor in given], *operands.activation)
         buffers = [_fold(members, *buffer) for buffer in (mean, spread, counter)]
-        output = run(
-            folded,
-            source._replace(running=Running(buffers[0], buffers[1], buffers[2], source.running.momentum)),
-        )
+        output = run(folded, source._replace(running=Running._make([*buffers, source.running.momentum])))
         return output.unflatten(1, (members, -1)).transpose(0, 1)
 
     return below_vmap(fold_and_run, [*tensors_of(operands), *source.running[:3]])

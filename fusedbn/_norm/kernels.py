@@ -1,5 +1,6 @@
 """The extension that holds the layer's operators and those of its three steps, with their fake kernels."""
 
+import math
 from typing import Any
 
 import torch
@@ -15,9 +16,7 @@ from fusedbn._torch import suggest_memory_format
 def _fake_store(tensors: list[Any], activation: int, parameter: float, *rest: Any) -> tuple[Tensor, Tensor]:
     input, masked = tensors[0], rest[-1] and saves_mask(operands_from(tensors, activation, parameter))
     planar = input.dim() > 2 and suggest_memory_format(input) == torch.contiguous_format
-    size = input.numel() // (16 // input.element_size()) + (
-        2 * input.size(0) * input.size(1) if planar else 1
-    )
+    size = input.numel() // (16 // input.element_size()) + (2 * math.prod(input.shape[:2]) if planar else 1)
     return dense_like(input), input.new_empty(size if masked else 0, dtype=torch.uint8)
 
 

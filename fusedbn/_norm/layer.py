@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -29,14 +30,15 @@ def normalize(operands: Operands, source: Source, twice: bool = False) -> Any:
     if takes_steps_apart(source):
         output = store_in_steps(operands, source)
     elif kernels_serve(operands.input, layer_kernels):
-        return moving(_call_twice if twice else _call, operands, source)
+        return moving(functools.partial(_call, twice=True) if twice else _call, operands, source)
     else:
         output = _without_kernels(operands, source)
     return (output, output) if twice else output
 
 
-# For a synchronised norm, whose collectives end the graph.
-normalize_outside_compile = outside_compile(normalize)
+def synchronised(operands: Operands, source: Source) -> Tensor:
+    """For a source with an exchange, whose collectives end torch.compile's graph."""
+    return (_normalize_outside_graph if torch.compiler.is_compiling() else normalize)(operands, source)
 
 
 def _call(operands: Operands, source: Source, twice: bool = False) -> Any:
@@ -51,7 +53,7 @@ def _call(operands: Operands, source: Source, twice: bool = False) -> Any:
     return operator(*arguments_of(operands), *running, training, eps, limits)
 
 
-_call_twice = functools.partial(_call, twice=True)
+_normalize_outside_graph = outside_compile(normalize)
 _outside_graph = outside_compile(lambda operator, *arguments: operator(*arguments))
 
 

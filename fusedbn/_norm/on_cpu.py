@@ -14,9 +14,10 @@ from torch.nn import functional as F
 from fusedbn._norm import portable
 from fusedbn._norm.recompute import differentiable_backward
 from fusedbn._norm.source import Source
-from fusedbn._ops.activations import RELU, activate_in_place, add_and_activate
+from fusedbn._ops.activations import RELU, activate
+from fusedbn._ops.checks import needs_gradient
 from fusedbn._ops.compiling import is_compiling
-from fusedbn._ops.operands import Operands, Running, arguments_of
+from fusedbn._ops.operands import Operands, Running, arguments_of, in_places
 from fusedbn._ops.wide_math import along_channels
 from fusedbn._torch import is_exporting, is_plain_eager, suggest_memory_format
 
@@ -47,9 +48,7 @@ def normalize_on_cpu(operands: Operands, source: Source) -> Tensor:
     if operands.input.dtype != torch.float32:
         return _in_float32(operands, source)
     x, weight, bias, residual = operands.input, operands.weight, operands.bias, operands.residual
-    differentiable = torch.is_grad_enabled() and any(
-        tensor is not None and tensor.requires_grad for tensor in (x, weight, bias, residual)
-    )
+    differentiable = needs_gradient(x, weight, bias, residual)
     if differentiable or source.training or source.limits:
         z = _Normalize.apply(x, weight, bias, source)
     else:
@@ -57,10 +56,10 @@ def normalize_on_cpu(operands: Operands, source: Source) -> Tensor:
     if residual is not None:
         z += residual.float()
     if not differentiable:
-        return activate_in_place(z, operands.activation)
+        return activate(z, operands.activation, inplace=True)
     if operands.activation == RELU:  # F.relu would save its output, which the caller may change in place
         return F.threshold(z, 0, 0)
-    return add_and_activate(z, None, operands.activation)
+    return activate(z, operands.activation)
 
 
 def _in_float32(operands: Operands, source: Source) -> Tensor:
@@ -130,10 +129,8 @@ class _Normalize(torch.autograd.Function):
         mean, _, invstd, r, d, scale, _ = ctx.coefficients
         if torch.is_grad_enabled() or not is_plain_eager(grad):
             leading, saved = arguments_of(Operands(x, weight)), portable.stacked(ctx.coefficients)
-            found = differentiable_backward(
-                *leading, grad, None, saved, None, source.training, source.eps, wanted
-            )
-            return tuple(found.pop(0) if want else None for want in wanted)
+            arguments = *leading, grad, None, saved, None, source.training, source.eps, wanted
+            return in_places(differentiable_backward(*arguments), wanted)
         dx = dweight = total = None
         if source.training or wanted[1] or wanted[2]:
             dot, total = _sums(grad, x, mean)

@@ -4,16 +4,18 @@ Autograd differentiates them, so they also define the derivatives that the kerne
 csrc/kernels/channel.cuh has the same arithmetic. Here `x` is the input in a wider type.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusedbn._norm.buffers import move_running_stats, renorm_corrections
 from fusedbn._norm.source import Source
-from fusedbn._ops.activations import NO_ACTIVATION, add_and_activate, comes_first
-from fusedbn._ops.operands import Coefficients, Operands
+from fusedbn._ops.activations import NO_ACTIVATION, activate, add_and_activate, comes_first
+from fusedbn._ops.compiling import is_compiling
+from fusedbn._ops.operands import Coefficients, Operands, Running
 from fusedbn._ops.wide_math import along_channels, batch_dims, like_input, widen
+from fusedbn._torch import functorch_is_active
 
 
 class Moments(NamedTuple):
@@ -81,16 +83,56 @@ def finish(moments: Moments | None, operands: Operands, source: Source) -> Coeff
         running.counter.add_(1)
     if source.limits:
         spread = (variance.detach() + source.eps).sqrt()
-        corrections: Any = renorm_corrections(running, mean.detach(), spread, source.limits)
+        corrections: Any = _renorm_corrections(running, mean.detach(), spread, source.limits)
     else:
         spread, corrections = variance.detach() * moments.size / (moments.size - 1), ()
     if isinstance(moments.size, Tensor):  # Ranks may pool a single value, and no host is there to refuse it.
         move_running_stats(running, mean.detach(), spread, only_if=moments.size > 1)
     elif input.numel() != 0:
         move_running_stats(running, mean.detach(), spread)
-    return coefficients_of(
-        operands, moments.center, moments.low, (variance + source.eps).rsqrt(), *corrections
-    )
+    invstd = (variance + source.eps).rsqrt()
+    return coefficients_of(operands, moments.center, moments.low, invstd, *corrections)
+
+
+def _renorm_corrections(
+    running: Running, mean: Tensor, std: Tensor, limits: Sequence[float]
+) -> tuple[Tensor, Tensor]:
+    """r and d. The counter has already counted this batch."""
+    assert running.mean is not None and running.spread is not None
+    rmax, dmax = torch.full_like(std, limits[0]), torch.full_like(std, limits[1])
+    if len(limits) > 2 and running.counter is not None:
+        step, (warmup, rmax_step, dmax_step) = _batches_seen(running.counter, std) - 1, limits[2:]
+        rmax = 1 + (rmax - 1) * _progress(step, warmup, rmax_step)
+        dmax = dmax * _progress(step, warmup, dmax_step)
+    r = (std / running.spread).clamp(rmax.reciprocal(), rmax)
+    return r, ((mean - running.mean) / running.spread).clamp(-dmax, dmax)
+
+
+def _batches_seen(counter: Tensor, like: Tensor) -> Tensor:
+    """For each channel. An ensemble that is folded into the channels has a counter for each member."""
+    seen = counter.to(like.dtype)
+    return seen if seen.dim() == 0 else seen.repeat_interleave(like.size(0) // seen.size(0))
+
+
+def _progress(step: Tensor, start: float, end: float) -> Tensor:
+    return (step >= end).to(step.dtype) if start == end else ((step - start) / (end - start)).clamp(0, 1)
+
+
+def move_running_stats(running: Running, mean: Tensor, spread: Tensor, only_if: Tensor | None = None) -> None:
+    """Moves the buffers toward a batch's statistics. The counter has already counted that batch."""
+    if running.mean is None or running.spread is None:
+        return
+    factor: Any = 0.0 if running.momentum is None else running.momentum
+    if isinstance(factor, Tensor):
+        factor = factor.to(mean.dtype)
+    if running.momentum is None and running.counter is not None:
+        factor = _batches_seen(running.counter, mean).reciprocal()
+    traced = is_compiling() or functorch_is_active()
+    for buffer, target in ((running.mean, mean), (running.spread, spread)):
+        moved = buffer.to(target.dtype) * (1 - factor) + target * factor
+        moved = moved if only_if is None else moved.where(only_if, buffer)
+        # PyTorch leaves the version of these buffers alone.
+        (buffer if traced else buffer.data).copy_(moved)
 
 
 def offset_of(operands: Operands, like: Tensor) -> Any:
@@ -109,10 +151,8 @@ def coefficients_of(
         scale = scale * operands.pre_scale
     if operands.weight is not None:
         scale, shift = scale * operands.weight, operands.weight * d
-    shift = shift - scale * low
-    return Coefficients(
-        center, low, invstd, r, d, scale, shift if operands.bias is None else shift + operands.bias
-    )
+    shift = shift - scale * low if operands.bias is None else shift - scale * low + operands.bias
+    return Coefficients(center, low, invstd, r, d, scale, shift)
 
 
 def stacked(coefficients: Coefficients) -> Tensor:
@@ -138,7 +178,7 @@ def after_first_activation(operands: Operands) -> Operands:
         return operands
     input, bias = operands.input, operands.pre_bias
     z = input if bias is None else input + along_channels(bias, input)
-    activated = add_and_activate(z, None, operands.activation).to(input.dtype)
+    activated = activate(z, operands.activation).to(input.dtype)
     return operands._replace(input=activated, pre_bias=None, activation=NO_ACTIVATION)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy
 from torch.utils.module_tracker import ModuleTracker
 
-from fusedbn._norm.buffers import move_running_stats
+from fusedbn._norm.portable import move_running_stats
 from fusedbn._norm.source import Source
 from fusedbn._ops.checks import check_running_stats, real_type
 from fusedbn._ops.compiling import compiler_may_recompute, is_compiling
@@ -94,9 +94,7 @@ def _recall(buffers: Sequence[Tensor]) -> list[Tensor] | None:
         if recomputation is not None:
             recalled = next(_remaining.setdefault(recomputation, iter(_first_runs.get(region, []))), None)
             if recalled is None or [t.shape for t in recalled] != [t.shape for t in buffers]:
-                raise RuntimeError(
-                    "under activation checkpointing, Renorm is called otherwise than in forward"
-                )
+                raise RuntimeError("under checkpointing, Renorm is called otherwise than in forward")
             break
         starting.append(region)
     if recalled is None and _TRACKER.is_bw:

@@ -1,5 +1,6 @@
 """The kernels give plain first derivatives. For any more, forward is computed again in the portable form."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,9 +13,7 @@ from fusedbn._ops.operands import Coefficients, Operands, operands_from
 from fusedbn._ops.wide_math import widen
 
 
-def gradients_of(
-    function: Callable[..., Any], tensors: Sequence[Any], wanted: Sequence[bool], grads: Any
-) -> list:
+def gradients_of(function: Callable, tensors: Sequence[Any], wanted: Sequence[bool], grads: Any) -> list:
     """The wanted gradients of `function(*tensors)`. Under `create_graph=True`, autograd records them too."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
@@ -50,21 +49,10 @@ def recompute(operands: Operands, saved: Tensor, training: bool, eps: float) -> 
     return portable.add_and_round(portable.apply(x, refinish(moments, operands, saved, eps)), operands)
 
 
-def differentiable_backward(
-    tensors: list[Tensor | None],
-    activation: int,
-    parameter: float,
-    grad: Tensor,
-    _second_grad: None,  # the caller has added it
-    saved: Tensor,
-    mask: Tensor | None,
-    training: bool,
-    eps: float,
-    wanted: Sequence[bool],
-) -> list[Tensor]:
+def differentiable_backward(*arguments: Any) -> list[Tensor]:
     """The operator `_backward`. `mask` is the derivative of a ReLU whose residual was not kept."""
-    operands = operands_from(tensors, activation, parameter)
-    wants = {name for name, want in zip(Operands._fields, wanted, strict=False) if want}
+    grad, _already_added, saved, mask, training, eps, wanted = arguments[3:]
+    operands, wants = operands_from(*arguments[:3]), set(itertools.compress(Operands._fields, wanted))
     if mask is not None:
         operands, grad = operands._replace(activation=NO_ACTIVATION), grad * mask
     # Where forward did not keep them, their values do not matter to any gradient.

@@ -63,8 +63,7 @@ def portable_store_backward(tensors: list[Any], *arguments: Any) -> list[Tensor]
         means = (sums[-1][:-1] / sums[-1][-1] * training).chunk(2)
         return [input_gradient(grad, input, centered, invstd, scale, *means)]
     total, dot = grad.sum(batch_dims(input)), (grad * centered).sum(batch_dims(input))
-    totals = torch.cat(
-        [total, dot, total.new_full((1,), input.numel() // input.size(1), dtype=torch.float64)]
-    )
+    count = total.new_full((1,), input.numel() // input.size(1), dtype=torch.float64)
+    totals = torch.cat([total, dot, count])
     gradients = dot * invstd * r + (total * d).where(d != 0, 0), total
     return [*(gradient for gradient, want in zip(gradients, wanted[1:], strict=False) if want), totals]

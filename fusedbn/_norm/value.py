@@ -14,7 +14,7 @@ from fusedbn._norm.source import Source, check_source, takes_steps_apart
 from fusedbn._ops.activations import comes_first
 from fusedbn._ops.checks import check_buffers_are_constant, check_operands
 from fusedbn._ops.dispatch import kernels_serve
-from fusedbn._ops.operands import FOLDED, Operands, arguments_of
+from fusedbn._ops.operands import FOLDED, Operands, arguments_of, in_places
 from fusedbn._ops.wide_math import widen
 from fusedbn.extensions.loader import OPS
 
@@ -29,6 +29,11 @@ class Normalized(NamedTuple):
     operands: Operands
     source: Source
     coefficients: Tensor
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """The four that the operators of every consumer start with."""
+        return *arguments_of(self.operands), self.coefficients
 
 
 def why_stored(operands: Operands) -> str | None:
@@ -59,10 +64,8 @@ def _coefficients(operands: Operands, source: Source) -> Tensor:
     running, _, eps, limits, exchange, given = source
     if not source.training:
         return OPS._finish_running.default(*arguments_of(operands), *running[:2], eps, limits)
-    if not takes_steps_apart(source):
-        return OPS._measure.default(
-            *arguments_of(operands), *running, eps, limits
-        )  # both steps in one launch
+    if not takes_steps_apart(source):  # both steps in one launch
+        return OPS._measure.default(*arguments_of(operands), *running, eps, limits)
     own = moments(operands.input) if given is None else given
     return finish(own[None] if exchange is None else exchange.gather(own), operands, source)
 
@@ -94,9 +97,7 @@ def finish(parts: Tensor, operands: Operands, source: Source) -> Tensor:
     return _with_derivative(by_kernel, by_aten, parts, *operands[1:FOLDED])
 
 
-def _with_derivative(
-    by_kernel: Callable[[], Tensor], by_aten: Callable[..., Tensor], *tensors: Any
-) -> Tensor:
+def _with_derivative(by_kernel: Callable[[], Tensor], by_aten: Callable, *tensors: Any) -> Tensor:
     return _Step.apply(by_kernel, by_aten, *tensors) if torch.is_grad_enabled() else by_kernel()
 
 
@@ -112,5 +113,4 @@ class _Step(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         wanted = [False, *ctx.needs_input_grad[2:]]
-        found = iter(gradients_of(ctx.by_aten, ctx.saved_tensors, wanted, grad))
-        return tuple(next(found) if want else None for want in ctx.needs_input_grad)
+        return in_places(gradients_of(ctx.by_aten, ctx.saved_tensors, wanted, grad), ctx.needs_input_grad)

@@ -67,10 +67,8 @@ def parse_activation(activation: ActivationLike) -> Activation:
         return _BY_NAME[activation]
     name = ACTIVATION_MODULES.get(type(activation))
     if name is None:
-        raise TypeError(
-            f"activation must be one of {', '.join(_BY_NAME)}, or the matching PyTorch module, "
-            f"but got {type(activation).__name__}"
-        )
+        known = f"one of {', '.join(_BY_NAME)}, or the matching PyTorch module"
+        raise TypeError(f"activation must be {known}, but got {type(activation).__name__}")
     if name == "relu":
         return RELU
     if isinstance(activation, nn.LeakyReLU):
@@ -112,22 +110,15 @@ def comes_first(activation: Activation) -> bool:
 def is_non_decreasing(activation: Activation) -> bool:
     """Whether the largest argument always gives the largest result."""
     name = _NAMES.get(activation[0])
-    return name in (None, "relu", "relu6", *SATURATING) or (
-        name in ("leaky_relu", "elu") and activation[1] >= 0
-    )
+    has_rising_tail = name in ("leaky_relu", "elu") and activation[1] >= 0
+    return has_rising_tail or name in (None, "relu", "relu6", *SATURATING)
 
 
 def add_and_activate(z: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
     """`activation(z + residual)` in ATen operations."""
-    if residual is not None:
-        z = z + residual.to(z.dtype)
-    return _activate(z, activation, False)
+    return activate(z if residual is None else z + residual.to(z.dtype), activation)
 
 
-def activate_in_place(z: Tensor, activation: Activation) -> Tensor:
-    return _activate(z, activation, True)
-
-
-def _activate(z: Tensor, activation: Activation, inplace: bool) -> Tensor:
+def activate(z: Tensor, activation: Activation, inplace: bool = False) -> Tensor:
     z = _ATEN_FORMS[activation[0] % _COMES_FIRST](z, activation[1], inplace)
     return F.relu(z, inplace) if _is_rectified(activation) else z

@@ -29,6 +29,10 @@ def real_type(input: Tensor) -> torch.dtype:
     return torch.promote_types(input.dtype, torch.float32)
 
 
+def needs_gradient(*values: Any) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in values)
+
+
 def check_input(input: Tensor) -> None:
     if input.dim() < 2:
         raise ValueError(f"input must have a batch and a channel dimension, but has shape {input.shape}")
@@ -92,9 +96,8 @@ def _as_type_of(input: Tensor, buffer: Tensor | None) -> Tensor | None:
 
 def check_batch_size(input: Tensor) -> None:
     if input.numel() == input.size(1) and input.numel() != 0:
-        raise ValueError(
-            f"Expected more than 1 value per channel when training, got input size {input.shape}"
-        )
+        message = f"Expected more than 1 value per channel when training, got input size {input.shape}"
+        raise ValueError(message)
 
 
 def check_eps(eps: float, training: bool) -> None:
@@ -119,10 +122,5 @@ def check_operands(operands: Operands, running: Running, training: bool, renorm:
     check_input(input)
     check_like_input("residual", operands.residual, input)
     check_running_stats(input, running, training, renorm)
-    check_per_channel(
-        input,
-        weight=operands.weight,
-        bias=operands.bias,
-        scale=operands.pre_scale,
-        linear_bias=operands.pre_bias,
-    )
+    before = {"scale": operands.pre_scale, "linear_bias": operands.pre_bias}
+    check_per_channel(input, weight=operands.weight, bias=operands.bias, **before)

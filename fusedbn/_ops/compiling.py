@@ -7,12 +7,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-from fusedbn._torch import (
-    activation_memory_budget,
-    compiling_a_region,
-    constant_under_compile,
-    suggest_memory_format,
-)
+from fusedbn import _torch
 
 # While a call of the backend's is traced: whether it is inside a checkpoint.
 _in_checkpoint: ContextVar[bool | None] = ContextVar("in_checkpoint", default=None)
@@ -22,9 +17,9 @@ def is_compiling() -> bool:
     return torch.compiler.is_compiling() or _in_checkpoint.get() is not None
 
 
-@constant_under_compile
+@_torch.constant_under_compile
 def compiler_may_recompute() -> bool:
-    return bool(_in_checkpoint.get()) or activation_memory_budget() < 1 or compiling_a_region()
+    return bool(_in_checkpoint.get()) or _torch.activation_memory_budget() < 1 or _torch.compiling_a_region()
 
 
 @contextlib.contextmanager
@@ -38,7 +33,5 @@ def as_compiling(in_checkpoint: bool = False) -> Iterator[None]:
 def ask_for_format(output: Tensor) -> None:
     """Inductor then writes the gradient as the kernel reads it, and saves the kernel a copy."""
     if output.requires_grad:
-        memory_format = suggest_memory_format(output)
-        output.register_hook(
-            lambda grad: None if grad is None else grad.contiguous(memory_format=memory_format)
-        )
+        memory_format = _torch.suggest_memory_format(output)
+        output.register_hook(lambda dy: None if dy is None else dy.contiguous(memory_format=memory_format))

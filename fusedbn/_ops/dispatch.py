@@ -8,16 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedbn import _torch
 from fusedbn._ops.operands import Operands
-from fusedbn._torch import (
-    argument_names,
-    constant_under_compile,
-    forward_ad_is_active,
-    functorch_is_active,
-    is_exporting,
-    overrides_operators,
-    watch_process_group,
-)
 from fusedbn.extensions.fallback import attempt_load
 from fusedbn.extensions.loader import OPS, Backend, load_extension
 from fusedbn.extensions.sources import NAMESPACE
@@ -50,7 +42,7 @@ def lazy_extension(name: str, fakes: Functions, in_python: Functions | None = No
         if not _registered:
             # The planner must know of collectives, also in backward and in compiled graphs.
             kernels = ctypes.CDLL(str(path))
-            watch_process_group(kernels.note_process_group)
+            _torch.watch_process_group(kernels.note_process_group)
         library = torch.library.Library(NAMESPACE, "FRAGMENT")  # the registrations last as long as it does
         for operator, fake in fakes.items():
             checked = _refusing_mixed_devices(fake, getattr(OPS, operator).default)
@@ -59,21 +51,22 @@ def lazy_extension(name: str, fakes: Functions, in_python: Functions | None = No
             library.impl(operator, function, "CompositeImplicitAutograd")
         _registered[name] = library
 
-    @constant_under_compile  # torch.compile calls it, and does not trace the build
+    @_torch.constant_under_compile  # torch.compile calls it, and does not trace the build
     def is_available() -> bool:
         return _outcomes[name] if name in _outcomes else _attempt(name, load)
 
     return is_available
 
 
-@constant_under_compile
+@_torch.constant_under_compile
 def _gpu_suits(device: int) -> bool:
     return _outcomes[device] if device in _outcomes else _attempt(device, lambda: check_gpu(device))
 
 
 def is_foreign(input: Tensor) -> bool:
     """Whether only PyTorch's own operators know this kind of tensor, as with a DTensor."""
-    return input.layout != torch.strided or (type(input) is not Tensor and overrides_operators(type(input)))
+    kind = type(input)
+    return input.layout != torch.strided or (kind is not Tensor and _torch.overrides_operators(kind))
 
 
 def kernels_serve(input: Tensor, is_available: Callable[[], bool]) -> bool:
@@ -82,9 +75,9 @@ def kernels_serve(input: Tensor, is_available: Callable[[], bool]) -> bool:
         (input.is_cpu if Backend.on_cpu else input.is_cuda)
         and input.numel() != 0
         and not is_foreign(input)
-        and not functorch_is_active()
-        and not forward_ad_is_active()
-        and not is_exporting()
+        and not _torch.functorch_is_active()
+        and not _torch.forward_ad_is_active()
+        and not _torch.is_exporting()
         and (Backend.on_cpu or _gpu_suits(input.device.index))
         and is_available()
     )
@@ -103,7 +96,7 @@ def _refusing_mixed_devices(fake: Callable[..., Any], operator: Any) -> Callable
     """One meta argument sends a call to the fake, which must not answer real input with empty memory."""
 
     def checked(*arguments: Any) -> Any:
-        tensors = dict(_named_tensors(argument_names(operator), arguments))
+        tensors = dict(_named_tensors(_torch.argument_names(operator), arguments))
         on_meta = [name for name, tensor in tensors.items() if tensor.is_meta]
         if 0 < len(on_meta) < len(tensors):
             raise RuntimeError(f"{on_meta[0]} is on the meta device, but other arguments are not")

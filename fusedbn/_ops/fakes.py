@@ -1,5 +1,6 @@
 """Parts of fake kernels, which give torch.compile the shapes and types of a result without computing it."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,21 +30,17 @@ def new_coefficients(input: Tensor, channels: int, needed: bool = True) -> Tenso
     return new_real(input, len(Coefficients._fields) if needed else 0, channels)
 
 
-def new_channel_gradient(operands: Operands, name: str, channels: int) -> Tensor:
+def new_gradient(operands: Operands, name: str, channels: int) -> Tensor:
+    if name in ("input", "residual"):
+        return dense_like(operands.input)
     like = getattr(operands, "weight" if name == "bias" else name)  # the bias is not always kept
     return new_real(operands.input, channels) if like is None else like.new_empty(like.shape)
 
 
-def fake_gradients(tensors: list[Any], activation: int, parameter: float, *rest: Any) -> list[Tensor]:
+def fake_gradients(*arguments: Any) -> list[Tensor]:
     """For an operator whose last argument flags the wanted gradients."""
-    operands, input = operands_from(tensors, activation, parameter), tensors[0]
-    return [
-        dense_like(input)
-        if name in ("input", "residual")
-        else new_channel_gradient(operands, name, input.size(1))
-        for name, want in zip(Operands._fields, rest[-1], strict=False)
-        if want
-    ]
+    operands, names = operands_from(*arguments[:3]), itertools.compress(Operands._fields, arguments[-1])
+    return [new_gradient(operands, name, operands.input.size(1)) for name in names]
 
 
 def fake_steps(*arguments: Any, filtered: Tensor | None = None) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """What a call of a normalisation consists of. csrc/ops/operands.h is the same in C++."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -48,6 +49,12 @@ def arguments_of(operands: Operands) -> tuple[list[Tensor | None], int, float]:
 def operands_from(tensors: list[Tensor | None], activation: int, parameter: float) -> Operands:
     """The reverse."""
     return Operands(*tensors, activation=(activation, parameter))  # type: ignore[arg-type, misc]
+
+
+def in_places(found: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    """The gradients that an operator has given, with None for each that was not wanted."""
+    remaining = list(found)
+    return tuple([remaining.pop(0) if want else None for want in wanted])
 
 
 def saves_mask(operands: Operands) -> bool:

@@ -63,15 +63,12 @@ def convert_syncbn_model(
     """Turns every BatchNorm into a `SyncBatchNorm`, in place: parameters, buffers and hooks stay."""
     layers = {name: layer for name, layer in module.named_modules() if isinstance(layer, BatchNormBase)}
     for name, layer in layers.items():
+        name = name or "the module"
         if type(layer) not in _PLAIN_LAYERS:
-            raise TypeError(
-                f"{name or 'the module'} is a {type(layer).__name__}, which may do more than BatchNorm; "
-                "nothing was changed. Use fusedbn.convert(model, sync=True)"
-            )
+            cause = f"{name} is a {type(layer).__name__}, which may do more than BatchNorm"
+            raise TypeError(f"{cause}; nothing was changed. Use fusedbn.convert(model, sync=True)")
         if has_own_forward(layer):
-            raise TypeError(
-                f"the forward of {name or 'the module'} was replaced on the instance; nothing was changed"
-            )
+            raise TypeError(f"the forward of {name} was replaced on the instance; nothing was changed")
     for layer in layers.values():
         detach(layer)
         layer.__class__ = SyncBatchNorm

@@ -6,11 +6,9 @@ Statistics are float32, or float64 for float64 input. In the `_c_last` forms, C 
 import torch
 from torch import Tensor
 
-from fusedbn._norm import portable
+from fusedbn._norm import layer_kernels, moments, portable
 from fusedbn._norm.backward_alone import channel_sum_and_dot
-from fusedbn._norm.kernels import layer_kernels
 from fusedbn._norm.store import portable_store_backward
-from fusedbn._norm.value import moments
 from fusedbn._ops.activations import NO_ACTIVATION, RELU
 from fusedbn._ops.checks import check_input, check_like_input, check_per_channel, real_type
 from fusedbn._ops.dispatch import kernels_serve
@@ -30,6 +28,8 @@ __all__ = [
     "welford_mean_var_c_last",
     "welford_parallel",
 ]
+
+_Sums = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -102,16 +102,13 @@ def batchnorm_forward_c_last(
     fuse_relu: bool,
 ) -> Tensor:
     added = None if z is None else _rows_like("z", z, x)
-    operands = Operands(
-        _rows(x), weight, shift, residual=added, activation=RELU if fuse_relu else NO_ACTIVATION
-    )
+    activation = RELU if fuse_relu else NO_ACTIVATION
+    operands = Operands(_rows(x), weight, shift, residual=added, activation=activation)
     return _apply(operands, mean, inv_std).view(x.shape)
 
 
 @torch.no_grad()
-def reduce_bn(
-    dy: Tensor, x: Tensor, mean: Tensor, inv_std: Tensor, weight: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def reduce_bn(dy: Tensor, x: Tensor, mean: Tensor, inv_std: Tensor, weight: Tensor | None) -> _Sums:
     """sum_dy, sum_dy_xmu, grad_weight and grad_bias. Without a weight, the last two are empty."""
     check_input(x)
     check_per_channel(x, inv_std=inv_std, weight=weight)
@@ -122,9 +119,7 @@ def reduce_bn(
     return total, dot, (dot * inv_std).to(weight.dtype), total.to(weight.dtype, copy=True)
 
 
-def reduce_bn_c_last(
-    dy: Tensor, x: Tensor, mean: Tensor, inv_std: Tensor, weight: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def reduce_bn_c_last(dy: Tensor, x: Tensor, mean: Tensor, inv_std: Tensor, weight: Tensor | None) -> _Sums:
     return reduce_bn(_rows_like("dy", dy, x), _rows(x), mean, inv_std, weight)
 
 
@@ -159,10 +154,8 @@ def batchnorm_backward_c_last(
     sum_dy_xmu: Tensor,
     counts: Tensor,
 ) -> Tensor:
-    dx = batchnorm_backward(
-        _rows_like("dy", dy, x), _rows(x), mean, inv_std, weight, sum_dy, sum_dy_xmu, counts
-    )
-    return dx.view(x.shape)
+    rows = _rows_like("dy", dy, x), _rows(x)
+    return batchnorm_backward(*rows, mean, inv_std, weight, sum_dy, sum_dy_xmu, counts).view(x.shape)
 
 
 @torch.no_grad()

@@ -11,12 +11,12 @@ from torch.utils._pytree import tree_map_only
 
 from fusedbn._fusions import conv1x1, stem
 from fusedbn._fusions.catalogue import CONSUMERS, PRODUCERS
-from fusedbn._fusions.convolution import convolved
 from fusedbn._fusions.gate import gated
+from fusedbn._fusions.producers import convolved
 from fusedbn._fusions.product import Geometry
 from fusedbn._norm import portable
 from fusedbn._norm.layer import normalize
-from fusedbn._norm.source import Exchange, Source
+from fusedbn._norm.source import Exchange
 from fusedbn._norm.value import moments
 from fusedbn._ops.activations import add_and_activate
 from tests.fusions.test_kernels import BOUNDS, EPS, TYPES, Run
@@ -74,7 +74,9 @@ FUSIONS = {
         lambda run, y: [y * gate_of(run, 1) + run.leaf(SHAPE)],
         lambda run, y: [gated(y, gate_of(run, 1), run.leaf(SHAPE))],
     ),
-    "second norm": Fusion("_store_backward", {"defer_for": "residual"}, added_to_a_norm, added_to_a_norm, None),
+    "second norm": Fusion(
+        "_store_backward", {"defer_for": "residual"}, added_to_a_norm, added_to_a_norm, None
+    ),
     "for Inductor": Fusion("_measure _finish _finish_running", {"for_inductor": True}),
     "1x1 convolution": Fusion("", adds=True, convolution=(conv1x1, (SHAPE[1], 16, 1, 1), 0)),
     "stem": Fusion("", convolution=(stem, (SHAPE[1], 3, 3, 3), 1)),
@@ -83,7 +85,9 @@ FUSIONS = {
 
 def test_the_table_has_every_fusion_of_the_catalogue():
     assert {name for fusion in FUSIONS.values() for name in fusion.keywords or ()} == CONSUMERS.keys()
-    assert {fusion.convolution[0].produce for fusion in FUSIONS.values() if fusion.convolution} == {*PRODUCERS}
+    assert {fusion.convolution[0].produce for fusion in FUSIONS.values() if fusion.convolution} == {
+        *PRODUCERS
+    }
 
 
 class WithAnotherRank(Exchange):
@@ -145,7 +149,9 @@ class Calls(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
         if operator.namespace == "fusedbn":
-            self.found.append((operator, tree_map_only(torch.Tensor, lambda t: t.detach().clone(), arguments)))
+            self.found.append(
+                (operator, tree_map_only(torch.Tensor, lambda t: t.detach().clone(), arguments))
+            )
         return operator(*arguments, **keywords or {})
 
 

@@ -130,7 +130,7 @@ def test_the_digest_covers_the_kernels_and_the_python_around_them(monkeypatch):
         )
         found.add(digest())
     monkeypatch.setattr(backend, "read_sources", dict)
-    assert len(found | {digest()}) == 4
+    assert len(found | {digest()}) == 7
 
 
 @pytest.mark.parametrize("inductor", [False, True])

@@ -1,6 +1,5 @@
 """A contiguous model runs channels-last inside the graph, and nothing outside can tell."""
 
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,8 +16,14 @@ pytestmark = pytest.mark.kernel
 @pytest.fixture
 def moved(monkeypatch):
     """The graphs whose format was changed."""
-    graphs, restore = [], layout.restore_gradients
-    monkeypatch.setattr(layout, "restore_gradients", lambda graph: (restore(graph), graphs.append(graph)))
+    graphs, move = [], layout.move_to_channels_last
+
+    def note(graph):
+        move(graph)
+        if graph.owning_module is not None:  # A rehearsal has none.
+            graphs.append(graph)
+
+    monkeypatch.setattr(layout, "move_to_channels_last", note)
     return graphs
 
 

@@ -282,8 +282,8 @@ def test_pythons_random_numbers_are_refused(tmp_path):
 
 
 def test_a_pattern_that_holds_at_one_size_is_used_at_that_size_alone(tmp_path, monkeypatch):
-    def on_even_planes(site, memory, match=activation.after):
-        return match(site, memory) if site.output.size(-1) % 2 == 0 else None
+    def on_even_planes(site, match=activation.after):
+        return match(site) if site.output.size(-1) % 2 == 0 else None
 
     monkeypatch.setattr(activation, "after", on_even_planes)
     written = Written(tmp_path, "return self.bn(x).relu()")

@@ -1,21 +1,21 @@
-"""A convolution before a norm. The first producer that serves it computes it, and otherwise PyTorch does."""
+"""Computes the product before a norm: by the first producer that serves it, and otherwise by PyTorch."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fusedbn._fusions import conv1x1
 from fusedbn._fusions.catalogue import PRODUCERS
-from fusedbn._fusions.product import Convolution, Geometry, product_dtype
-from fusedbn._norm.source import Source, check_source
+from fusedbn._fusions.product import Convolution, Geometry, Produced, product_dtype
+from fusedbn._norm import Operands, Source, check_source
 from fusedbn._ops.checks import check_batch_size, check_operands, per_dimension
-from fusedbn._ops.operands import Operands
+from fusedbn._ops.linear import linear, linear_product
 from fusedbn._torch import is_exporting
 
 
-def convolved(
-    operands: Operands, source: Source, weight: Tensor, geometry: Geometry
-) -> tuple[Operands, Source]:
+def convolved(operands: Operands, source: Source, weight: Tensor, geometry: Geometry) -> Produced:
     """The norm's arguments. `operands.input` is the convolution's input, and `pre_bias` its bias."""
     input, bias = operands.input, operands.pre_bias
     if weight.dim() not in (3, 4, 5):
@@ -65,3 +65,36 @@ def _output_shape(input: Tensor, weight: Tensor, geometry: Geometry) -> list[int
             return None
         shape.append((room - 1) // stride + 1)
     return shape
+
+
+def multiplied(operands: Operands, source: Source, weight: Tensor) -> Produced:
+    """The same for a Linear and the scale after it. To conv1x1.py, a Linear is a 1x1 convolution."""
+    input, scale, bias = operands.input, operands.pre_scale, operands.pre_bias
+    dtype = product_dtype(input, weight, bias)
+    if dtype is None or not _folds(input, weight, scale, dtype):
+        product = linear(input, weight, bias)
+        product = product if scale is None else product * scale
+        return operands._replace(input=product, pre_scale=None, pre_bias=None), source
+
+    if scale is not None and scale.shape != weight.shape[:1]:
+        operands = operands._replace(pre_scale=scale.reshape(-1).expand(weight.size(0)))
+    promoted = dtype if scale is None else torch.promote_types(dtype, scale.dtype)
+    if promoted == dtype and conv1x1.serves(operands, source, weight, dtype, input.size(0)):
+        return conv1x1.with_projection(operands, weight, dtype), source
+    product = linear_product(input, weight)
+    product = product if promoted == dtype else product.to(promoted)  # as multiplying by the scale would
+    return operands._replace(input=product), source
+
+
+def _folds(input: Tensor, weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> bool:
+    """Whether the bias and the scale are constant within each of BatchNorm's channels."""
+    if input.dim() != 2 or weight.dim() != 2 or input.size(1) != weight.size(1):
+        return False
+    return scale is None or (
+        isinstance(scale, Tensor)
+        and scale.dtype == weight.dtype
+        and weight.dtype in (dtype, torch.float32)
+        and 0 < scale.dim() <= 2
+        and scale.numel() == scale.size(-1)
+        and scale.size(-1) in (1, weight.size(0))
+    )

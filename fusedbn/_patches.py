@@ -11,19 +11,11 @@ from fusedbn._ops.activations import ACTIVATION_MODULES, SATURATING
 from fusedbn._torch import CONVOLUTION_HELPERS, constant_under_compile, function_modes
 
 _FUNCTION_TYPES = (FunctionType, BuiltinFunctionType, MethodDescriptorType)
-
+_RANKED = {"Conv": "conv", "ConvTranspose": "conv_transpose", "MaxPool": "max_pool"}
+_RANKED |= {"AvgPool": "avg_pool", "AdaptiveAvgPool": "adaptive_avg_pool"}
 # Modules that change neither their input nor any state, each with the function that it calls.
-HARMLESS_MODULES: dict[type, str] = {nn.Linear: "linear"} | {
-    getattr(nn, f"{module}{rank}d"): f"{function}{rank}d"
-    for module, function in (
-        ("Conv", "conv"),
-        ("ConvTranspose", "conv_transpose"),
-        ("AvgPool", "avg_pool"),
-        ("MaxPool", "max_pool"),
-        ("AdaptiveAvgPool", "adaptive_avg_pool"),
-    )
-    for rank in (1, 2, 3)
-}
+HARMLESS_MODULES = {getattr(nn, f"{kind}{n}d"): f"{_RANKED[kind]}{n}d" for kind in _RANKED for n in (1, 2, 3)}
+HARMLESS_MODULES[nn.Linear] = "linear"
 
 
 def _parts() -> dict[Any, list[tuple[Any, str]]]:

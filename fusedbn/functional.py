@@ -47,16 +47,11 @@ def _overridden(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> T
 def layer_arguments(layer: BatchNormBase) -> dict[str, Any]:
     """The keywords with which a function here does what this BatchNorm layer does, in its present mode."""
     running, training = running_state(layer)
-    return {
-        "running_mean": running.mean,
-        "running_var": running.spread,
-        "weight": layer.weight,
-        "bias": layer.bias,
-        "training": training,
-        "momentum": 0.0 if running.momentum is None and running.counter is None else running.momentum,
-        "eps": layer.eps,
-        "num_batches_tracked": running.counter,
-    }
+    momentum = 0.0 if running.momentum is None and running.counter is None else running.momentum
+    buffers = {"running_mean": running.mean, "running_var": running.spread}
+    settings = {"training": training, "momentum": momentum, "eps": layer.eps}
+    parameters = {"weight": layer.weight, "bias": layer.bias}
+    return {**buffers, **parameters, **settings, "num_batches_tracked": running.counter}
 
 
 def batch_norm(

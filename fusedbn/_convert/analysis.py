@@ -54,9 +54,7 @@ class Method:
     @functools.cached_property
     def called_methods(self) -> set[str]:
         """The names that are looked up on `self` or on `super()`."""
-        return {
-            read.attr for read in self.attributes if self.is_self(read.value) or self.is_super(read.value)
-        }
+        return {a.attr for a in self.attributes if self.is_self(a.value) or self.is_super(a.value)}
 
     @functools.cached_property
     def calls_sub_module(self) -> bool:

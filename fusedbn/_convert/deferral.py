@@ -15,10 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
+from fusedbn._batch_norm import BatchNorm2d
 from fusedbn._convert import layer_calls, stock_callables, synchronise
 from fusedbn._convert.marks import Entry, class_attribute, conversion_of, is_unobserved
 from fusedbn._convert.methods import find_function, is_method_of, rewritten
 from fusedbn._patches import HARMLESS_MODULES, active_mode, replaced_part
+from fusedbn._sync import SyncBatchNorm
 
 ANOTHER_NORM = "another BatchNorm"
 
@@ -268,7 +270,7 @@ class Run:
             if not pools and not self.may_use_kernels(layer, input, layer.running_mean):
                 stock = functools.partial(layer_calls.stock_forward, layer, function)
                 return self.call_opaque(ANOTHER_NORM, stock, input, residual, activation)
-            function = layer_calls.kernel_forward(syncs)
+            function = (SyncBatchNorm if syncs else BatchNorm2d).forward  # for any class and any rank
         return self.start(layer, functools.partial(function, layer), input, residual, activation)
 
     def call_harmless(self, module: nn.Module, input: Any) -> Any:
@@ -315,11 +317,7 @@ class Run:
 
     def is_residual(self, other: Any, input: Tensor, comes_first: bool) -> bool:
         """Whether the sum neither broadcasts nor promotes, and has the layout of `input`."""
-        return (
-            type(other) is Tensor
-            and other.shape == input.shape
-            and other.dtype == input.dtype
-            and other.device == input.device
-            and other.layout == input.layout
-            and (not comes_first or other.stride() == input.stride())
-        )
+        if type(other) is not Tensor or other.layout != input.layout:
+            return False
+        is_alike = other.shape == input.shape and other.dtype == input.dtype and other.device == input.device
+        return is_alike and (not comes_first or other.stride() == input.stride())

@@ -10,13 +10,9 @@ from fusedbn._convert.analysis import Method
 # Capitals stand for the input, the mean, the variance, the weight, the bias and eps.
 _WIDE = ".reshape(1, -1, 1, 1)"
 _SCALE, _WIDE_SCALE = "(W * (V + E).rsqrt())", f"(W{_WIDE} * (V{_WIDE} + E).rsqrt())"
-_FORMS = [
-    ast.parse(text, mode="eval").body
-    for text in (
-        f"X * {_WIDE_SCALE} + (B{_WIDE} - M{_WIDE} * {_WIDE_SCALE})",
-        f"X * {_SCALE}{_WIDE} + (B - M * {_SCALE}){_WIDE}",
-    )
-]
+_WIDE_FIRST = f"X * {_WIDE_SCALE} + (B{_WIDE} - M{_WIDE} * {_WIDE_SCALE})"
+_WIDE_LAST = f"X * {_SCALE}{_WIDE} + (B - M * {_SCALE}){_WIDE}"
+_FORMS = [ast.parse(text, mode="eval").body for text in (_WIDE_FIRST, _WIDE_LAST)]
 
 
 class FrozenNorm(NamedTuple):

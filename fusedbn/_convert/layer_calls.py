@@ -1,6 +1,5 @@
 """One BatchNorm call of a converted model: on the kernels if they give the same, else by PyTorch."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,12 +7,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fusedbn import functional
-from fusedbn._batch_norm import BatchNorm2d, _FusedBatchNorm
+from fusedbn._batch_norm import _FusedBatchNorm
 from fusedbn._convert import stock_callables
 from fusedbn._norm import Operands, Running, Source, synchronised
 from fusedbn._ops.activations import ActivationLike, add_and_activate, parse_activation
 from fusedbn._patches import active_mode, replaced_part
-from fusedbn._sync import SyncBatchNorm, exchange_of
+from fusedbn._sync import exchange_of
 
 
 def arguments(input: Any, residual: Any = None, activation: Any = None) -> tuple[Any, Any, Any]:
@@ -35,11 +34,6 @@ def why_stock(tensor_type: Any, input: Any, *state: Any) -> str | None:
         if tensor is not None and type(tensor) is not Tensor and type(tensor) is not nn.Parameter:
             return "its parameters or buffers are no plain tensors"
     return None
-
-
-def kernel_forward(syncs: bool) -> Callable[..., Tensor]:
-    """fusedbn's `forward`, which serves a layer of any class and any number of dimensions."""
-    return SyncBatchNorm.forward if syncs else BatchNorm2d.forward
 
 
 def stock_forward(layer: Any, function: Any, input: Any, residual: Any, activation: ActivationLike) -> Any:

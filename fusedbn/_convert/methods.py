@@ -55,12 +55,8 @@ def _key_of(owner: type | None, function: FunctionType) -> str:
 
 def _current(owner: type | None, function: FunctionType) -> Rewritten:
     found = _by_code.get((owner, function))
-    if (
-        found is None
-        or found.code is not function.__code__
-        or found.defaults is not function.__defaults__
-        or found.keywords is not function.__kwdefaults__
-    ):
+    is_current = found and found.code is function.__code__ and found.defaults is function.__defaults__
+    if found is None or not is_current or found.keywords is not function.__kwdefaults__:
         found = _by_code[owner, function] = Rewritten(owner, function)
     return found
 

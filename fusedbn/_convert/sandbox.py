@@ -61,11 +61,8 @@ class _Copier:
         kept = vars(module)
         with contextlib.suppress(Exception):  # Some refuse, such as a parametrized one.
             kept = state if isinstance(state := module.__getstate__(), dict) else kept
-        copies = {
-            name: self.copy(value)
-            for name, value in vars(module).items()
-            if name not in HOOK_TABLES and kept.get(name) is not None
-        }
+        names = [name for name in vars(module) if name not in HOOK_TABLES and kept.get(name) is not None]
+        copies = {name: self.copy(vars(module)[name]) for name in names}
         hooks = {name: OrderedDict.fromkeys(vars(module)[name], _ignore) for name in HOOK_TABLES}
         return {**vars(module), **copies, **hooks}
 

@@ -37,18 +37,9 @@ SYNC_FORWARDS = {SYNC_FORWARD, SyncBatchNorm.forward}
 LAYER_FORWARDS = {BATCH_NORM_FORWARD, SYNC_FORWARD, *OWN_FORWARDS}
 
 # Testing, comparing, indexing or iterating over them runs none of the model's code, and reads no tensor.
-INERT_TYPES = {
-    *(type(None), bool, int, float, str, range, torch.Size, FunctionType),
-    *(nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Identity, nn.Dropout),
-    *HARMLESS_MODULES,
-    *ACTIVATION_MODULES,
-}
-_QUESTIONS = (
-    _torch.traceable_assert,
-    _torch.is_jit_scripting,
-    _torch.is_jit_tracing,
-    torch.compiler.is_compiling,
-)
+INERT_TYPES = {type(None), bool, int, float, str, range, torch.Size, FunctionType, *HARMLESS_MODULES}
+INERT_TYPES |= {nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Identity, nn.Dropout, *ACTIVATION_MODULES}
+_QUESTIONS = [_torch.traceable_assert, _torch.is_jit_scripting, _torch.is_jit_tracing]
 
 
 def is_followed(callee: Any) -> bool:
@@ -73,7 +64,7 @@ def is_question(callee: Any) -> bool:
 @_torch.constant_under_compile
 def _is_question(function: FunctionType) -> bool:
     logs_usage = (function.__module__, function.__name__) == ("torchvision.utils", "_log_api_usage_once")
-    return logs_usage or function in _QUESTIONS
+    return logs_usage or function in _QUESTIONS or function is torch.compiler.is_compiling
 
 
 def relu_method(input: Any) -> Any:

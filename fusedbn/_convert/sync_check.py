@@ -11,10 +11,8 @@ from fusedbn._convert.methods import find_function, rewritten
 from fusedbn._convert.source import Unsupported, place_of
 from fusedbn._torch import BatchNormBase
 
-_REDUCTIONS = frozenset(
-    {"mean", "nanmean", "sum", "var", "std", "var_mean", "std_mean", "median", "amax", "amin", "cov"}
-    | {"batch_norm", "batch_renorm", "native_batch_norm", "batch_norm_stats"}
-)
+_REDUCTIONS = {"mean", "nanmean", "sum", "var", "std", "var_mean", "std_mean", "median", "amax", "amin"}
+_REDUCTIONS |= {"cov", "batch_norm", "batch_renorm", "native_batch_norm", "batch_norm_stats"}
 
 
 def check_synchronisable(kind: Any) -> None:

@@ -11,17 +11,8 @@ from fusedbn._fusions.planes import planes_serve, require_planes
 from fusedbn._graph.movable import AVERAGE_POOL_SETTINGS
 from fusedbn._graph.nodes import bind, example, operation, tensor
 from fusedbn._graph.site import FusedCall, Mismatch, require_stock
-from fusedbn._norm import (
-    Consumer,
-    Normalized,
-    Operands,
-    Source,
-    Steps,
-    Tensors,
-    consume,
-    normalize,
-    normalized,
-)
+from fusedbn._norm import Normalized, Operands, Source, normalize, normalized
+from fusedbn._norm.consumer import Consumer, Steps, Tensors, consume
 from fusedbn._ops.checks import per_dimension
 from fusedbn._ops.dispatch import lazy_extension
 from fusedbn._ops.fakes import new_rows

@@ -43,13 +43,10 @@ def serves(operands: Operands, source: Source, weight: Tensor, dtype: torch.dtyp
     """Whether the kernels can take this product of `rows` rows, and are faster than storing it."""
     input, outputs, inputs = operands.input, weight.size(0), weight.size(1)
     is_strided = rows * inputs != input.numel()
-    return (
-        has_tensor_cores_for(input, dtype)
-        and inputs % 8 == 0
-        and inputs <= _MAX_INPUTS
-        and is_faster(rows, inputs, outputs, source.training, recomputes(operands), is_strided)
-        and kernels_take(operands, source, rows, outputs)
-    )
+    if not has_tensor_cores_for(input, dtype) or inputs % 8 != 0 or inputs > _MAX_INPUTS:
+        return False
+    pays = is_faster(rows, inputs, outputs, source.training, recomputes(operands), is_strided)
+    return pays and kernels_take(operands, source, rows, outputs)
 
 
 def has_tensor_cores_for(input: Tensor, dtype: torch.dtype) -> bool:

@@ -9,20 +9,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fusedbn._fusions.planes import planes_serve
-from fusedbn._norm import (
-    Consumer,
-    Normalized,
-    Operands,
-    Source,
-    Steps,
-    Tensors,
-    consume,
-    layer_kernels,
-    normalize,
-    normalized,
-    total_of,
-    why_stored,
-)
+from fusedbn._norm import Normalized, Operands, Source, layer_kernels, normalize, normalized, why_stored
+from fusedbn._norm.consumer import Consumer, Steps, Tensors, consume, total_of
 from fusedbn._ops.activations import NO_ACTIVATION
 from fusedbn._ops.dispatch import kernels_serve, lazy_extension
 from fusedbn._ops.fakes import dense_like, fake_steps, new_real
@@ -122,12 +110,10 @@ def _fake_plane_values(tensors: list[Any], *_: Any) -> Tensor:
     return tensors[0].new_empty(tensors[0].shape[:2])
 
 
-gate_kernels = lazy_extension(
-    "gate",
-    fakes={
-        "_plane_mean": _fake_plane_values,
-        "_gate": lambda tensors, *_: dense_like(tensors[0]),
-        "_gate_sums": lambda tensors, *_: (_fake_plane_values(tensors), _new_plane_sums(tensors[0])),
-        "_gate_backward": fake_steps,
-    },
-)
+_FAKES: Any = {
+    "_plane_mean": _fake_plane_values,
+    "_gate": lambda tensors, *_: dense_like(tensors[0]),
+    "_gate_sums": lambda tensors, *_: (_fake_plane_values(tensors), _new_plane_sums(tensors[0])),
+    "_gate_backward": fake_steps,
+}
+gate_kernels = lazy_extension("gate", _FAKES)

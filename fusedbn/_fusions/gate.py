@@ -11,7 +11,8 @@ from fusedbn._graph.effects import Memory
 from fusedbn._graph.nodes import bind, difference, example, operation, same_shape, tensor
 from fusedbn._graph.operations import CONSUMER
 from fusedbn._graph.site import FusedCall, Mismatch
-from fusedbn._norm import Consumer, Normalized, Steps, Tensors, consume
+from fusedbn._norm import Normalized
+from fusedbn._norm.consumer import Consumer, Steps, Tensors, consume
 from fusedbn._ops.compiling import ask_for_format
 from fusedbn._ops.wide_math import along_planes, widen
 from fusedbn.extensions.loader import OPS

@@ -13,18 +13,8 @@ from torch.nn import functional as F
 from fusedbn._fusions.planes import planes_serve, require_planes
 from fusedbn._graph.nodes import bind, nodes_in, operation, tensor
 from fusedbn._graph.site import FusedCall, Mismatch, require_stock
-from fusedbn._norm import (
-    Consumer,
-    Normalized,
-    Operands,
-    Source,
-    Steps,
-    Tensors,
-    consume,
-    normalize,
-    normalized,
-    total_of,
-)
+from fusedbn._norm import Normalized, Operands, Source, normalize, normalized
+from fusedbn._norm.consumer import Consumer, Steps, Tensors, consume, total_of
 from fusedbn._ops.activations import Activation, is_non_decreasing
 from fusedbn._ops.checks import per_dimension, smaller
 from fusedbn._ops.dispatch import lazy_extension

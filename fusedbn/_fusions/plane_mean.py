@@ -9,17 +9,8 @@ from fusedbn._fusions.deferred import Deferred, backward_through_mean, defer, ga
 from fusedbn._fusions.planes import planes_serve, require_planes
 from fusedbn._graph.nodes import bind, difference, example, nodes_in, operation, tensor, usual_size
 from fusedbn._graph.site import FusedCall, Mismatch, require_stock
-from fusedbn._norm import (
-    Consumer,
-    Normalized,
-    Operands,
-    Source,
-    Steps,
-    Tensors,
-    consume,
-    normalize,
-    normalized,
-)
+from fusedbn._norm import Normalized, Operands, Source, normalize, normalized
+from fusedbn._norm.consumer import Consumer, Steps, Tensors, consume
 from fusedbn._ops.checks import per_dimension
 from fusedbn._ops.wide_math import plane_dims
 from fusedbn.extensions.loader import OPS

@@ -43,11 +43,9 @@ def _input_of_1x1(conv: fx.Node) -> fx.Node | None:
     given = bind(conv, "input", "weight", **_PLAIN)
     if given is None or any(tensor(node) is None for node in (conv, *conv.all_input_nodes)):
         return None
-    is_1x1 = (
-        all(usual_size(size) == 1 for size in example(given["weight"]).shape[2:])
-        and given["stride"] in (1, (1, 1), [1, 1])
-        and given["padding"] in (0, (0, 0), [0, 0], "valid", "same")
-    )
+    stride, padding = given["stride"], given["padding"]
+    is_dense = stride in (1, (1, 1), [1, 1]) and padding in (0, (0, 0), [0, 0], "valid", "same")
+    is_1x1 = is_dense and all(usual_size(size) == 1 for size in example(given["weight"]).shape[2:])
     is_alone = nodes_in(conv.args, conv.kwargs).count(given["input"]) == 1
     return given["input"] if is_1x1 and is_alone and example(conv).dim() == 4 else None
 

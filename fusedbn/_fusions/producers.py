@@ -90,11 +90,7 @@ def _folds(input: Tensor, weight: Tensor, scale: Tensor | None, dtype: torch.dty
     """Whether the bias and the scale are constant within each of BatchNorm's channels."""
     if input.dim() != 2 or weight.dim() != 2 or input.size(1) != weight.size(1):
         return False
-    return scale is None or (
-        isinstance(scale, Tensor)
-        and scale.dtype == weight.dtype
-        and weight.dtype in (dtype, torch.float32)
-        and 0 < scale.dim() <= 2
-        and scale.numel() == scale.size(-1)
-        and scale.size(-1) in (1, weight.size(0))
-    )
+    if not isinstance(scale, Tensor):
+        return scale is None
+    is_row = 0 < scale.dim() <= 2 and scale.numel() == scale.size(-1) in (1, weight.size(0))
+    return is_row and scale.dtype == weight.dtype and weight.dtype in (dtype, torch.float32)

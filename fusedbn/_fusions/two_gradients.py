@@ -10,19 +10,10 @@ from torch import fx
 
 from fusedbn._fusions.conv1x1 import recomputes
 from fusedbn._graph.nodes import nodes_in, operation, tensor
-from fusedbn._graph.operations import (
-    CONSUMER,
-    CONVOLUTIONS,
-    FOR_ANY_FORMAT,
-    FOR_SHAPE_ALONE,
-    FUSED,
-    OWN_LAYER,
-)
+from fusedbn._graph.operations import FOR_ANY_FORMAT, FOR_SHAPE_ALONE, OPAQUE
 from fusedbn._graph.site import FusedCall
 from fusedbn._norm import normalize
 
-# Inductor cannot look into these, so it would add their gradients in a pass of its own.
-_CLOSED = frozenset({*CONVOLUTIONS, "conv_transpose2d", "linear", FUSED, CONSUMER, OWN_LAYER})
 CONSUMERS = {"twice": normalize}
 
 
@@ -33,7 +24,8 @@ def match(call: FusedCall) -> None:
     takes_two = uses >= 2 and "twice" in inspect.signature(consumer).parameters
     if not takes_two or not call.output.requires_grad or not call.memory.is_only_read(node):
         return
-    known = _CLOSED if call.inductor else _CLOSED | FOR_ANY_FORMAT
+    # Inductor would add the gradients of opaque users in a pass of its own, and fuses the add with others.
+    known = OPAQUE if call.inductor else OPAQUE | FOR_ANY_FORMAT
     if not all(operation(user) in known and _passes_gradient(user) for user in users):
         return
     # The kernels of a product that is not stored have no room for it while they compute the activation again.

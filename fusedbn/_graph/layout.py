@@ -12,15 +12,7 @@ from torch import Tensor, fx
 
 from fusedbn._graph.effects import Memory, storages
 from fusedbn._graph.movable import is_idle, is_movable
-from fusedbn._graph.nodes import (
-    example,
-    is_dynamic,
-    is_in_place,
-    nodes_in,
-    operation,
-    tensor,
-    usual_size,
-)
+from fusedbn._graph.nodes import example, is_dynamic, is_in_place, nodes_in, operation, tensor, usual_size
 from fusedbn._graph.operations import FOR_SHAPE_ALONE, FUSED, OPERATION, OWN_LAYER, POOLS
 from fusedbn._torch import suggest_memory_format
 

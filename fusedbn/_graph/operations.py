@@ -28,20 +28,16 @@ ELEMENTWISE = _names(
 # In place, they change values and nothing else.
 FILLS = _names("setitem copy fill zero masked_fill bernoulli uniform normal dropout dropout2d")
 CONVOLUTIONS = _ranked("conv")
+# Inductor cannot look into them.
+OPAQUE = CONVOLUTIONS | {"conv_transpose2d", "linear", FUSED, CONSUMER, OWN_LAYER}
 POOLS = _ranked("avg_pool max_pool adaptive_avg_pool adaptive_max_pool")
 # They give new memory, or their first argument if in place, and the same values in any memory format.
-FOR_ANY_FORMAT = (
-    ELEMENTWISE
-    | CONVOLUTIONS
-    | POOLS
-    | _names("conv_transpose2d conv_transpose3d batch_norm cat mean sum interpolate pad")
-)
+FOR_ANY_FORMAT = ELEMENTWISE | CONVOLUTIONS | POOLS
+FOR_ANY_FORMAT |= _names("conv_transpose2d conv_transpose3d batch_norm cat mean sum interpolate pad")
 # They change no argument unless their spelling says so.
-WITHOUT_HIDDEN_WRITES = (
-    FOR_ANY_FORMAT
-    | FILLS
-    | _ranked("conv_transpose")
-    | _names("item getitem linear matmul clone contiguous to float view reshape flatten permute transpose")
-    | _names("squeeze unsqueeze expand expand_as chunk split new_empty group_norm layer_norm softmax")
-    | _names("half bfloat16 double type_as zeros_like ones_like empty_like unbind narrow stack t as_strided")
+WITHOUT_HIDDEN_WRITES = FOR_ANY_FORMAT | FILLS | _ranked("conv_transpose")
+WITHOUT_HIDDEN_WRITES |= _names(
+    "item getitem linear matmul clone contiguous to float view reshape flatten permute transpose squeeze "
+    "unsqueeze expand expand_as chunk split new_empty group_norm layer_norm softmax half bfloat16 double "
+    "type_as zeros_like ones_like empty_like unbind narrow stack t as_strided"
 )

@@ -178,6 +178,5 @@ def _outcome(name: str, site: Site, trial: Trial, reason: str) -> Outcome:
     activation = None if site.activation == NO_ACTIVATION else name_of(site.activation)
     first = () if site.first_activation == NO_ACTIVATION else (name_of(site.first_activation),)
     steps: dict[str, Any] = {"before": product + kinds(site.before) + first, "after": kinds(site.after)}
-    return Outcome(
-        name, site.residual is not None, activation, reason or None, True, **steps, **trial._asdict()
-    )
+    steps |= trial._asdict()
+    return Outcome(name, site.residual is not None, activation, reason or None, fused=True, **steps)

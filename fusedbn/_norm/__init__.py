@@ -4,7 +4,6 @@
 third its backward. `layer` takes all three in one launch. `portable` is the same in ATen operations.
 """
 
-from fusedbn._norm.consumer import Consumer, Steps, Tensors, consume, total_of
 from fusedbn._norm.kernels import layer_kernels
 from fusedbn._norm.layer import normalize, synchronised
 from fusedbn._norm.source import Exchange, Source, check_source, exchange_within, takes_steps_apart

@@ -35,19 +35,13 @@ def _fake_finish(tensors: list[Any], *_: Any) -> Tensor:
     return new_coefficients(tensors[0], tensors[0].size(1))
 
 
-layer_kernels = lazy_extension(
-    "batch_norm",
-    fakes={
-        "_train": _fake_layer,
-        "_evaluate": _fake_layer,
-        "_backward": fake_gradients,
-        "_moments": lambda input: input.new_empty(3 * input.size(1) + 1, dtype=torch.float64),
-        "_finish": _fake_finish,
-        "_finish_running": _fake_finish,
-        "_measure": _fake_finish,
-        "_store": _fake_store,
-        "_store_with": lambda tensors, *_: dense_like(tensors[0]),
-        "_store_backward": _fake_store_backward,
-    },
-    in_python={"_differentiable_backward": differentiable_backward},
-)
+_FAKES: Any = {
+    **dict.fromkeys(("_train", "_evaluate"), _fake_layer),
+    "_backward": fake_gradients,
+    "_moments": lambda input: input.new_empty(3 * input.size(1) + 1, dtype=torch.float64),
+    **dict.fromkeys(("_finish", "_finish_running", "_measure"), _fake_finish),
+    "_store": _fake_store,
+    "_store_with": lambda tensors, *_: dense_like(tensors[0]),
+    "_store_backward": _fake_store_backward,
+}
+layer_kernels = lazy_extension("batch_norm", _FAKES, {"_differentiable_backward": differentiable_backward})

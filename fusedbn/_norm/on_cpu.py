@@ -31,16 +31,10 @@ _LARGE_MEAN = 1 / 16
 
 def cpu_serves(operands: Operands, training: bool) -> bool:
     input = operands.input
-    return (
-        input.is_cpu
-        and not is_compiling()
-        and input.dtype != torch.float64
-        and input.numel() > (_SMALL_ELEMENTS if training or torch.is_grad_enabled() else 0)
-        and operands.pre_scale is None
-        and operands.pre_bias is None
-        and is_plain_eager(input)
-        and not is_exporting()
-    )
+    if not input.is_cpu or is_compiling() or is_exporting() or not is_plain_eager(input):
+        return False
+    is_large = input.numel() > (_SMALL_ELEMENTS if training or torch.is_grad_enabled() else 0)
+    return is_large and input.dtype != torch.float64 and operands.pre_scale is operands.pre_bias is None
 
 
 def normalize_on_cpu(operands: Operands, source: Source) -> Tensor:

@@ -1,6 +1,7 @@
 """The activations that can be fused, as the kernels number them."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,52 +11,32 @@ ActivationLike = str | nn.Module | None
 # The number in csrc/math/activations.h, and the slope or alpha. For `_RECTIFIABLE`, 1 if a ReLU follows.
 Activation = tuple[int, float]
 
-NO_ACTIVATION: Activation = (0, 0.0)
-RELU: Activation = (1, 0.0)
-_GELU_TANH: Activation = (9, 0.0)
-_BY_NAME: dict[str, Activation] = {
-    "relu": RELU,
-    "silu": (2, 0.0),
-    "relu6": (3, 0.0),
-    "leaky_relu": (4, 0.01),
-    "hardswish": (5, 0.0),
-    "gelu": (6, 0.0),
-    "elu": (7, 1.0),
-    "mish": (8, 0.0),
-}
-# Only the backend fuses these two.
-SATURATING: dict[str, Activation] = {"tanh": (10, 0.0), "sigmoid": (11, 0.0)}
-_NAMES = {kind: name for name, (kind, _) in [*_BY_NAME.items(), *SATURATING.items(), ("gelu", _GELU_TANH)]}
+# A row for each kind: its name, its module, its usual slope or alpha, and its portable form. That takes the
+# tensor, the slope or alpha, and whether it may overwrite the tensor.
+_KINDS: tuple[tuple[Any, Any, float, Callable[[Tensor, float, bool], Tensor]], ...] = (
+    (None, None, 0.0, lambda z, _, inplace: z),
+    ("relu", nn.ReLU, 0.0, lambda z, _, inplace: F.relu(z, inplace)),
+    ("silu", nn.SiLU, 0.0, lambda z, _, inplace: F.silu(z, inplace)),
+    ("relu6", nn.ReLU6, 0.0, lambda z, _, inplace: F.relu6(z, inplace)),
+    ("leaky_relu", nn.LeakyReLU, 0.01, lambda z, slope, inplace: F.leaky_relu(z, slope, inplace)),
+    ("hardswish", nn.Hardswish, 0.0, lambda z, _, inplace: F.hardswish(z, inplace)),
+    ("gelu", nn.GELU, 0.0, lambda z, _, inplace: F.gelu(z)),
+    ("elu", nn.ELU, 1.0, lambda z, alpha, inplace: F.elu(z, alpha, inplace)),
+    ("mish", nn.Mish, 0.0, lambda z, _, inplace: F.mish(z, inplace)),
+    ("gelu", None, 0.0, lambda z, _, inplace: F.gelu(z, approximate="tanh")),
+    ("tanh", None, 0.0, lambda z, _, inplace: torch.tanh(z)),
+    ("sigmoid", None, 0.0, lambda z, _, inplace: torch.sigmoid(z)),
+)
+NO_ACTIVATION, RELU, _GELU_TANH = (0, 0.0), (1, 0.0), (9, 0.0)
+SATURATING = {"tanh": (10, 0.0), "sigmoid": (11, 0.0)}  # Only the backend fuses these two.
+_BY_NAME = {name: (kind, usual) for kind, (name, module, usual, _) in enumerate(_KINDS) if module}
+_NAMES = {kind: name for kind, (name, *_) in enumerate(_KINDS) if name}
+# Exact types: a subclass may compute anything.
+ACTIVATION_MODULES: dict[type, str] = {module: name for name, module, *_ in _KINDS if module}
 _RECTIFIABLE = tuple(kind for kind, name in _NAMES.items() if name in ("hardswish", "gelu", "mish", "tanh"))
 # Added to a kind, it puts the activation before the normalisation. Only these may come there.
 _COMES_FIRST = 64
 _MAY_COME_FIRST = ("relu", "leaky_relu", "silu", "gelu", "mish")
-# Exact types: a subclass may compute anything.
-ACTIVATION_MODULES: dict[type, str] = {
-    nn.ReLU: "relu",
-    nn.SiLU: "silu",
-    nn.ReLU6: "relu6",
-    nn.LeakyReLU: "leaky_relu",
-    nn.Hardswish: "hardswish",
-    nn.GELU: "gelu",
-    nn.ELU: "elu",
-    nn.Mish: "mish",
-}
-# Each takes the tensor, the slope or alpha, and whether it may overwrite the tensor.
-_ATEN_FORMS: tuple[Callable[[Tensor, float, bool], Tensor], ...] = (
-    lambda z, _, inplace: z,
-    lambda z, _, inplace: F.relu(z, inplace),
-    lambda z, _, inplace: F.silu(z, inplace),
-    lambda z, _, inplace: F.relu6(z, inplace),
-    lambda z, slope, inplace: F.leaky_relu(z, slope, inplace),
-    lambda z, _, inplace: F.hardswish(z, inplace),
-    lambda z, _, inplace: F.gelu(z),
-    lambda z, alpha, inplace: F.elu(z, alpha, inplace),
-    lambda z, _, inplace: F.mish(z, inplace),
-    lambda z, _, inplace: F.gelu(z, approximate="tanh"),
-    lambda z, _, inplace: torch.tanh(z),
-    lambda z, _, inplace: torch.sigmoid(z),
-)
 
 
 def parse_activation(activation: ActivationLike) -> Activation:
@@ -120,5 +101,5 @@ def add_and_activate(z: Tensor, residual: Tensor | None, activation: Activation)
 
 
 def activate(z: Tensor, activation: Activation, inplace: bool = False) -> Tensor:
-    z = _ATEN_FORMS[activation[0] % _COMES_FIRST](z, activation[1], inplace)
+    z = _KINDS[activation[0] % _COMES_FIRST][-1](z, activation[1], inplace)
     return F.relu(z, inplace) if _is_rectified(activation) else z

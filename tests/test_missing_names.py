@@ -17,6 +17,7 @@ TEXTS = [node.value for node in ast.walk(TREE) if isinstance(node, ast.Constant)
 NAMES = {text for text in TEXTS if re.fullmatch(r"torch\.[\w.]*(\._|\.jit\.)[\w.]+|torch\._[\w.]+", text)}
 NAMES -= {*_torch.FUNCTION_HOMES, _torch.BACKEND_REGISTRY, "torch.nn.modules.module._global"}
 NAMES |= {*_torch._OWN_HOOKS, *_torch._GLOBAL_HOOKS, f"torch.nn.Module().{_torch.CHILD_TABLE}"}
+NAMES -= {*_torch._TREE_NAMES}  # They are looked for together, and have a test of their own.
 # What only torch.compile needs. The scenario compiles for these alone, since that takes seconds.
 COMPILER = re.compile(
     r"dynamo|nductor|_functorch\.config|Tensor$|dispatcher|transforms_active|_current_level"
@@ -58,7 +59,14 @@ def test_so_does_the_portable_path(name, processes):
 
 def test_this_pytorch_has_every_name():
     """So that a new release shows here, and not as a user's warning."""
-    assert [name for name in sorted(NAMES) if _torch._first_missing(name) and ".jit." not in name] == []
+    names = sorted({*NAMES, *_torch._TREE_NAMES})
+    assert [name for name in names if _torch._first_missing(name) and ".jit." not in name] == []
+
+
+def test_without_a_name_of_the_trees_there_are_no_cuda_graphs(monkeypatch):
+    monkeypatch.setattr(_torch, "_TREE_NAMES", (*_torch._TREE_NAMES, "torch._inductor.utils.absent"))
+    with pytest.warns(RuntimeWarning, match="uses no CUDA graphs"):
+        assert _torch.cuda_graph_trees() is None
 
 
 def test_every_private_attribute_that_is_spelt_out_is_looked_for():

@@ -352,6 +352,22 @@ def test_what_the_nodes_of_a_graph_hold():
     assert sum(operation(node) == CHECKPOINT for node in nodes) == 1
 
 
+def test_cuda_graph_trees_take_what_the_backend_gives():
+    keywords = {"device_index", "is_backward", "is_inference", "placeholders", "mutated_input_idxs"}
+    trees = _torch.cuda_graph_trees()
+    assert keywords <= set(inspect.signature(torch._inductor.cudagraph_trees.cudagraphify).parameters)
+    assert [*inspect.signature(trees.check_for_skip).parameters] == ["aot_model", "num_fixed"]
+    assert trees.get_static_input_idxs(0) == []
+
+
+def test_a_boxed_function_is_given_one_list():
+    def compiler(module, _):
+        return _torch.boxed(lambda arguments: module(*arguments))
+
+    backend = _torch.cuda_graph_trees().aot_autograd(fw_compiler=compiler)
+    assert torch.compile(lambda a, b: a - b, backend=backend)(torch.ones(1), torch.zeros(1)) == 1
+
+
 def is_private(name):
     return name.startswith("_") and not name.endswith("__") and name != "_"
 

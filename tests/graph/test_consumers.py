@@ -124,8 +124,7 @@ def test_all_together(variant, kernels):
             assert_same_step(stock, compiled, rows(kernels, size=size))
         compiled.sites = compiled.sites[-4:] if size == 3 else compiled.sites  # Dynamo may trace twice
     assert len(compiled.sites) == 4
-    endings = {word for site in compiled.sites for word in site.ending}
-    assert len(endings) == (1 if variant == "eval" else 5)
+    assert len({word for site in compiled.sites for word in site.ending}) == 5
 
 
 def test_a_contiguous_model_under_autocast(kernels):

@@ -25,7 +25,7 @@ class Outcome(Site):
     fused: bool = False
     before: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
-    ending: tuple[str, ...] = ()
+    ending: tuple[str, ...] = ()  # the consumers
     stores_product: bool = True
     operators: tuple[str, ...] = ()
 

@@ -298,12 +298,12 @@ def is_fake(value: Any) -> bool:
 
 
 def new_fake_mode() -> contextlib.AbstractContextManager[Any]:
-    """Within it, new tensors are stand-ins that hold no memory."""
+    """Within it, new tensors are fake, and hold no memory."""
     return private("torch._subclasses.fake_tensor.FakeTensorMode")()
 
 
 def needs_values(error: BaseException) -> bool:
-    """Whether an operation on stand-ins has failed because its result depends on their values."""
+    """Whether an operation on fake tensors has failed because its result depends on their values."""
     names = (
         "torch._subclasses.fake_tensor.DataDependentOutputException",
         "torch._subclasses.fake_tensor.DynamicOutputShapeException",

@@ -43,7 +43,7 @@ def _mend(node: fx.Node, owner: fx.GraphModule) -> None:
         _as_real_checkpoint(node, getattr(owner, str(node.all_input_nodes[0].target)))
     elif name == "autograd_function_apply":
         node.target = _named(functools.partial(apply_first_order, target), name)
-    elif name == "invoke_subgraph":  # Older releases run it on stand-in tensors only.
+    elif name == "invoke_subgraph":  # Older releases run it on fake tensors only.
         node.target = _named(lambda region, _identifier, *inputs: region(*inputs), name)
 
 

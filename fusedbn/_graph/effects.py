@@ -157,7 +157,7 @@ class Memory:
 
 
 def _reshapes_in_place(node: fx.Node) -> bool:
-    """Dynamo keeps one stand-in for such a tensor, which shows only its last state."""
+    """Dynamo keeps one fake tensor for such a tensor, which shows only its last state."""
     if operation(node) in operations.ELEMENTWISE or operation(node) in operations.FILLS:
         return False
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")

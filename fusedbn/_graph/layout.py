@@ -22,7 +22,7 @@ _CONVOLUTIONS = ("conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d")
 
 
 def runs_channels_last(node: fx.Node) -> bool:
-    """A node that was moved keeps the stand-in that it was traced with."""
+    """A node that was moved keeps the fake tensor that it was traced with."""
     return _MOVED in node.meta or suggest_memory_format(example(node)) != torch.contiguous_format
 
 

@@ -102,7 +102,7 @@ def example(argument: Any) -> Any:
 
 
 def tensor(argument: Any) -> Tensor | None:
-    """The stand-in for a node's value, if that is a plain tensor whose size does not depend on data."""
+    """A node's fake tensor, if its value is a plain tensor whose size does not depend on data."""
     value = example(argument)
     is_plain = is_fake(value) and value.layout == torch.strided and not value.is_nested
     return value if is_plain and not _shapes().has_free_unbacked_symbols(value) else None

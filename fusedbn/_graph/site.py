@@ -75,7 +75,7 @@ class FusedCall:
 
     @property
     def operands(self) -> Operands:
-        """Stand-ins for what the consumer will be given, so that one condition serves now and then."""
+        """What the consumer will be given, as fake tensors, so that one condition serves now and then."""
         projection = None if self.outcome.stores_product else example(self["product"][0])
         activation, residual = put_first(self["first_activation"]) or self["activation"], self["residual"]
         return Operands(self.output, residual=example(residual), projection=projection, activation=activation)

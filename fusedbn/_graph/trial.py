@@ -1,4 +1,4 @@
-"""Runs a site's call on stand-in tensors: to check its result, and to load the kernels that it needs."""
+"""Runs a site's call on fake tensors: to check its result, and to load the kernels that it needs."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

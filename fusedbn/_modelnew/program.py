@@ -75,7 +75,7 @@ def _trace(model: nn.Module, inputs: Sequence[Any], unused: set[str], symbolic: 
 
 @contextlib.contextmanager
 def _without_logging() -> Iterator[None]:
-    """Stand-in tensors log each error that they raise, and some runs are meant to find one."""
+    """Fake tensors log each error that they raise, and some runs are meant to find one."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

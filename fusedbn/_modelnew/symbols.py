@@ -1,4 +1,4 @@
-"""Stand-ins for the sizes and settings that a forward reads, so that the written one reads them too.
+"""Symbols for the sizes and settings that a forward reads, so that the written one reads them too.
 
 Arithmetic on a symbol is recorded. Where Python needs its value, as `if` and `range` do, it is *pinned*: the
 written forward then checks that it still has that value.

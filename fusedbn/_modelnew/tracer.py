@@ -1,4 +1,4 @@
-"""Runs a forward on stand-in tensors, and records it as a graph of the kind that the fusions know.
+"""Runs a forward on fake tensors, and records it as a graph of the kind that the fusions know.
 
 Dynamo's own graph will not do: it holds the values of a model's settings and sizes, and not where they came
 from. Here each node knows its layer, and each setting its attribute.

@@ -204,21 +204,21 @@ def test_which_float32_graphs_move_without_a_backward(layers, inductor, tf32, ga
 
 
 @pytest.mark.parametrize(
-    ("tail", "ending"),
+    ("tail", "consumer"),
     [
         ([], "what Inductor fuses"),
         ([nn.AvgPool3d(2, 1)], "what Inductor fuses"),
         ([nn.AvgPool3d(2)], "average pool"),
     ],
 )
-def test_a_result_that_changes_format_is_not_stored(tail, ending, kernels, moved, any_size):
+def test_a_result_that_changes_format_is_not_stored(tail, consumer, kernels, moved, any_size):
     stock, model = twins(nn.Sequential(*chain(2, conv=nn.ConvTranspose3d), *tail), kernels, torch.float32)
     compiled, x = Compiled(model, "traced"), batch(kernels, torch.float32, (2, C, 4, 4, 4))
     with torch.no_grad():
         actual, expected = compiled(x), stock.double()(x.double())
     torch.testing.assert_close(actual.double(), expected, rtol=0, atol=1e-2 if x.is_cuda else 1e-5)  # TF32
     assert actual.is_contiguous() and "channels_last_3d" in str(moved[0])
-    assert compiled.patterns == ["conv + bn + relu", f"conv + bn + relu + {ending}"]
+    assert compiled.patterns == ["conv + bn + relu", f"conv + bn + relu + {consumer}"]
 
 
 class _Lowered(BaseException):

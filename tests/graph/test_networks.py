@@ -133,7 +133,7 @@ def test_network(library, name, kernels, monkeypatch):
     limit = 1e-5 if kernels == "cuda" and "conv + bn + hardswish" in expected else 1e-9
     x = batch(kernels, shape=(2, 3, 16, 16)).contiguous(memory_format=torch.channels_last)
     assert relative_error(stock, compiled, x) < limit
-    if kernels == "cuda":  # Its float64 convolutions give contiguous results, which changes the endings.
+    if kernels == "cuda":  # Its float64 convolutions give contiguous results, which changes the consumers.
         assert sum(site.fused for site in compiled.sites) == sum(expected.values())
     else:
         assert Counter(compiled.patterns) == expected

@@ -31,7 +31,7 @@ STATEMENTS = [
 ]
 
 # Those that end a site. They keep the shape, so that any statement may follow.
-ENDINGS = [
+CONSUMERS = [
     *["{0} = m.bn({1})", "{0} = m.other(m.wide({1})).relu()", "{0} = m.bn({1}) + m.other({0})"] * 3,
     *["{0} = F.max_pool2d({0}, 3, 1, 1)", "{0} = F.avg_pool2d({0}, 1)", "{0} = m.conv({0}) + {0}"],
     *["{0} = {0} * m.conv({0}.mean((2, 3), keepdim=True))", "{0} = {0} - {0}.mean((2, 3), keepdim=True)"],
@@ -87,10 +87,10 @@ def program(seed, statements):
     ("statements", "expected"),
     [
         (STATEMENTS, {"conv", "scale", "shift", "bn", "add", "silu"}),
-        (ENDINGS, {"minus the mean", "mean", "gate", "two gradients", "the bn that adds it"}),
+        (CONSUMERS, {"minus the mean", "mean", "gate", "two gradients", "the bn that adds it"}),
         (RANDOM, {"conv", "bn", "silu"}),
     ],
-    ids=["sites", "endings", "random"],
+    ids=["sites", "consumers", "random"],
 )
 def test_dense_programs_in_channels_last(statements, expected, kernels, monkeypatch):
     monkeypatch.setattr(layout_choice, "gains_from_channels_last", lambda *_: True)
@@ -103,7 +103,7 @@ def test_dense_programs_in_channels_last(statements, expected, kernels, monkeypa
         torch.compiler.reset()
         compiled.append(Compiled(model))
         inputs = [batch(kernels), batch(kernels)]
-        if statements is ENDINGS:
+        if statements is CONSUMERS:
             inputs = [x.contiguous(memory_format=torch.channels_last) for x in inputs]
         try:
             compare(stock, model, compiled[-1], inputs)

@@ -157,7 +157,7 @@ def test_a_checkpoint_around_the_compiled_model(reentrant, kernels):
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.kernel
 def test_the_buckets_of_ddp(dynamic, kernels, process_group, monkeypatch):
-    """DDP first runs each bucket's graph on stand-ins."""
+    """DDP first runs each bucket's graph on fake tensors."""
     monkeypatch.setattr(torch.distributed, "_DEFAULT_FIRST_BUCKET_BYTES", 64)
     block = Block(lambda m, x: m.other(m.wide(m.bn(m.conv(x)).relu())).relu())
     stock, model = twins(block, kernels)

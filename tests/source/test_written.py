@@ -86,7 +86,7 @@ def test_a_wide_convolution_keeps_its_bias_and_type(autocast, tmp_path, device):
     torch.testing.assert_close(output, expected, rtol=0.05, atol=0.05)
 
 
-ENDINGS = {
+CONSUMERS = {
     "max_pool=((3, 2)": "return F.max_pool2d(self.bn(x).relu(), (3, 2), 2)",
     "fused.plane_mean(": "y = F.silu(self.bn(x))\nreturn y * self.conv(y.mean((2, 3), True)).sigmoid()",
     "fused.gated(": "n = x.size(0)\ny = self.bn(x)\nreturn y * y.new_empty((n, 1, 1, 1)).fill_(2) + x",
@@ -99,9 +99,9 @@ ENDINGS = {
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("expected", ENDINGS)
+@pytest.mark.parametrize("expected", CONSUMERS)
 def test_an_ending_serves_both_modes_and_formats(expected, tmp_path, kernels, without_tf32):
-    written = Written(tmp_path, ENDINGS[expected], "self.other = nn.BatchNorm2d(4)", channels_last=True)
+    written = Written(tmp_path, CONSUMERS[expected], "self.other = nn.BatchNorm2d(4)", channels_last=True)
     assert expected in written.forward
     assert "fusedbn._" not in written.text and "cpu" not in written.text
     reference, ours = written.pair(device=kernels)

@@ -65,11 +65,11 @@ def _needs(*names: str, loss: str, otherwise: Callable[..., Any]) -> Callable[[_
     """Decorates a function that uses these names. If one is missing, `otherwise` answers in its place."""
     missing = _first_missing(*names)
 
-    def stand_in(*arguments: Any) -> Any:
+    def substitute(*arguments: Any) -> Any:
         _warn_of(missing or "", loss)
         return otherwise(*arguments)
 
-    return lambda function: function if missing is None else stand_in  # type: ignore[return-value]
+    return lambda function: function if missing is None else substitute  # type: ignore[return-value]
 
 
 def _bound(name: str, loss: str, otherwise: Callable[..., Any]) -> Any:

@@ -38,22 +38,22 @@ class _Recorder(TorchFunctionMode):
 
 def try_out(call: Callable[..., Any], site: Site, to_channels_last: bool) -> Trial:
     """With `to_channels_last`, a convolution's input may yet be moved to that format."""
-    output, trial = _run(call, site, _stand_in(site.input))
+    output, trial = _run(call, site, _fake(site.input))
     if changed := difference(output, site.output):
         raise Mismatch(f"the fused result would have another {changed}")
     if to_channels_last and site.product is not None and output.dim() >= 4 and output.is_contiguous():
         rows = torch.channels_last if output.dim() == 4 else torch.channels_last_3d
-        return _run(call, site, _stand_in(site.input).contiguous(memory_format=rows))[1]
+        return _run(call, site, _fake(site.input).contiguous(memory_format=rows))[1]
     return trial
 
 
-def _stand_in(node: fx.Node) -> Tensor:
+def _fake(node: fx.Node) -> Tensor:
     value = example(node)
     return value.new_empty_strided(value.shape, value.stride())
 
 
 def _run(call: Callable[..., Any], site: Site, input: Tensor) -> tuple[Tensor, Trial]:
-    arguments: Any = fx.map_arg(site.arguments(), _stand_in)
+    arguments: Any = fx.map_arg(site.arguments(), _fake)
     # The graph holds no casts, but only autocast lets a product's type differ from that of a factor.
     dtype, factors = site.output.dtype, nodes_in(site.input, site.product) if site.product else []
     casts = any(example(factor).dtype != dtype for factor in factors)

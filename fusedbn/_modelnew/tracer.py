@@ -119,7 +119,7 @@ class Tracer(TorchFunctionMode):
             node.meta.update(place=place, example_value=value)
         return self._placeholders[place]
 
-    def stand_in(self, tensor: Tensor) -> Tensor:
+    def fake(self, tensor: Tensor) -> Tensor:
         """On the CPU wherever the tensor is, so that every machine writes the same file."""
         with _with_attributes(self, _records=False), self._fake_mode:
             fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
@@ -128,7 +128,7 @@ class Tracer(TorchFunctionMode):
     def given(self, place: Place, value: Any) -> Any:
         """What the forward gets for one of its arguments."""
         if isinstance(value, Tensor):
-            node = self.placeholder(place, self.stand_in(value))
+            node = self.placeholder(place, self.fake(value))
             self.pin(self.add("dim", (node,), value.dim()))
             return self._result(node, example(node))
         node = self.placeholder(place, value)
@@ -172,7 +172,7 @@ class Tracer(TorchFunctionMode):
         if id(value) not in self._nodes:
             if id(value) not in self._places:
                 raise CaptureError("it uses a tensor that is neither an argument nor an attribute of a layer")
-            self._nodes[id(value)] = value, self.placeholder(self._places[id(value)], self.stand_in(value))
+            self._nodes[id(value)] = value, self.placeholder(self._places[id(value)], self.fake(value))
         return self._nodes[id(value)][1]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

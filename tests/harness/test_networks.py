@@ -67,16 +67,15 @@ def test_a_step_stored_by_the_first_release_is_shown(tmp_path, capsys):
     assert re.search(r"fusedbn.convert +30.0 ±0% +1.50x +11.00", capsys.readouterr().out)
 
 
-def test_only_the_peer_gets_the_compile_mode(monkeypatch):
+@pytest.mark.parametrize(("mode", "graphs"), [("max-autotune", True), ("max-autotune-no-cudagraphs", False)])
+def test_only_the_peer_gets_the_compile_mode_and_all_get_its_cuda_graphs(mode, graphs, monkeypatch):
     calls = []
     monkeypatch.setattr(torch, "compile", lambda model, **arguments: calls.append(arguments) or model)
-    steps.time_network(
-        NETWORK, Options(peers=("compile",), compile_mode="max-autotune"), results.new_result({})
-    )
-    assert [(call.get("backend"), call.get("mode")) for call in calls] == [
-        (None, "max-autotune"),
-        ("fusedbn", None),
-        ("fusedbn", None),
+    steps.time_network(NETWORK, Options(peers=("compile",), compile_mode=mode), results.new_result({}))
+    assert [(call.get("backend"), call.get("mode"), call.get("options")) for call in calls] == [
+        (None, mode, None),
+        ("fusedbn", None, {"cuda_graphs": graphs, "inductor": False}),
+        ("fusedbn", None, {"cuda_graphs": graphs}),
     ]
 
 

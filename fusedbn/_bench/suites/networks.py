@@ -88,7 +88,7 @@ class Network:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
 
-def without_inductor(model: nn.Module) -> Any:
+def _without_inductor(model: nn.Module) -> Any:
     return torch.compile(model, backend="fusedbn", dynamic=False, options={"inductor": False})
 
 
@@ -109,7 +109,7 @@ def check_network(network: Network, options: Options) -> Result:
         expected = _observe(network, copy.deepcopy(stock), batch)
         comparisons = []
         torch.compiler.reset()
-        for label, transform in {"": fusedbn.convert, "backend, ": without_inductor}.items():
+        for label, transform in {"": fusedbn.convert, "backend, ": _without_inductor}.items():
             rounded = _observe(network, transform(copy.deepcopy(stock)), batch)
             # Rounding flips ReLU gates all through a deep network: only float64 gradients can be compared.
             del rounded["gradients"]

@@ -13,13 +13,13 @@ from fusedbn._bench.reporting import results
 from fusedbn._bench.reporting.results import Result
 from fusedbn._bench.running.runner import Options
 from fusedbn._bench.suites.case import synchronize
-from fusedbn._bench.suites.networks import Batch, Network, without_inductor
+from fusedbn._bench.suites.networks import Batch, Network
 from fusedbn._bench.timing import timers
 from fusedbn._bench.timing.contenders import TRAINING_STEP, tensor_bytes
 
 # These go through Inductor, so they run only beside the peer `compile`, and are worth compiling ahead.
 WITH_INDUCTOR = ("compile", "backend")
-# They keep their memory in a pool of CUDA graphs, where a step allocates nothing that could be counted.
+# In these the peer replays CUDA graphs, and so does the backend. A step then allocates nothing to count.
 _GRAPH_MODES = ("reduce-overhead", "max-autotune")
 # A training loop does not wait for the GPU after every step.
 _STEPS_IN_A_ROW = 3
@@ -31,12 +31,14 @@ def training_step(name: str, network: Network, options: Options) -> tuple[Step, 
     """A contender's step on a model of its own, and the bytes that it holds between steps."""
     torch.backends.cudnn.benchmark = True
     model = network.stock(options.seed)
+    graphs = {"cuda_graphs": options.compile_mode in _GRAPH_MODES}
+    backend = functools.partial(torch.compile, dynamic=False, backend="fusedbn")
     forms: dict[str, Callable[[Any], Any]] = {
         "eager": lambda model: model,
         "compile": functools.partial(torch.compile, dynamic=False, mode=options.compile_mode),
         "ours": fusedbn.convert,
-        "backend": functools.partial(torch.compile, dynamic=False, backend="fusedbn"),
-        "backend_alone": without_inductor,
+        "backend": functools.partial(backend, options=graphs),
+        "backend_alone": functools.partial(backend, options=graphs | {"inductor": False}),
     }
     call = forms[name](model)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, fused=True)
@@ -74,7 +76,7 @@ def time_network(network: Network, options: Options, result: Result) -> None:
         }
     if on_gpu:
         for name, step in steps.items():
-            if name != "compile" or options.compile_mode not in _GRAPH_MODES:
+            if name in ("eager", "ours") or options.compile_mode not in _GRAPH_MODES:
                 extra = timers.extra_bytes(functools.partial(step, batch))
                 entries[name]["peak_bytes"] = held[name] + tensor_bytes(batch) + extra
         for name, times in timers.profiled_times(steps, batch).items():
@@ -88,6 +90,8 @@ def time_network(network: Network, options: Options, result: Result) -> None:
     result["compile_mode"] = options.compile_mode
     if options.compile_mode != "default":
         result["notes"].append(f"The peer compile runs in the mode {options.compile_mode}.")
+    if options.compile_mode in _GRAPH_MODES:
+        result["notes"].append("The backend uses CUDA graphs, as that mode does.")
 
 
 def _repeat(step: Step, batch: Batch) -> None:

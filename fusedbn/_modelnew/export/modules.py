@@ -128,16 +128,16 @@ def is_installed(name: str) -> bool:
 
 
 class Modules:
-    """Reads each module once. `stand_ins` holds texts that take the place of some modules' own."""
+    """Reads each module once. `replacements` holds texts that take the place of some modules' own."""
 
-    def __init__(self, stand_ins: Mapping[str, str]) -> None:
-        self._stand_ins = stand_ins
+    def __init__(self, replacements: Mapping[str, str]) -> None:
+        self._replacements = replacements
         self._read: dict[str, Module | None] = {}
         self.imports: dict[Installed, list[Import]] = {}  # of those that have been followed
 
     def find(self, name: str) -> Module | None:
         if name not in self._read:
-            text = self._stand_ins.get(name)
+            text = self._replacements.get(name)
             self._read[name] = _read_file(name) if text is None else Module(name, text)
         return self._read[name]
 

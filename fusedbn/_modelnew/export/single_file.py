@@ -57,15 +57,15 @@ def export_written(text: str, problem_names: Collection[str] = ()) -> str:
 
 def export_module(module: str, text: str | None = None, reserved: Collection[str] = ()) -> str:
     """The same for any module. `text` takes the place of its file; no `reserved` name is defined."""
-    stand_ins = {"fusedbn.extensions.fallback": _FALLBACK, catalogue.__name__: _catalogue()}
-    stand_ins |= {} if text is None else {module: text}
+    replacements = {"fusedbn.extensions.fallback": _FALLBACK, catalogue.__name__: _catalogue()}
+    replacements |= {} if text is None else {module: text}
     for old, contents in OLD_MODULES.items():
-        stand_ins[old] = f"from fusedbn._released import {', '.join(contents)}"
+        replacements[old] = f"from fusedbn._released import {', '.join(contents)}"
 
     def select(namespace: str, cpp: Mapping[str, str]) -> Selection:
         files = "".join(f"\nSOURCES[{path!r}] = {_literal(source)}\n" for path, source in cpp.items())
         sources = _SOURCES.format(namespace=namespace, files=files)
-        modules = Modules(stand_ins | {"fusedbn.extensions.sources": sources})
+        modules = Modules(replacements | {"fusedbn.extensions.sources": sources})
         entry = modules.find(module)
         if entry is None:
             raise ExportError(f"cannot export: there is no module {module}")

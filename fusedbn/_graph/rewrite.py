@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from fusedbn._graph import layout
+from fusedbn._graph import layout, layout_choice
 from fusedbn._graph.effects import Memory, storages, tidy
-from fusedbn._graph.layout_choice import gains_from_channels_last, inductor_moves
 from fusedbn._graph.nodes import describe, graphs_in, operation, sees_functions
 from fusedbn._graph.norms import is_batch_norm, layer_name, start
 from fusedbn._graph.operations import CHECKPOINT, FUSED, OWN_LAYER
@@ -67,9 +66,10 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -
         for prepare in hooks("prepare"):
             prepare(graph, settings.inductor)
     memory, regions, wishes = Memory(graph), set(), hooks("wants_channels_last")
-    moves = settings.may_change_layout and gains_from_channels_last(graph, settings.inductor, wishes)
-    moves_anyway = settings.inductor and inductor_moves(graph)
-    copied = layout.rehearse(graph)[1] if moves and settings.inductor else set()
+    inductor = settings.inductor
+    moves = settings.may_change_layout and layout_choice.gains_from_channels_last(graph, inductor, wishes)
+    moves_anyway = inductor and layout_choice.inductor_moves(graph)
+    copied = layout.rehearse(graph)[1] if moves and inductor else set()
     for node in list(graph.nodes):
         if is_batch_norm(node):
             outcomes.append(_fuse(node, memory, settings, moves, copied))
@@ -80,10 +80,10 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -
     is_left = any(isinstance(found, Outcome) and _LEFT in (found.reason or "") for found in outcomes)
     if moves and (is_fused or (is_left and not moves_anyway)):
         layout.move_to_channels_last(graph)
-        if settings.inductor:
+        if inductor:
             layout.pin_weights(graph, (5,) if moves_anyway else (4, 5))
         # Inductor's own gradients have any strides.
-        if not settings.inductor or settings.has_foreign_backward:
+        if not inductor or settings.has_foreign_backward:
             layout.restore_gradients(graph)
     module.meta[MUST_STAY_CONTIGUOUS] = is_fused and moves_anyway and not moves
     _add_consumers(graph, [call for call in outcomes if isinstance(call, FusedCall)], hooks("match"))

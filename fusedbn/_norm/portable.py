@@ -139,7 +139,7 @@ def offset_of(operands: Operands, like: Tensor) -> Any:
     """What the shift and the scale before the norm make of an input of zero."""
     if operands.pre_bias is None:
         return 0.0
-    offset = operands.pre_bias.to(like.dtype)
+    offset = operands.pre_bias.to(like.dtype, copy=True)  # PyTorch lets it change before backward
     return offset if operands.pre_scale is None else offset * operands.pre_scale
 
 

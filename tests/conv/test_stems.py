@@ -20,7 +20,7 @@ def convolutions(monkeypatch):
     shapes, conv2d = [], F.conv2d
 
     def noting(input, weight, *rest, **settings):
-        shapes.extend([tuple(weight.shape[1:])] * (len(rest) > 1))
+        shapes.extend([tuple(weight.shape[1:])] * (not settings))  # the reference passes them by name
         return conv2d(input, weight, *rest, **settings)
 
     monkeypatch.setattr(F, "conv2d", noting)

@@ -11,7 +11,7 @@ import fusedbn
 from fusedbn._bench.suites.case import UsageError
 from fusedbn._bench.suites.problems import Problem
 from fusedbn._fusions import activation
-from fusedbn._live_layers import ACTIVATIONS, activation_from, spelling_of
+from fusedbn._live_layers import ACTIVATIONS, activation_of, spelling_of
 from tests.source.support import Written, assert_same_in_both_modes, assert_same_step, problem_file
 
 BLOCK = """
@@ -306,7 +306,7 @@ def test_the_digest_that_users_files_hold_stays():
 
 def test_every_activation_has_a_spelling():
     for known in [*ACTIVATIONS.values(), (ACTIVATIONS["elu"][0], 0.5)]:
-        assert activation_from(spelling_of(known)) == known
+        assert activation_of(spelling_of(known)) == known
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def main() -> None:
         sys.exit(f"expected kernels without register spills, but the compiler reported {spills}")
     if missing := [code for code in ("75", "80", "86", "90a") if f"for 'sm_{code}'" not in log]:
         sys.exit(f"no kernel was compiled for {missing}")
-    wgmma_fault.check(sorted((libraries[0].parent / "conv1x1").glob("launch.cu.*.o")), tools)
+    wgmma_fault.check(sorted((libraries[0].parent / "fusions/conv1x1").glob("launch.cu.*.o")), tools)
     print(f"{len(spills)} kernels compiled without spills; {len(libraries)} extensions loaded")
 
 

@@ -66,7 +66,7 @@ class Assumptions:
     def check(self, model: nn.Module) -> None:
         """Raises if forward would no longer do what the model's layers and settings say."""
         # These comparisons loop in C. Only a change makes it walk the model.
-        if self._tables != self._copies or list(map(getattr, self._owners, self._names)) != self._expected:
+        if self._tables != self._copies or list(map(getattr, self._owners, self._names)) != self._expected:  # type: ignore[arg-type]
             self._verify(model)
 
     def _verify(self, model: nn.Module) -> None:

@@ -16,7 +16,7 @@ from fusedbn._norm.backward_alone import batch_norm_backward
 from fusedbn._ops import operands as current
 from fusedbn._ops.linear import linear
 
-Operands = namedtuple("Operands", "input residual weight bias pre_scale pre_bias", defaults=[None] * 5)
+Operands = namedtuple("Operands", "input residual weight bias pre_scale pre_bias", defaults=[None] * 5)  # type: ignore[misc]
 
 
 def run_scaled_batch_norm(operands: Operands, running: current.Running, training: bool, eps: float) -> Tensor:

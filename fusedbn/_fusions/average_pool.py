@@ -73,7 +73,7 @@ class _AveragePool(Consumer):
         self.window = window
 
     def portable(self, y: Tensor) -> Tensor:
-        return (F.avg_pool2d if len(self.window) == 2 else F.avg_pool3d)(y, self.window)  # type: ignore[operator]
+        return (F.avg_pool2d if len(self.window) == 2 else F.avg_pool3d)(y, self.window)  # type: ignore[operator, arg-type]
 
     def forward(self, value: Normalized, for_backward: bool, *_: Any) -> tuple[Tensors, Tensors]:
         return [OPS._average_pool.default(*value.arguments, self.window)], []

@@ -70,7 +70,9 @@ def fused_batch_norm(
     if isinstance(residual, Deferred):
         residual, theirs = residual.as_residual()
     operands = Operands(input, weight, bias, pre_scale, pre_bias, residual, None, theirs, activation)
-    source = Source(Running(*running) if training else Running(*running[:2], None, 0.0), training, eps)
+    source = Source(
+        Running(*running) if training else Running(running[0], running[1], None, 0.0), training, eps
+    )
     if not traced:
         return consumer(*_produced(product, operands, source), **keywords)
     with as_compiling(in_checkpoint=recomputed):

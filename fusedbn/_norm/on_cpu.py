@@ -91,8 +91,9 @@ def _split_mean(mean: Tensor, invstd: Tensor) -> tuple[Tensor | None, Tensor]:
     return center, (mean if center is None else mean - center).float()
 
 
-def _affine(x: Tensor, center: Tensor | None, rest: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+def _affine(x: Tensor, mean: tuple[Tensor | None, Tensor], scale: Tensor, shift: Tensor) -> Tensor:
     """`(x - center - rest) * scale + shift`."""
+    center, rest = mean
     vectors = scale.float(), shift.float(), rest, torch.ones_like(rest)
     if center is None:
         return torch.native_batch_norm(x, *vectors, False, 0.0, 0.0)[0]
@@ -115,7 +116,7 @@ class _Normalize(torch.autograd.Function):
         found = portable.finish(_moments(x) if source.training else None, Operands(x, weight, bias), source)
         ctx.save_for_backward(x, weight)
         ctx.source, ctx.coefficients, ctx.mean = source, found, _split_mean(found.center, found.invstd)
-        return _affine(x, *ctx.mean, found.scale, found.shift)
+        return _affine(x, ctx.mean, found.scale, found.shift)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -133,7 +134,7 @@ class _Normalize(torch.autograd.Function):
                 dweight = dot * r + (total * d).where(d != 0, 0)
         if wanted[0] and source.training:
             share = -x.size(1) / x.numel()
-            dx = _affine(x, *ctx.mean, (dot * invstd).mul_(share), total * share).add_(grad)
+            dx = _affine(x, ctx.mean, (dot * invstd).mul_(share), total * share).add_(grad)
             dx.mul_(along_channels(scale.float(), x))
         elif wanted[0]:
             dx = torch.empty_like(x, memory_format=suggest_memory_format(x))

@@ -5,14 +5,13 @@ import inspect
 from collections.abc import Callable, Collection
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 from torch.nn import functional as F
 
 from fusedbn._fusions.affine import Arithmetic, fold_after, fold_before
 from fusedbn._fusions.catalogue import CONSUMERS
 from fusedbn._fusions.deferred import Deferred
-from fusedbn._fusions.producers import convolved, multiplied
+from fusedbn._fusions.producers import convolved, is_always_stored, multiplied
 from fusedbn._fusions.product import Geometry, Produced
 from fusedbn._norm import Operands, Running, Source, normalize
 from fusedbn._ops.activations import NO_ACTIVATION, Activation, put_first
@@ -62,7 +61,7 @@ def fused_batch_norm(
             input = input.clone()  # PyTorch would keep the norm's result, and its input may be changed.
         weight, bias = fold_after(after, weight, bias, filled)
         pre_scale, pre_bias = fold_before(before, pre_bias, filled)
-    if product is not None and not traced and _is_always_stored(input, product):
+    if product is not None and not traced and is_always_stored(input, product):
         # Choosing a route, and checking ahead of the product, would take the host longer than a small layer.
         convolve: Any = (F.conv1d, F.conv2d, F.conv3d)[input.dim() - 3]
         input, product = convolve(input, product[0], None, *product[2]), None
@@ -70,9 +69,7 @@ def fused_batch_norm(
     if isinstance(residual, Deferred):
         residual, theirs = residual.as_residual()
     operands = Operands(input, weight, bias, pre_scale, pre_bias, residual, None, theirs, activation)
-    source = Source(
-        Running(*running) if training else Running(running[0], running[1], None, 0.0), training, eps
-    )
+    source = Source(Running(*(running if training else (*running[:2], None, 0.0))), training, eps)
     if not traced:
         return consumer(*_produced(product, operands, source), **keywords)
     with as_compiling(in_checkpoint=recomputed):
@@ -102,17 +99,6 @@ def _produced(product: tuple[Any, ...] | None, operands: Operands, source: Sourc
         return convolved(operands, source, weight, Geometry(*settings))
     convolve: Any = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[weight.dim() - 3]
     return operands._replace(input=convolve(operands.input, weight, None, *settings)), source
-
-
-def _is_always_stored(input: Tensor, product: tuple[Any, ...]) -> bool:
-    """Whether it is a convolution that no kernel here could take: no stem, and of wide types or not 1x1."""
-    weight, bias, settings = product
-    if len(settings) != len(Geometry._fields) or input.size(1) < 16:
-        return False
-    device = "cuda" if input.is_cuda else input.device.type
-    if input.element_size() > 2 and (input.is_meta or not torch.is_autocast_enabled(device)):
-        return True
-    return bias is None and weight.numel() != weight.size(0) * input.size(1)
 
 
 def _is_transposed(product: tuple[Any, ...]) -> bool:

@@ -20,7 +20,7 @@ from fusedbn._ops.operands import Operands, operands_from, saves_mask
 from fusedbn._torch import constant_under_compile, functorch_is_active, suggest_memory_format
 
 # The limits of tiling.h and binding.cpp in csrc/fusions/conv1x1/.
-_MAX_INPUTS = 256
+MAX_INPUTS = 256
 _MAX_OUTPUTS = 2**22 - 1
 _MAX_ROWS = 2**31 - 1 - 2**20
 
@@ -43,7 +43,7 @@ def serves(operands: Operands, source: Source, weight: Tensor, dtype: torch.dtyp
     """Whether the kernels can take this product of `rows` rows, and are faster than storing it."""
     input, outputs, inputs = operands.input, weight.size(0), weight.size(1)
     is_strided = rows * inputs != input.numel()
-    if not has_tensor_cores_for(input, dtype) or inputs % 8 != 0 or inputs > _MAX_INPUTS:
+    if not has_tensor_cores_for(input, dtype) or inputs % 8 != 0 or inputs > MAX_INPUTS:
         return False
     pays = is_faster(rows, inputs, outputs, source.training, recomputes(operands), is_strided)
     return pays and kernels_take(operands, source, rows, outputs)

@@ -65,16 +65,16 @@ def _why_not(window: list[int] | None, activation: Activation) -> str | None:
 
 def _window_of(pooling: Pooling) -> list[int] | None:
     """The pairs of sizes, strides and paddings, if the kernels take them."""
+    size, stride, padding, dilation, _ = pooling
     window: list[Any] = []
-    stride = pooling.kernel_size if pooling.stride in (None, (), []) else pooling.stride
-    for setting in (pooling.kernel_size, stride, pooling.padding, pooling.dilation):
-        values = per_dimension(setting, 2)
-        if len(values) != 2 or not all(type(value) is int for value in values):
+    for setting in (size, size if stride in (None, (), []) else stride, padding, dilation):
+        pair = per_dimension(setting, 2)
+        if len(pair) != 2 or type(pair[0]) is not int or type(pair[1]) is not int:
             return None
-        window += values
-    sizes, strides, paddings, dilations = window[:2], window[2:4], window[4:6], window[6:]
-    suits = min(sizes + strides) > 0 and max([sizes[0] * sizes[1], *strides]) <= _MOST and dilations == [1, 1]
-    return window[:6] if suits and all(0 <= 2 * paddings[i] <= sizes[i] for i in range(2)) else None
+        window += pair
+    if window[6:] != [1, 1] or min(window[:4]) < 1 or max(window[0] * window[1], *window[2:4]) > _MOST:
+        return None
+    return window[:6] if 0 <= 2 * window[4] <= window[0] and 0 <= 2 * window[5] <= window[1] else None
 
 
 def _pooled_size(input: Tensor, window: list[int], ceil_mode: bool) -> list[int] | None:
@@ -116,7 +116,7 @@ class _MaxPool(Consumer):
         return [output, output.detach()] if self.twice else [output], saved
 
     def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
-        given = [*(grad for grad in grads if grad is not None), None]
+        given = [grad for grad in grads if grad is not None] + [None]
         steps.run(OPS._max_pool_backward.default, self.window, *saved, *given[:2])
         return []
 

@@ -15,6 +15,17 @@ from fusedbn._ops.linear import linear, linear_product
 from fusedbn._torch import is_exporting
 
 
+def is_always_stored(input: Tensor, product: tuple[Any, ...]) -> bool:
+    """Whether it is a convolution that no producer takes: no stem, and of wide types or no narrow 1x1."""
+    weight, bias, settings = product
+    if len(settings) != len(Geometry._fields) or (inputs := input.size(1)) < 16:
+        return False
+    device = "cuda" if input.is_cuda else input.device.type
+    if input.element_size() > 2 and (input.is_meta or not torch.is_autocast_enabled(device)):
+        return True
+    return bias is None and (inputs > conv1x1.MAX_INPUTS or weight.numel() != weight.size(0) * inputs)
+
+
 def convolved(operands: Operands, source: Source, weight: Tensor, geometry: Geometry) -> Produced:
     """The norm's arguments. `operands.input` is the convolution's input, and `pre_bias` its bias."""
     input, bias = operands.input, operands.pre_bias
@@ -30,7 +41,7 @@ def convolved(operands: Operands, source: Source, weight: Tensor, geometry: Geom
     # What the norm would raise, before the convolution is computed.
     result = input.new_empty((), dtype=dtype).expand(shape)
     check_source(source)
-    check_operands(operands._replace(input=result), source.running, source.training, bool(source.limits))
+    check_operands(operands._replace(input=result), source.running, source.training, len(source.limits) > 0)
     if source.training and source.exchange is None:
         check_batch_size(result)
     convolution = Convolution(weight, geometry, shape, dtype)
@@ -42,29 +53,28 @@ def convolved(operands: Operands, source: Source, weight: Tensor, geometry: Geom
 
 def _output_shape(input: Tensor, weight: Tensor, geometry: Geometry) -> list[int] | None:
     """None for anything but a batch that plainly suits the convolution."""
-    groups, named = geometry.groups, isinstance(geometry.padding, str)
-    settings = [geometry.stride, 0 if named else geometry.padding, geometry.dilation]
-    strides, paddings, dilations = [per_dimension(setting, weight.dim() - 2) for setting in settings]
+    if input.dim() != weight.dim() or weight.numel() == 0:
+        return None
+    (batch, channels, *lengths), (outputs, inputs, *kernel) = input.shape, weight.shape
+    (stride, padding, dilation, groups), rank = geometry, len(kernel)
+    strides, dilations = per_dimension(stride, rank), per_dimension(dilation, rank)
+    paddings = per_dimension(0 if isinstance(padding, str) else padding, rank)
     if (
-        input.dim() != weight.dim()
-        or not len(strides) == len(paddings) == len(dilations) == weight.dim() - 2
+        not len(strides) == len(paddings) == len(dilations) == rank
         or not all(type(value) is int for value in [groups, *strides, *paddings, *dilations])
-        or min([groups, *strides, *dilations]) < 1
+        or min(groups, *strides, *dilations) < 1
         or min(paddings) < 0
-        or input.size(1) != weight.size(1) * groups
-        or weight.numel() == 0
+        or channels != inputs * groups
     ):
         return None
-    if named and geometry.padding != "valid":
-        same = geometry.padding == "same" and max(strides) == 1
-        return [input.size(0), weight.size(0), *input.shape[2:]] if same else None
-    shape = [input.size(0), weight.size(0)]
-    for place, stride in enumerate(strides):
-        room = input.size(place + 2) + 2 * paddings[place] - dilations[place] * (weight.size(place + 2) - 1)
+    if isinstance(padding, str) and padding != "valid":
+        return [batch, outputs, *lengths] if padding == "same" and max(strides) == 1 else None
+    for i in range(rank):
+        room = lengths[i] + 2 * paddings[i] - dilations[i] * (kernel[i] - 1)
         if room < 1:
             return None
-        shape.append((room - 1) // stride + 1)
-    return shape
+        lengths[i] = (room - 1) // strides[i] + 1
+    return [batch, outputs, *lengths]
 
 
 def multiplied(operands: Operands, source: Source, weight: Tensor) -> Produced:

@@ -1,6 +1,7 @@
 """The third step: one autograd node for every kernel that applies the coefficients as it loads."""
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -92,7 +93,7 @@ class _Consume(torch.autograd.Function):
         outputs, saved = consumer.forward(Normalized(operands, source, coefficients), True, *others)
         # What PyTorch's operators do not keep, a program may change in place before backward. They keep
         # nothing of a frozen norm. Nor do they keep a bias, whose value matters here only before a scale.
-        if not any(tensor is not None and tensor.requires_grad for tensor in tensors[: FOLDED + 1]):
+        if not any(ctx.needs_input_grad[3 : FOLDED + 4]):
             input, weight, pre_scale = (None if t is None else t.clone() for t in (input, weight, pre_scale))
         if pre_scale is not None and pre_bias is not None and not source.training:
             pre_bias = pre_bias.clone()
@@ -115,8 +116,8 @@ class _Consume(torch.autograd.Function):
             others = _backward_by_aten(ctx.consumer, steps, saved, grads)
         else:
             others = ctx.consumer.backward(steps, saved, *grads)
-        found = [None, None, None, *steps.gradients, *others, *[None] * len(wanted)]
-        return tuple(found[place] if want else None for place, want in enumerate(wanted))
+        rest = zip_longest(wanted[FOLDED + 4 :], others)
+        return None, None, None, *steps.gradients, *[grad if want else None for want, grad in rest]
 
 
 def _backward_by_aten(consumer: Consumer, steps: Steps, saved: Tensors, grads: Tensors) -> Tensors:

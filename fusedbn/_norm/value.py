@@ -48,15 +48,15 @@ def why_stored(operands: Operands) -> str | None:
 def normalized(operands: Operands, source: Source) -> Normalized:
     """Takes the statistics, and in training moves the buffers."""
     check_source(source)
-    check_buffers_are_constant(*source.running[:2], bool(source.limits))
+    check_buffers_are_constant(*source.running[:2], len(source.limits) > 0)
     if source.exchange is not None:
-        check_operands(operands, source.running, True, bool(source.limits))  # before any rank waits
+        check_operands(operands, source.running, True, len(source.limits) > 0)  # before any rank waits
         operands = portable.unfolded(operands)  # Folded, their gradients would be right only as sums.
     elif source.moments is not None and source.moments.requires_grad and torch.is_grad_enabled():
         coefficients = moving(_coefficients, operands, source)
         parameters: Any = dict.fromkeys(Operands._fields[1:FOLDED])
         return Normalized(operands._replace(**parameters), source, coefficients)
-    with torch.no_grad():
+    with torch.set_grad_enabled(False):
         return Normalized(operands, source, moving(_coefficients, operands, source))
 
 

@@ -20,8 +20,9 @@ def smaller(first: int, second: int) -> int:
 
 def per_dimension(setting: Any, dimensions: int = 1) -> list[Any]:
     """A setting such as a stride. One value, alone or in a list, serves every dimension."""
-    values = list(setting) if isinstance(setting, (list, tuple)) else [setting]
-    return values * dimensions if len(values) == 1 else values
+    if not isinstance(setting, (list, tuple)):
+        return [setting] * dimensions
+    return list(setting) * (dimensions if len(setting) == 1 else 1)
 
 
 def real_type(input: Tensor) -> torch.dtype:
@@ -30,7 +31,10 @@ def real_type(input: Tensor) -> torch.dtype:
 
 
 def needs_gradient(*values: Any) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in values)
+    for value in values:
+        if isinstance(value, Tensor) and value.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def check_input(input: Tensor) -> None:
@@ -56,16 +60,16 @@ def check_like_input(name: str, tensor: Tensor | None, input: Tensor) -> None:
 
 
 def check_per_channel(input: Tensor, **vectors: Tensor | None) -> None:
-    usual = input.device, input.shape[1:2], input.dtype
+    usual, types = (input.device, input.shape[1:2]), (input.dtype, real_type(input))
     for name, vector in vectors.items():
-        if vector is None or (vector.device, vector.shape, vector.dtype) == usual:
+        if vector is None or ((vector.device, vector.shape) == usual and vector.dtype in types):
             continue
         check_device(name, vector, input)
         if vector.dim() != 1 or vector.size(0) != input.size(1):
             raise RuntimeError(
                 f"{name} should contain {input.size(1)} elements, one per channel, not shape {vector.shape}"
             )
-        if vector.dtype not in (input.dtype, real_type(input)):
+        if vector.dtype not in types:
             raise RuntimeError(f"{name} has dtype {vector.dtype}, which does not suit {input.dtype} input")
 
 

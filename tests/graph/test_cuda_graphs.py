@@ -1,5 +1,7 @@
 """The option "cuda_graphs", with Inductor and without."""
 
+import itertools
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -19,8 +21,13 @@ def checkpointed(m, x):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("form", ["alone", "inductor"])
-@pytest.mark.parametrize("variant", ["training", "eval", "checkpointed", "with another option"])
+@pytest.mark.parametrize(
+    ("variant", "form"),
+    [
+        *itertools.product(["training", "checkpointed", "with another option"], ["alone", "inductor"]),
+        ("eval", "alone"),  # Beside Inductor, eval is left to it.
+    ],
+)
 def test_steps_are_replayed_and_right(variant, form, kernels):
     stock, model = twins(Block(everything).train(variant != "eval"), kernels, widest(kernels))
     model.function = checkpointed if variant == "checkpointed" else everything

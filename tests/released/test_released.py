@@ -25,6 +25,8 @@ from tests.released.second.make_pickles import IMAGE, TASKS, WRITTEN, problem_of
 
 HERE = Path(__file__).parent
 
+pytestmark = pytest.mark.usefixtures("without_tf32")
+
 
 def copied_model(name):
     return importlib.import_module(f"tests.released.models.{name}").ModelNew

@@ -17,6 +17,7 @@ from fusedbn._norm import Operands, Running, Source, normalize
 from fusedbn._ops.activations import NO_ACTIVATION, Activation, put_first
 from fusedbn._ops.checks import needs_gradient, real_type
 from fusedbn._ops.compiling import as_compiling, ask_for_format
+from fusedbn._ops.operands import replaced
 
 
 @fx.node.has_side_effect
@@ -69,7 +70,7 @@ def fused_batch_norm(
     if isinstance(residual, Deferred):
         residual, theirs = residual.as_residual()
     operands = Operands(input, weight, bias, pre_scale, pre_bias, residual, None, theirs, activation)
-    source = Source(Running(*(running if training else (*running[:2], None, 0.0))), training, eps)
+    source = Source(Running(*(running if training else (*running[:2], None, 0.0))), training, eps)  # type: ignore[arg-type]
     if not traced:
         return consumer(*_produced(product, operands, source), **keywords)
     with as_compiling(in_checkpoint=recomputed):
@@ -98,7 +99,7 @@ def _produced(product: tuple[Any, ...] | None, operands: Operands, source: Sourc
     if not _is_transposed(product):
         return convolved(operands, source, weight, Geometry(*settings))
     convolve: Any = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[weight.dim() - 3]
-    return operands._replace(input=convolve(operands.input, weight, None, *settings)), source
+    return replaced(operands, input=convolve(operands.input, weight, None, *settings)), source
 
 
 def _is_transposed(product: tuple[Any, ...]) -> bool:

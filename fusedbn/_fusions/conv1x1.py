@@ -16,7 +16,7 @@ from fusedbn._ops.checks import per_dimension
 from fusedbn._ops.compiling import is_compiling
 from fusedbn._ops.dispatch import kernels_serve, lazy_extension
 from fusedbn._ops.fakes import new_coefficients, new_gradient, new_rows
-from fusedbn._ops.operands import Operands, operands_from, saves_mask
+from fusedbn._ops.operands import Operands, operands_from, replaced, saves_mask
 from fusedbn._torch import constant_under_compile, functorch_is_active, suggest_memory_format
 
 # The limits of tiling.h and binding.cpp in csrc/fusions/conv1x1/.
@@ -36,7 +36,7 @@ def produce(convolution: Convolution, operands: Operands, source: Source) -> Pro
     ):
         return None
     input = _subsample(operands.input, per_dimension(stride, weight.dim() - 2))
-    return with_projection(operands._replace(input=input), weight, dtype), source
+    return with_projection(replaced(operands, input=input), weight, dtype), source
 
 
 def serves(operands: Operands, source: Source, weight: Tensor, dtype: torch.dtype, rows: int) -> bool:
@@ -99,7 +99,7 @@ def with_projection(operands: Operands, weight: Tensor, dtype: torch.dtype) -> O
     input = operands.input if operands.input.dtype == dtype else operands.input.to(dtype)
     stays_wide = weight.dtype == torch.float32 and not (is_compiling() and torch.is_grad_enabled())
     stays = stays_wide or weight.dtype == dtype
-    return operands._replace(input=input, projection=weight if stays else weight.to(dtype))
+    return replaced(operands, input=input, projection=weight if stays else weight.to(dtype))
 
 
 def _subsample(input: Tensor, strides: list[int]) -> Tensor:

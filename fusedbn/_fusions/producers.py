@@ -12,6 +12,7 @@ from fusedbn._fusions.product import Convolution, Geometry, Produced, product_dt
 from fusedbn._norm import Operands, Source, check_source
 from fusedbn._ops.checks import check_batch_size, check_operands, per_dimension
 from fusedbn._ops.linear import linear, linear_product
+from fusedbn._ops.operands import replaced
 from fusedbn._torch import is_exporting
 
 
@@ -36,19 +37,19 @@ def convolved(operands: Operands, source: Source, weight: Tensor, geometry: Geom
     # An exporter should see the stock operators. Comparing sizes would also constrain its batch.
     shape = None if dtype is None or is_exporting() else _output_shape(input, weight, geometry)
     if dtype is None or shape is None:  # PyTorch raises, or knows what to make of it
-        return operands._replace(input=convolve(input, weight, bias, *geometry), pre_bias=None), source
+        return replaced(operands, input=convolve(input, weight, bias, *geometry), pre_bias=None), source
 
     # What the norm would raise, before the convolution is computed.
     result = input.new_empty((), dtype=dtype).expand(shape)
     check_source(source)
-    check_operands(operands._replace(input=result), source.running, source.training, len(source.limits) > 0)
+    check_operands(replaced(operands, input=result), source.running, source.training, len(source.limits) > 0)
     if source.training and source.exchange is None:
         check_batch_size(result)
     convolution = Convolution(weight, geometry, shape, dtype)
     for produce in PRODUCERS:
         if (produced := produce(convolution, operands, source)) is not None:
             return produced
-    return operands._replace(input=convolve(input, weight, None, *geometry)), source
+    return replaced(operands, input=convolve(input, weight, None, *geometry)), source
 
 
 def _output_shape(input: Tensor, weight: Tensor, geometry: Geometry) -> list[int] | None:
@@ -84,16 +85,16 @@ def multiplied(operands: Operands, source: Source, weight: Tensor) -> Produced:
     if dtype is None or not _folds(input, weight, scale, dtype):
         product = linear(input, weight, bias)
         product = product if scale is None else product * scale
-        return operands._replace(input=product, pre_scale=None, pre_bias=None), source
+        return replaced(operands, input=product, pre_scale=None, pre_bias=None), source
 
     if scale is not None and scale.shape != weight.shape[:1]:
-        operands = operands._replace(pre_scale=scale.reshape(-1).expand(weight.size(0)))
+        operands = replaced(operands, pre_scale=scale.reshape(-1).expand(weight.size(0)))
     promoted = dtype if scale is None else torch.promote_types(dtype, scale.dtype)
     if promoted == dtype and conv1x1.serves(operands, source, weight, dtype, input.size(0)):
         return conv1x1.with_projection(operands, weight, dtype), source
     product = linear_product(input, weight)
     product = product if promoted == dtype else product.to(promoted)  # as multiplying by the scale would
-    return operands._replace(input=product), source
+    return replaced(operands, input=product), source
 
 
 def _folds(input: Tensor, weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> bool:

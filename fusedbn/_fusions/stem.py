@@ -13,6 +13,7 @@ from fusedbn._fusions import conv1x1
 from fusedbn._fusions.product import Convolution, Produced
 from fusedbn._norm import Operands, Source
 from fusedbn._ops.checks import per_dimension, smaller
+from fusedbn._ops.operands import replaced
 from fusedbn._torch import suggest_memory_format
 
 # Rearranging takes a few launches, which a smaller result does not pay for.
@@ -40,10 +41,10 @@ def produce(convolution: Convolution, operands: Operands, source: Source) -> Pro
         return None
     if stem.suits_patches() and conv1x1.kernels_take(operands, source, rows, shape[1]):
         patches, flat = stem.as_patches()
-        return conv1x1.with_projection(operands._replace(input=patches), flat, dtype), source
+        return conv1x1.with_projection(replaced(operands, input=patches), flat, dtype), source
     # A zero weight spreads a NaN to more positions. In training its whole channel is NaN either way.
     if source.training and stem.suits_blocks():
-        return operands._replace(input=F.conv2d(*stem.as_blocks())), source
+        return replaced(operands, input=F.conv2d(*stem.as_blocks())), source
     return None
 
 

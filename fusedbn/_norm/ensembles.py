@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from fusedbn._norm.source import Source
-from fusedbn._ops.operands import Operands, Running, operands_from, tensors_of
+from fusedbn._ops.operands import Operands, Running, operands_from, replaced, tensors_of
 from fusedbn._torch import below_vmap
 
 # A tensor, and the dimension that numbers the members if each has its own.
@@ -25,7 +25,7 @@ def as_one_layer(
             return None
         folded = operands_from([_fold(members, *tensor) for tensor in given], *operands.activation)
         buffers = [_fold(members, *buffer) for buffer in (mean, spread, counter)]
-        output = run(folded, source._replace(running=Running._make([*buffers, source.running.momentum])))
+        output = run(folded, replaced(source, running=Running._make([*buffers, source.running.momentum])))
         return output.unflatten(1, (members, -1)).transpose(0, 1)
 
     return below_vmap(fold_and_run, [*tensors_of(operands), *source.running[:3]])

@@ -18,7 +18,7 @@ from fusedbn._ops.activations import add_and_activate
 from fusedbn._ops.checks import check_batch_size, check_operands
 from fusedbn._ops.compiling import is_compiling
 from fusedbn._ops.dispatch import is_foreign, kernels_serve
-from fusedbn._ops.operands import Operands, arguments_of
+from fusedbn._ops.operands import Operands, arguments_of, replaced
 from fusedbn._ops.wide_math import widen
 from fusedbn._torch import functorch_is_active, is_exporting, outside_compile
 from fusedbn.extensions.loader import OPS
@@ -47,7 +47,7 @@ def _call(operands: Operands, source: Source, twice: bool = False) -> Any:
     if is_compiling():
         # A graph cannot hand the value of a tensor, or of a NumPy number, to the operator.
         if running.mean is None or not training:
-            running = running._replace(momentum=0.0)
+            running = replaced(running, momentum=0.0)
         if not are_numbers(eps, *limits):
             return _outside_graph(operator, *arguments_of(operands), *running, training, eps, limits)
     return operator(*arguments_of(operands), *running, training, eps, limits)

@@ -17,7 +17,7 @@ from fusedbn._norm.source import Source
 from fusedbn._ops.activations import RELU, activate
 from fusedbn._ops.checks import needs_gradient
 from fusedbn._ops.compiling import is_compiling
-from fusedbn._ops.operands import Operands, Running, arguments_of, in_places
+from fusedbn._ops.operands import Operands, Running, arguments_of, in_places, replaced
 from fusedbn._ops.wide_math import along_channels
 from fusedbn._torch import is_exporting, is_plain_eager, suggest_memory_format
 
@@ -61,9 +61,9 @@ def _in_float32(operands: Operands, source: Source) -> Tensor:
     dtype, running = operands.input.dtype, source.running
     residual = None if operands.residual is None else operands.residual.to(dtype)
     x, weight, bias, mean, spread = (None if t is None else t.float() for t in (*operands[:3], *running[:2]))
-    operands = operands._replace(input=x, weight=weight, bias=bias, residual=residual)  # type: ignore[arg-type]
+    operands = replaced(operands, input=x, weight=weight, bias=bias, residual=residual)  # type: ignore[arg-type]
     if not source.training:
-        source = source._replace(running=running._replace(mean=mean, spread=spread))
+        source = replaced(source, running=replaced(running, mean=mean, spread=spread))
     return normalize_on_cpu(operands, source).to(dtype)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from fusedbn._norm.source import Source
 from fusedbn._ops.activations import NO_ACTIVATION, activate, add_and_activate, comes_first
 from fusedbn._ops.compiling import is_compiling
-from fusedbn._ops.operands import Coefficients, Operands, Running
+from fusedbn._ops.operands import Coefficients, Operands, Running, replaced
 from fusedbn._ops.wide_math import along_channels, batch_dims, like_input, widen
 from fusedbn._torch import functorch_is_active
 
@@ -179,7 +179,7 @@ def after_first_activation(operands: Operands) -> Operands:
     input, bias = operands.input, operands.pre_bias
     z = input if bias is None else input + along_channels(bias, input)
     activated = activate(z, operands.activation).to(input.dtype)
-    return operands._replace(input=activated, pre_bias=None, activation=NO_ACTIVATION)
+    return replaced(operands, input=activated, pre_bias=None, activation=NO_ACTIVATION)
 
 
 def unfolded(operands: Operands) -> Operands:
@@ -190,4 +190,4 @@ def unfolded(operands: Operands) -> Operands:
         x = x + along_channels(operands.pre_bias, x).to(x.dtype)
     if operands.pre_scale is not None:
         x = (x * along_channels(operands.pre_scale, x)).to(x.dtype)
-    return operands if x is input else operands._replace(input=x, pre_scale=None, pre_bias=None)
+    return operands if x is input else replaced(operands, input=x, pre_scale=None, pre_bias=None)

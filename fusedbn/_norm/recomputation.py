@@ -19,7 +19,7 @@ from fusedbn._norm.source import Source
 from fusedbn._ops.checks import check_running_stats, real_type
 from fusedbn._ops.compiling import compiler_may_recompute, is_compiling
 from fusedbn._ops.dispatch import is_foreign
-from fusedbn._ops.operands import Operands, Running
+from fusedbn._ops.operands import Operands, Running, replaced
 from fusedbn._ops.wide_math import widen
 from fusedbn._torch import activation_memory_budget, checkpoint_regions, outside_compile
 from fusedbn.extensions.loader import OPS
@@ -50,7 +50,7 @@ def moving(step: Callable[[Operands, Source], Any], operands: Operands, source: 
     if is_compiling() and operands.projection is None:  # The step is given copies, which hide a bad buffer.
         check_running_stats(input, running, True, len(source.limits) > 0)
     run = _renorm_step if source.limits else _step_then_move
-    return run(lambda buffers: step(operands, source._replace(running=buffers)), running, input)
+    return run(lambda buffers: step(operands, replaced(source, running=buffers)), running, input)
 
 
 def _step_then_move(step: Step, running: Running, input: Tensor) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedbn._norm import portable
 from fusedbn._ops.activations import NO_ACTIVATION
-from fusedbn._ops.operands import Coefficients, Operands, operands_from
+from fusedbn._ops.operands import Coefficients, Operands, operands_from, replaced
 from fusedbn._ops.wide_math import widen
 
 
@@ -34,7 +34,7 @@ def refinish(moments: portable.Moments | None, operands: Operands, saved: Tensor
         invstd = (portable.statistics_of(moments, operands)[1] + eps).rsqrt()
     found = portable.coefficients_of(operands, center, low, invstd, r, d)
     # The derivative is the new shift's and the value the old one's: the bias may have been changed since.
-    return found._replace(shift=shift + (found.shift - found.shift.detach()))
+    return replaced(found, shift=shift + (found.shift - found.shift.detach()))
 
 
 def recompute(operands: Operands, saved: Tensor, training: bool, eps: float) -> Tensor:
@@ -43,7 +43,7 @@ def recompute(operands: Operands, saved: Tensor, training: bool, eps: float) -> 
     if operands.projection is not None:
         rows = operands.input.movedim(1, -1)
         product = rows @ operands.projection.flatten(1).to(rows.dtype).T
-        operands = operands._replace(input=product.movedim(-1, 1))
+        operands = replaced(operands, input=product.movedim(-1, 1))
     x = widen(operands.input, operands.input)
     moments = portable.moments_of(x, saved[0].to(x.dtype)) if training else None
     return portable.add_and_round(portable.apply(x, refinish(moments, operands, saved, eps)), operands)
@@ -54,12 +54,12 @@ def differentiable_backward(*arguments: Any) -> list[Tensor]:
     grad, _already_added, saved, mask, training, eps, wanted = arguments[3:]
     operands, wants = operands_from(*arguments[:3]), set(itertools.compress(Operands._fields, wanted))
     if mask is not None:
-        operands, grad = operands._replace(activation=NO_ACTIVATION), grad * mask
+        operands, grad = replaced(operands, activation=NO_ACTIVATION), grad * mask
     # Where forward did not keep them, their values do not matter to any gradient.
     if "residual" in wants and operands.residual is None:
-        operands = operands._replace(residual=operands.input.new_zeros(grad.shape, requires_grad=True))
+        operands = replaced(operands, residual=operands.input.new_zeros(grad.shape, requires_grad=True))
     if "bias" in wants and operands.bias is None:
-        operands = operands._replace(bias=saved.new_zeros(grad.size(1), requires_grad=True))
+        operands = replaced(operands, bias=saved.new_zeros(grad.size(1), requires_grad=True))
 
     def forward(*aliases: Any) -> Tensor:
         return recompute(operands_from(list(aliases), *operands.activation), saved, training, eps)

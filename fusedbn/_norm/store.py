@@ -12,7 +12,7 @@ from fusedbn._norm.source import Source
 from fusedbn._norm.value import Normalized, normalized
 from fusedbn._ops.activations import NO_ACTIVATION
 from fusedbn._ops.dispatch import kernels_serve
-from fusedbn._ops.operands import Coefficients, Operands, arguments_of, saves_mask
+from fusedbn._ops.operands import Coefficients, Operands, arguments_of, replaced, saves_mask
 from fusedbn._ops.wide_math import batch_dims, input_gradient, per_channel, widen
 from fusedbn.extensions.loader import OPS
 
@@ -28,7 +28,7 @@ def store_in_steps(operands: Operands, source: Source) -> Tensor:
 class _Store(Consumer):
     def forward(self, value: Normalized, for_backward: bool, *others: Any) -> tuple[Tensors, Tensors]:
         residual, theirs = others
-        operands = value.operands._replace(residual=residual, residual_coefficients=theirs)
+        operands = replaced(value.operands, residual=residual, residual_coefficients=theirs)
         output, mask = OPS._store.default(*arguments_of(operands), value.coefficients, for_backward)
         if residual is None or operands.activation == NO_ACTIVATION or not for_backward:
             return [output], [None, None]
@@ -37,8 +37,8 @@ class _Store(Consumer):
 
     def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
         mask, residual = saved
-        value = steps.value._replace(operands=steps.value.operands._replace(residual=residual))
-        sums = steps._replace(value=value).run(OPS._store_backward.default, mask, *grads)
+        value = replaced(steps.value, operands=replaced(steps.value.operands, residual=residual))
+        sums = replaced(steps, value=value).run(OPS._store_backward.default, mask, *grads)
         return sums[:-1] or grads  # The residual's gradient is that before the activation.
 
 

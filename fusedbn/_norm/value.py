@@ -14,7 +14,7 @@ from fusedbn._norm.source import Source, check_source, takes_steps_apart
 from fusedbn._ops.activations import comes_first
 from fusedbn._ops.checks import check_buffers_are_constant, check_operands
 from fusedbn._ops.dispatch import kernels_serve
-from fusedbn._ops.operands import FOLDED, Operands, arguments_of, in_places
+from fusedbn._ops.operands import FOLDED, Operands, arguments_of, in_places, replaced
 from fusedbn._ops.wide_math import widen
 from fusedbn.extensions.loader import OPS
 
@@ -55,7 +55,7 @@ def normalized(operands: Operands, source: Source) -> Normalized:
     elif source.moments is not None and source.moments.requires_grad and torch.is_grad_enabled():
         coefficients = moving(_coefficients, operands, source)
         parameters: Any = dict.fromkeys(Operands._fields[1:FOLDED])
-        return Normalized(operands._replace(**parameters), source, coefficients)
+        return Normalized(replaced(operands, **parameters), source, coefficients)
     with torch.set_grad_enabled(False):
         return Normalized(operands, source, moving(_coefficients, operands, source))
 

@@ -1,11 +1,13 @@
 """What a call of a normalisation consists of. csrc/ops/operands.h is the same in C++."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from fusedbn._ops.activations import NO_ACTIVATION, RELU, Activation
+
+_Record = TypeVar("_Record", bound=tuple)
 
 
 class Operands(NamedTuple):
@@ -35,6 +37,12 @@ class Operands(NamedTuple):
 FOLDED = Operands._fields.index("residual")
 # An operator's backward has a flag for each operand, which says whether its gradient is wanted.
 ONLY_INPUT = [name == "input" for name in Operands._fields[:-1]]
+
+
+def replaced(record: _Record, **fields: Any) -> _Record:
+    """A named tuple's `_replace`, whose result torch 2.11 empties at a graph break."""
+    known: Any = record
+    return type(known)(*[fields.get(name, known[place]) for place, name in enumerate(known._fields)])
 
 
 def tensors_of(operands: Operands) -> list[Tensor | None]:

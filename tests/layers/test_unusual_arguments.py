@@ -28,6 +28,15 @@ def test_a_setting_that_is_no_float(device, kind, number, name, compiled):
         assert_same_training(run, layer, stock, stock, torch.randn(9, 4, device=device))
 
 
+def test_a_graph_break_after_the_product(device):
+    torch.compiler.reset()
+    x, weight = torch.randn(9, 3, device=device), torch.randn(4, 3, device=device)
+    compiled = torch.compile(fusedbn.functional.linear_batch_norm, backend="aot_eager")
+    found = compiled(x, weight, None, None, None, training=True, eps=torch.tensor(0.25))
+    product = x.double() @ weight.double().T
+    assert_near(found, torch.nn.functional.batch_norm(product, None, None, training=True, eps=0.25), 16, 1)
+
+
 @pytest.mark.may_use_aten
 @pytest.mark.parametrize("placement", [Replicate(), Shard(0)], ids=str)
 @pytest.mark.parametrize("training", [True, False])

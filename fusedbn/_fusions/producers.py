@@ -70,12 +70,13 @@ def _output_shape(input: Tensor, weight: Tensor, geometry: Geometry) -> list[int
         return None
     if isinstance(padding, str) and padding != "valid":
         return [batch, outputs, *lengths] if padding == "same" and max(strides) == 1 else None
+    shape = [batch, outputs]
     for i in range(rank):
         room = lengths[i] + 2 * paddings[i] - dilations[i] * (kernel[i] - 1)
         if room < 1:
             return None
-        lengths[i] = (room - 1) // strides[i] + 1
-    return [batch, outputs, *lengths]
+        shape.append((room - 1) // strides[i] + 1)
+    return shape
 
 
 def multiplied(operands: Operands, source: Source, weight: Tensor) -> Produced:

@@ -76,7 +76,7 @@ class _AveragePool(Consumer):
         return (F.avg_pool2d if len(self.window) == 2 else F.avg_pool3d)(y, self.window)  # type: ignore[operator, arg-type]
 
     def forward(self, value: Normalized, for_backward: bool, *_: Any) -> tuple[Tensors, Tensors]:
-        return [OPS._average_pool.default(*value.arguments, self.window)], []
+        return [OPS._average_pool.default(*value.arguments(), self.window)], []
 
     def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
         """It spreads the gradient over the windows in operations that Inductor fuses with their source."""

@@ -75,7 +75,7 @@ class _StandIn(Consumer):
     def forward(self, value: Normalized, for_backward: bool, *_: Any) -> tuple[Tensors, Tensors]:
         input = value.operands.input
         mailbox = None if self.use == "residual" else _new_plane_sums(input)
-        mean = OPS._plane_mean.default(*value.arguments) if self.use == "mean" else None
+        mean = OPS._plane_mean.default(*value.arguments()) if self.use == "mean" else None
         return [input.detach(), mailbox, mean], []
 
     def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
@@ -98,7 +98,7 @@ class _StandIn(Consumer):
 def backward_through_mean(steps: Steps, grad: Tensor | None, sums: Tensor | None, mean_grad: Any) -> None:
     """`sums` are a gate's. Without them, `grad` is the result's own gradient."""
     if sums is None:
-        sums = OPS._gate_sums.default(*steps.value.arguments, None, grad)[1]
+        sums = OPS._gate_sums.default(*steps.value.arguments(), None, grad)[1]
     steps.run(OPS._gate_backward.default, grad, sums, mean_grad)
 
 

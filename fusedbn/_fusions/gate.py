@@ -104,11 +104,11 @@ class _Gated(Consumer):
 
     def forward(self, value: Normalized, for_backward: bool, *others: Any) -> tuple[Tensors, Tensors]:
         _stand_in, _mailbox, gate, residual = others
-        return [OPS._gate.default(*value.arguments, gate, None, residual)], [gate]
+        return [OPS._gate.default(*value.arguments(), gate, None, residual)], [gate]
 
     def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
         (gate,), (grad,) = saved, grads
-        gate_grad, sums = OPS._gate_sums.default(*steps.value.arguments, gate, grad)
+        gate_grad, sums = OPS._gate_sums.default(*steps.value.arguments(), gate, grad)
         return grad, sums, along_planes(gate_grad, grad).sum_to_size(gate.shape), grad
 
     def portable_backward(self, y: Tensor, saved: Tensors, *grads: Any) -> Tensors:

@@ -112,7 +112,7 @@ class _MaxPool(Consumer):
         self.window, self.size, self.twice = window, size, twice
 
     def forward(self, value: Normalized, for_backward: bool, *_: Any) -> tuple[Tensors, Tensors]:
-        output, *saved = OPS._max_pool.default(*value.arguments, self.window, self.size, for_backward)
+        output, *saved = OPS._max_pool.default(*value.arguments(), self.window, self.size, for_backward)
         return [output, output.detach()] if self.twice else [output], saved
 
     def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:

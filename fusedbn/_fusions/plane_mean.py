@@ -95,8 +95,8 @@ class _Centered(Consumer):
         return y - y.mean(plane_dims(y), keepdim=True)
 
     def forward(self, value: Normalized, for_backward: bool, *_: Any) -> tuple[Tensors, Tensors]:
-        mean = OPS._plane_mean.default(*value.arguments)
-        return [OPS._gate.default(*value.arguments, None, mean, None)], []
+        mean = OPS._plane_mean.default(*value.arguments())
+        return [OPS._gate.default(*value.arguments(), None, mean, None)], []
 
     def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
         (grad,) = grads

@@ -29,7 +29,7 @@ class Steps(NamedTuple):
     def run(self, operator: Callable[..., list[Tensor]], *own: Any) -> list[Tensor]:
         """Gives the sums, if the operator stopped at them."""
         source, (*wanted, is_apart) = self.value.source, self.wanted
-        leading, wanted = (*self.value.arguments, *own), wanted + ONLY_INPUT[FOLDED:]
+        leading, wanted = (*self.value.arguments(), *own), wanted + ONLY_INPUT[FOLDED:]
         # With a gradient for the coefficients, the input's takes them as constants, as in eval mode.
         settings = source.training and not is_apart, source.eps
         stops = takes_steps_apart(source) and wanted[0]

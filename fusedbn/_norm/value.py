@@ -30,7 +30,6 @@ class Normalized(NamedTuple):
     source: Source
     coefficients: Tensor
 
-    @property
     def arguments(self) -> tuple[Any, ...]:
         """The four that the operators of every consumer start with."""
         return *arguments_of(self.operands), self.coefficients

@@ -48,13 +48,13 @@ def shapes_of(name):
 
 
 def assert_same_steps(model, reference, shapes, device, run=None, layout=torch.contiguous_format):
-    """A training step and an eval step: outputs, gradients and buffers."""
+    """A training step and an eval step, in the model's type: outputs, gradients and buffers."""
     reference.load_state_dict(model.state_dict())
     model.to(device), reference.to(device, torch.float64)
     for training in (True, False):
         drawn, found = [torch.randn(shape, device=device).to(memory_format=layout) for shape in shapes], []
         for module, call, dtype in (
-            (model, model if run is None else run, torch.float32),
+            (model, model if run is None else run, next(model.parameters(), torch.ones(1)).dtype),
             (reference, reference, torch.float64),
         ):
             module.train(training)
@@ -82,10 +82,14 @@ def test_copied_model_of_the_second_release_is_correct(name, device):
 
 @pytest.mark.parametrize("name", WRITTEN)
 def test_written_model_is_correct(name, device):
-    """Channels-last, in which the kernels of its pools and gates serve."""
+    """Channels-last, in which the kernels of its pools and gates serve.
+
+    In float64, since some gradients of a norm before a norm nearly cancel, and in float32 are mostly
+    rounding, in PyTorch's layers too. The pickles of these models train in float32.
+    """
     layout = torch.channels_last if len(shapes_of(name)[0]) == 4 else torch.contiguous_format
     assert_same_steps(
-        randomise(written_model(name)), reference_model(name), shapes_of(name), device, None, layout
+        randomise(written_model(name)).double(), reference_model(name), shapes_of(name), device, None, layout
     )
 
 

@@ -42,7 +42,7 @@ def convolved(operands: Operands, source: Source, weight: Tensor, geometry: Geom
     # What the norm would raise, before the convolution is computed.
     result = input.new_empty((), dtype=dtype).expand(shape)
     check_source(source)
-    check_operands(replaced(operands, input=result), source.running, source.training, len(source.limits) > 0)
+    check_operands(replaced(operands, input=result), source.running, source.training, source.is_renorm())
     if source.training and source.exchange is None:
         check_batch_size(result)
     convolution = Convolution(weight, geometry, shape, dtype)

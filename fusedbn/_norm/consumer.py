@@ -17,6 +17,9 @@ from fusedbn._ops.operands import FOLDED, ONLY_INPUT, Operands, in_places
 from fusedbn._torch import is_transformed
 
 Tensors = Sequence[Any]  # each is a tensor or None
+# Places among the arguments of _Consume. The coefficients are the last before the others.
+_FIRST_OPERAND = 3
+_FIRST_OTHER = _FIRST_OPERAND + FOLDED + 1
 
 
 class Steps(NamedTuple):
@@ -93,7 +96,7 @@ class _Consume(torch.autograd.Function):
         outputs, saved = consumer.forward(Normalized(operands, source, coefficients), True, *others)
         # What PyTorch's operators do not keep, a program may change in place before backward. They keep
         # nothing of a frozen norm. Nor do they keep a bias, whose value matters here only before a scale.
-        if not any(ctx.needs_input_grad[3 : FOLDED + 4]):
+        if not any(ctx.needs_input_grad[_FIRST_OPERAND:_FIRST_OTHER]):
             input, weight, pre_scale = (None if t is None else t.clone() for t in (input, weight, pre_scale))
         if pre_scale is not None and pre_bias is not None and not source.training:
             pre_bias = pre_bias.clone()
@@ -109,14 +112,14 @@ class _Consume(torch.autograd.Function):
         operands = Operands(input, weight, ctx.bias, pre_scale, ctx.pre_bias, activation=ctx.activation)
         wanted, given = ctx.needs_input_grad, [grad for grad in grads if grad is not None]
         value = Normalized(operands, ctx.source, coefficients)
-        steps = Steps(value, wanted[3 : FOLDED + 4], [None] * (FOLDED + 1))
+        steps = Steps(value, wanted[_FIRST_OPERAND:_FIRST_OTHER], [None] * (FOLDED + 1))
         if not given:
             others: Tensors = ()
         elif torch.is_grad_enabled() or (not is_compiling() and any(map(is_transformed, given))):
             others = _backward_by_aten(ctx.consumer, steps, saved, grads)
         else:
             others = ctx.consumer.backward(steps, saved, *grads)
-        rest = zip_longest(wanted[FOLDED + 4 :], others)
+        rest = zip_longest(wanted[_FIRST_OTHER:], others)
         return None, None, None, *steps.gradients, *[grad if want else None for want, grad in rest]
 
 

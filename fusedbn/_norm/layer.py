@@ -66,7 +66,7 @@ def _without_kernels(operands: Operands, source: Source) -> Tensor:
         return _with_stock_operator(operands, source)
     if input.dim() == 1 and input.numel() == 0:  # PyTorch lets this through, with no channels to check
         return input.clone()
-    check_operands(operands, running, source.training, len(source.limits) > 0)
+    check_operands(operands, running, source.training, source.is_renorm())
     operands = portable.after_first_activation(operands)
     if functorch_is_active() and not is_compiling() and input.numel() != 0:
         output = as_one_layer(normalize, operands, source)

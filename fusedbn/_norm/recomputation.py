@@ -48,7 +48,7 @@ def moving(step: Callable[[Operands, Source], Any], operands: Operands, source: 
     if not source.limits and not compiler_may_recompute() and are_numbers(running.momentum):
         return step(operands, source)
     if is_compiling() and operands.projection is None:  # The step is given copies, which hide a bad buffer.
-        check_running_stats(input, running, True, len(source.limits) > 0)
+        check_running_stats(input, running, True, source.is_renorm())
     run = _renorm_step if source.limits else _step_then_move
     return run(lambda buffers: step(operands, replaced(source, running=buffers)), running, input)
 

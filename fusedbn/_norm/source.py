@@ -58,6 +58,9 @@ class Source(NamedTuple):
     exchange: Exchange | None = None  # in training: the batch is that of all ranks
     moments: Tensor | None = None  # in training: the input's, if its producer has taken them
 
+    def is_renorm(self) -> bool:
+        return len(self.limits) > 0  # Older releases of Dynamo cannot trace bool() of a list.
+
 
 def takes_steps_apart(source: Source) -> bool:
     """Whether something comes between the moments and their finishing, so that no one launch can do both."""

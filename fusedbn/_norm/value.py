@@ -31,7 +31,7 @@ class Normalized(NamedTuple):
     coefficients: Tensor
 
     def arguments(self) -> tuple[Any, ...]:
-        """The four that the operators of every consumer start with."""
+        """The four that the operators of every consumer start with. Torch 2.10 cannot trace a property."""
         return *arguments_of(self.operands), self.coefficients
 
 
@@ -47,9 +47,9 @@ def why_stored(operands: Operands) -> str | None:
 def normalized(operands: Operands, source: Source) -> Normalized:
     """Takes the statistics, and in training moves the buffers."""
     check_source(source)
-    check_buffers_are_constant(*source.running[:2], len(source.limits) > 0)
+    check_buffers_are_constant(*source.running[:2], source.is_renorm())
     if source.exchange is not None:
-        check_operands(operands, source.running, True, len(source.limits) > 0)  # before any rank waits
+        check_operands(operands, source.running, True, source.is_renorm())  # before any rank waits
         operands = portable.unfolded(operands)  # Folded, their gradients would be right only as sums.
     elif source.moments is not None and source.moments.requires_grad and torch.is_grad_enabled():
         coefficients = moving(_coefficients, operands, source)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedbn._fusions.product import Convolution, Produced
+from fusedbn._fusions.product import Convolution, Produced, product_dtype
 from fusedbn._norm import Source, layer_kernels, takes_steps_apart
 from fusedbn._ops.activations import NO_ACTIVATION, comes_first
 from fusedbn._ops.checks import per_dimension
@@ -37,6 +37,21 @@ def produce(convolution: Convolution, operands: Operands, source: Source) -> Pro
         return None
     input = _subsample(operands.input, per_dimension(stride, weight.dim() - 2))
     return with_projection(replaced(operands, input=input), weight, dtype), source
+
+
+def takes_as_it_is(operands: Operands, source: Source, weight: Tensor, settings: tuple[Any, ...]) -> bool:
+    """The usual case, which needs no cast. So the operator's own checks come before any kernel."""
+    input = operands.input
+    return (
+        not is_compiling()  # A fake kernel checks nothing.
+        and settings == ((1, 1), (0, 0), (1, 1), 1)
+        and input.dim() == 4
+        and weight.shape[1:] == (input.size(1), 1, 1)
+        and weight.dtype in (input.dtype, torch.float32)
+        and suggest_memory_format(input) == torch.channels_last
+        and serves(operands, source, weight, input.dtype, input.size(0) * input.size(2) * input.size(3))
+        and product_dtype(input, weight, operands.pre_bias) == input.dtype
+    )
 
 
 def serves(operands: Operands, source: Source, weight: Tensor, dtype: torch.dtype, rows: int) -> bool:

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from fusedbn import functional
+from fusedbn._fusions.call import fused_batch_norm
 from fusedbn._ops.operands import Operands, tensors_of
 from fusedbn.extensions.loader import OPS
 from tests.conv.steps import ConvStep, relative_error, stock
@@ -94,6 +95,50 @@ def test_bad_arguments_get_pytorchs_errors_and_change_nothing(device, fault):
     counter, before = torch.zeros((), dtype=torch.long, device=device), step.mean.clone()
     with pytest.raises(theirs.type):
         functional.conv_batch_norm(*ordered, **given, num_batches_tracked=counter)
+    assert counter == 0 and torch.equal(step.mean, before)
+
+
+def _by_the_fused_call(x, conv_weight, conv_bias, *state, residual=None, activation=None, counter=None):
+    (mean, var, weight, bias, training, momentum), settings = state, ((1, 1), (0, 0), (1, 1), 1)
+    norm = weight, bias, (mean, var, counter, momentum), training, 1e-5
+    return fused_batch_norm(x, *norm, (conv_weight, conv_bias, settings), (), (), residual, (0, 0.0))
+
+
+@kernel
+@pytest.mark.parametrize("training", [True, False])
+def test_the_fused_call_takes_a_plain_1x1_convolution_directly(fused, monkeypatch, training):
+    step = ConvStep.random(fused, (2, 16, 4, 4), 32, residual=True, conv_bias=True, training=training)
+    monkeypatch.delattr("fusedbn._fusions.call.convolved")
+    torch.testing.assert_close(step.run(_by_the_fused_call), step.run(), rtol=0, atol=0)
+
+
+BAD_TENSORS = {
+    "input channels": lambda step: {"x": step.x[:, :8]},
+    "weight's type": lambda step: {"conv_weight": step.conv_weight.float()},
+    "bias's size": lambda step: {"conv_bias": step.conv_bias[:8]},
+    "gamma's size": lambda step: {"weight": step.weight[:8]},
+    "gamma's type": lambda step: {"weight": step.weight.double()},
+    "buffer's size": lambda step: {"var": step.var[:8]},
+    "trained buffer": lambda step: {"var": step.var.requires_grad_()},
+    "one buffer": lambda step: {"var": None},
+    "eval without buffers": lambda step: {"mean": None, "var": None, "training": False},
+    "residual's shape": lambda step: {"residual": step.residual[:, :8]},
+    "one value": lambda step: {"x": step.x[:1, :, :1, :1], "residual": None},
+}
+
+
+@pytest.mark.launches_nothing
+@pytest.mark.parametrize("fault", BAD_TENSORS)
+def test_the_fused_call_refuses_the_same_tensors(device, fault):
+    step = ConvStep.random(device, (2, 16, 4, 4), 32, residual=True, conv_bias=True)
+    names = ("x", "conv_weight", "conv_bias", "mean", "var", "weight", "bias", "training", "residual")
+    given = {name: getattr(step, name) for name in names} | BAD_TENSORS[fault](step)
+    *ordered, residual = given.values()
+    with pytest.raises((RuntimeError, ValueError)) as expected:
+        functional.conv_batch_norm(*ordered, residual=residual)
+    counter, before = torch.zeros((), dtype=torch.long, device=device), step.mean.clone()
+    with pytest.raises(expected.type):
+        _by_the_fused_call(*ordered, 0.1, residual=residual, counter=counter)
     assert counter == 0 and torch.equal(step.mean, before)
 
 

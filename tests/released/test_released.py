@@ -48,22 +48,25 @@ def shapes_of(name):
 
 
 def assert_same_steps(model, reference, shapes, device, run=None, layout=torch.contiguous_format):
-    """A training step and an eval step, in the model's type: outputs, gradients and buffers."""
+    """A training step and an eval step, in the model's type: outputs, gradients and buffers.
+
+    The reference runs on the CPU. On a GPU, PyTorch's Hardswish has a float32 1/6 in float64 too.
+    """
     reference.load_state_dict(model.state_dict())
-    model.to(device), reference.to(device, torch.float64)
+    model.to(device), reference.double()
     for training in (True, False):
         drawn, found = [torch.randn(shape, device=device).to(memory_format=layout) for shape in shapes], []
-        for module, call, dtype in (
-            (model, model if run is None else run, next(model.parameters(), torch.ones(1)).dtype),
-            (reference, reference, torch.float64),
+        for module, call, dtype, place in (
+            (model, model if run is None else run, next(model.parameters(), torch.ones(1)).dtype, device),
+            (reference, reference, torch.float64, "cpu"),
         ):
             module.train(training)
-            inputs = [x.to(dtype).detach().requires_grad_(len(shapes) < 5) for x in drawn]
+            inputs = [x.to(place, dtype).detach().requires_grad_(len(shapes) < 5) for x in drawn]
             outputs = call(*inputs)
             if isinstance(outputs, torch.Tensor):
                 dy = torch.randn(outputs.shape, generator=torch.Generator().manual_seed(1)).to(outputs)
                 outputs = [outputs, *torch.autograd.grad(outputs, [*inputs, *module.parameters()], dy)]
-            found.append([*outputs, *(buffer.to(dtype) for buffer in module.buffers())])
+            found.append([value.to(device) for value in (*outputs, *(b.to(dtype) for b in module.buffers()))])
         for actual, exact in zip(*found, strict=True):
             assert_near(actual, exact, roundings=64, scale=1.0)
 

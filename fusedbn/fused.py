@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fusedbn._assumptions import Assumptions
 from fusedbn._fusions.call import fused_batch_norm
 from fusedbn._fusions.catalogue import CONSUMERS
+from fusedbn._fusions.deferred import input_of
 from fusedbn._fusions.gate import gated
 from fusedbn._fusions.plane_mean import plane_mean
 from fusedbn._graph import layout
@@ -17,7 +18,7 @@ __all__ = ["Assumptions", "batch_norm", "contiguous_gradient", "gated", "plane_m
 
 
 def batch_norm(
-    input: Tensor,
+    input: Any,
     norm: nn.Module | Mapping[str, Any],
     *,
     product: nn.Module | MovedConvolution | tuple[Any, ...] | None = None,
@@ -31,13 +32,13 @@ def batch_norm(
     """`activation(after(norm(first_activation(before(product(input))))) + residual)`, with live layers.
 
     `consumer` says what else is done with the result: `max_pool`, `average_pool`, `centers`, `defer_for`
-    or `twice`.
+    or `twice`. The input may be a result that was deferred for a convolution.
     """
     if before or after:
         _check_steps(before, after)
     if consumer:
         consumer = {name: setting for name, setting in consumer.items() if setting or name not in CONSUMERS}
-    arguments: Any = input, *norm_of(norm), product_of(product, input), before, after, residual
+    arguments: Any = input, *norm_of(norm), product_of(product, input_of(input)), before, after, residual
     return fused_batch_norm(*arguments, *map(activation_of, (activation, first_activation)), **consumer)
 
 

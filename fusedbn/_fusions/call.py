@@ -12,7 +12,8 @@ from fusedbn._fusions.affine import Arithmetic, fold_after, fold_before
 from fusedbn._fusions.catalogue import CONSUMERS
 from fusedbn._fusions.conv1x1 import takes_as_it_is
 from fusedbn._fusions.deferred import Deferred
-from fusedbn._fusions.producers import convolved, is_always_stored, multiplied
+from fusedbn._fusions.gate import stored_after_all
+from fusedbn._fusions.producers import convolved, convolved_after, is_always_stored, multiplied
 from fusedbn._fusions.product import Geometry, Produced
 from fusedbn._norm import Operands, Running, Source, normalize
 from fusedbn._ops.activations import NO_ACTIVATION, Activation, put_first
@@ -23,7 +24,7 @@ from fusedbn._ops.operands import replaced
 
 @fx.node.has_side_effect
 def fused_batch_norm(
-    input: Tensor,
+    input: Tensor | Deferred,
     weight: Tensor | None,
     bias: Tensor | None,
     running: tuple[Any, ...],
@@ -46,6 +47,11 @@ def fused_batch_norm(
     Without any, the result is stored.
     """
     consumer = _consumer_for(keywords) if keywords else normalize
+    held = None
+    if isinstance(input, Deferred):
+        input.claim("convolution")
+        is_convolved = product is not None and len(product[2]) == len(Geometry._fields)
+        held, input = (input, input.value) if is_convolved else (None, stored_after_all(input))
     if first_activation != NO_ACTIVATION:
         scales = any(name in ("mul", "div") for name, _ in before)
         others = activation != NO_ACTIVATION or residual is not None
@@ -63,7 +69,7 @@ def fused_batch_norm(
             input = input.clone()  # PyTorch would keep the norm's result, and its input may be changed.
         weight, bias = fold_after(after, weight, bias, filled)
         pre_scale, pre_bias = fold_before(before, pre_bias, filled)
-    if product is not None and not traced and is_always_stored(input, product):
+    if product is not None and not traced and held is None and is_always_stored(input, product):
         # Choosing a route, and checking ahead of the product, would take the host longer than a small layer.
         convolve: Any = (F.conv1d, F.conv2d, F.conv3d)[input.dim() - 3]
         input, product = convolve(input, product[0], None, *product[2]), None
@@ -73,9 +79,9 @@ def fused_batch_norm(
     operands = Operands(input, weight, bias, pre_scale, pre_bias, residual, None, theirs, activation)
     source = Source(Running(*(running if training else (*running[:2], None, 0.0))), training, eps)  # type: ignore[arg-type]
     if not traced:
-        return consumer(*_produced(product, operands, source), **keywords)
+        return consumer(*_produced(product, operands, source, held), **keywords)
     with as_compiling(in_checkpoint=recomputed):
-        output = consumer(*_produced(product, operands, source), **keywords)
+        output = consumer(*_produced(product, operands, source, held), **keywords)
     if not isinstance(output, Deferred):
         for name in output if isinstance(output, tuple) else [output]:
             ask_for_format(name)
@@ -91,12 +97,16 @@ def _consumer_for(keywords: Collection[str]) -> Callable[..., Any]:
     return consumers[0]
 
 
-def _produced(product: tuple[Any, ...] | None, operands: Operands, source: Source) -> Produced:
+def _produced(
+    product: tuple[Any, ...] | None, operands: Operands, source: Source, held: Deferred | None
+) -> Produced:
     if product is None:
         return operands, source
     weight, _, settings = product
     if not settings:
         return multiplied(operands, source, weight)
+    if held is not None:
+        return convolved_after(held, operands, source, weight, Geometry(*settings))
     if takes_as_it_is(operands, source, weight, settings):  # in half the host time of `convolved`
         return replaced(operands, projection=weight), source
     if not _is_transposed(product):

@@ -1,7 +1,8 @@
-"""The fusions. Each is a module with any of the hooks of `_graph.rewrite.Fusions`, and of these two:
+"""The fusions. Each is a module with any of the hooks of `_graph.rewrite.Fusions`, and of these three:
 
 - `produce(convolution, operands, source)` computes the convolution before a norm in its own way, or leaves
   that to the norm's kernels. It gives the norm's operands and source, or None where it does not serve.
+- `load(held, convolution, operands, source)` is the same for an input that an earlier norm has deferred.
 - `CONSUMERS` maps a keyword of the fused call to `function(operands, source, **keywords)`, which runs the
   norm and what follows it. The keywords that may be given together are that function's parameters.
 """
@@ -12,6 +13,7 @@ import importlib
 _NAMES = [
     "pool_first",
     "conv1x1",
+    "depthwise",
     "stem",
     "product",
     "affine",
@@ -21,6 +23,7 @@ _NAMES = [
     "average_pool",
     "plane_mean",
     "gate",
+    "narrowing",
     "second_norm",
     "deferred",
     "inductor",
@@ -28,4 +31,5 @@ _NAMES = [
 ]
 FUSIONS = [importlib.import_module(f"fusedbn._fusions.{name}") for name in _NAMES]
 PRODUCERS = [fusion.produce for fusion in FUSIONS if hasattr(fusion, "produce")]
+LOADERS = [fusion.load for fusion in FUSIONS if hasattr(fusion, "load")]
 CONSUMERS = {name: run for fusion in FUSIONS for name, run in getattr(fusion, "CONSUMERS", {}).items()}

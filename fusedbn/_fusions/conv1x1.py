@@ -15,7 +15,7 @@ from fusedbn._ops.activations import NO_ACTIVATION, comes_first
 from fusedbn._ops.checks import per_dimension
 from fusedbn._ops.compiling import is_compiling
 from fusedbn._ops.dispatch import kernels_serve, lazy_extension
-from fusedbn._ops.fakes import new_coefficients, new_gradient, new_rows
+from fusedbn._ops.fakes import new_coefficients, new_gradient, new_rows, new_weight_gradient
 from fusedbn._ops.operands import Operands, operands_from, replaced, saves_mask
 from fusedbn._torch import constant_under_compile, functorch_is_active, suggest_memory_format
 
@@ -174,7 +174,7 @@ def _fake_backward(*arguments: Any) -> list[Tensor]:
         if name in ("input", "residual"):
             return _new_rows(input, weight.size(1 if name == "input" else 0))
         if name == "projection":
-            return torch.empty_like(weight) if weight.is_contiguous() else weight.new_empty(weight.shape)
+            return new_weight_gradient(weight)
         return new_gradient(operands, name, weight.size(0))
 
     return [gradient_of(name) for name, want in zip(Operands._fields, wanted, strict=False) if want]

@@ -1,7 +1,8 @@
-"""A norm whose consumer is a later call: another norm that adds it, a gate, or the plane's mean.
+"""A norm whose consumer is a later call: another norm that adds it, a gate, a mean or a convolution.
 
 The buffers move at once. The later call is given a stand-in, which holds the norm's *input* but has the place
 of its *result* in autograd's graph. So it hands back the result's gradient, as it would for a stored tensor.
+A convolution with no gate before it needs none: it is the only consumer, and takes the norm's steps itself.
 """
 
 from typing import Any, NamedTuple
@@ -11,21 +12,20 @@ from torch import Tensor
 from fusedbn._fusions.planes import planes_serve
 from fusedbn._norm import Normalized, Operands, Source, layer_kernels, normalize, normalized, why_stored
 from fusedbn._norm.consumer import Consumer, Steps, Tensors, consume, total_of
-from fusedbn._ops.activations import NO_ACTIVATION
+from fusedbn._norm.source import PLANE_SUMS, Unfinished
+from fusedbn._ops.activations import NO_ACTIVATION, Activation
 from fusedbn._ops.dispatch import kernels_serve, lazy_extension
 from fusedbn._ops.fakes import dense_like, fake_steps, new_real
+from fusedbn._ops.operands import ONLY_INPUT, arguments_of
 from fusedbn._ops.wide_math import along_planes, plane_dims
 from fusedbn.extensions.loader import OPS
-
-# `PlaneSum` in csrc/fusions/gate/arguments.h. The first is the gate itself.
-_PLANE_SUMS = 5
 
 
 class Deferred(NamedTuple):
     """Without `normalized` the kernels did not serve, and `value` is the stored result."""
 
     use: str
-    gates: list[bool]  # an entry for each that was applied
+    claims: list[bool]  # an entry for each gate or convolution that has taken it
     value: Tensor  # the stand-in
     # In squeeze-excite, the result's gradient is dy * gate plus the mean's share, which comes last. Storing
     # dy * gate until then would cost two passes. So the gate hands back dy as it is, and sends itself and its
@@ -33,6 +33,7 @@ class Deferred(NamedTuple):
     mailbox: Tensor | None = None
     mean: Tensor | None = None  # of each plane, as a matrix
     normalized: Normalized | None = None
+    gate: Tensor | None = None  # that a convolution is yet to apply
 
     def new_empty(self, *size: Any, **options: Any) -> Tensor:
         """Drop-path makes its mask so, from the result that it multiplies."""
@@ -42,15 +43,26 @@ class Deferred(NamedTuple):
         if self.use not in uses:
             raise ValueError(f"this result was deferred for {self.use!r}, not for {uses[0]!r}")
 
+    def claim(self, *uses: str) -> None:
+        self.require_use(*uses)
+        if self.claims:  # Backward could not tell their gradients apart.
+            raise ValueError("a deferred result takes only one gate or convolution")
+        self.claims.append(True)
+
     def as_residual(self) -> tuple[Tensor, Tensor | None]:
         """The operands `residual` and `residual_coefficients`."""
         self.require_use("residual")
         return self.value, None if self.normalized is None else self.normalized.coefficients.detach()
 
 
+def input_of(input: Deferred | Tensor) -> Tensor:
+    """A tensor of its shape, type and format."""
+    return input.value if isinstance(input, Deferred) else input
+
+
 def defer(operands: Operands, source: Source, defer_for: str) -> Deferred:
-    if defer_for not in ("residual", "gate", "mean"):
-        raise ValueError(f"defer_for must be residual, gate or mean, not {defer_for!r}")
+    if defer_for not in ("residual", "gate", "mean", "convolution"):
+        raise ValueError(f"defer_for must be residual, gate, mean or convolution, not {defer_for!r}")
     if defer_for == "residual":
         is_plain = operands.activation == NO_ACTIVATION and why_stored(operands) is None
         serves = is_plain and kernels_serve(operands.input, layer_kernels)
@@ -61,7 +73,9 @@ def defer(operands: Operands, source: Source, defer_for: str) -> Deferred:
         mean = output.mean(plane_dims(output)) if defer_for == "mean" else None
         return Deferred(defer_for, [], output, mean=mean)
     value = normalized(operands, source)
-    stand_in, mailbox, mean = consume(_StandIn(defer_for), value)
+    if defer_for == "convolution":
+        return Deferred(defer_for, [], value.operands.input, normalized=value)
+    stand_in, mailbox, mean = consume(_StandIn(defer_for), value, *source.mailbox)
     return Deferred(defer_for, [], stand_in, mailbox, mean, value)
 
 
@@ -80,10 +94,9 @@ class _StandIn(Consumer):
 
     def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
         grad, sums, mean_grad = grads
-        if sums is None and mean_grad is None:
-            steps.run(OPS._store_backward.default, None, grad)
-        else:
-            backward_through_mean(steps, grad, sums, mean_grad)
+        if sums is not None or mean_grad is not None:
+            return backward_through_mean(steps, grad, sums, mean_grad)
+        steps.run(OPS._store_backward.default, None, grad)
         return []
 
     def portable_backward(self, y: Tensor, saved: Tensors, *grads: Any) -> Tensors:
@@ -95,15 +108,27 @@ class _StandIn(Consumer):
         return [total_of([grad, mean_grad]).to(y.dtype)]
 
 
-def backward_through_mean(steps: Steps, grad: Tensor | None, sums: Tensor | None, mean_grad: Any) -> None:
-    """`sums` are a gate's. Without them, `grad` is the result's own gradient."""
+def backward_through_mean(steps: Steps, grad: Tensor | None, sums: Tensor | None, mean_grad: Any) -> Tensors:
+    """`sums` are a gate's. Without them, `grad` is the result's own gradient. Gives any `Unfinished`."""
+    if sums is not None and grad is not None and steps.may_hand_over():
+        return steps.hand_over(OPS._gate_backward.default, (grad, sums, mean_grad), grad, sums, mean_grad)
     if sums is None:
         sums = OPS._gate_sums.default(*steps.value.arguments(), None, grad)[1]
     steps.run(OPS._gate_backward.default, grad, sums, mean_grad)
+    return []
+
+
+def finished(input: Tensor, activation: Activation, sent: Unfinished) -> Tensor:
+    """The second step in a pass of its own, for a producer that needs the whole gradient after all."""
+    leading = *arguments_of(Operands(input, activation=activation)), sent.coefficients
+    resuming = [sent.totals], True, 0.0, ONLY_INPUT
+    if sent.plane_sums is None:
+        return OPS._store_backward.default(*leading, None, sent.grad, *resuming)[0]
+    return OPS._gate_backward.default(*leading, sent.grad, sent.plane_sums, sent.mean_grad, *resuming)[0]
 
 
 def _new_plane_sums(input: Tensor) -> Tensor:
-    return new_real(input, input.size(0), _PLANE_SUMS, input.size(1))
+    return new_real(input, input.size(0), PLANE_SUMS, input.size(1))
 
 
 def _fake_plane_values(tensors: list[Any], *_: Any) -> Tensor:

@@ -13,7 +13,9 @@ from fusedbn._graph.operations import CONSUMER
 from fusedbn._graph.site import FusedCall, Mismatch
 from fusedbn._norm import Normalized
 from fusedbn._norm.consumer import Consumer, Steps, Tensors, consume
+from fusedbn._norm.store import stored
 from fusedbn._ops.compiling import ask_for_format
+from fusedbn._ops.operands import replaced
 from fusedbn._ops.wide_math import along_planes, widen
 from fusedbn.extensions.loader import OPS
 
@@ -71,12 +73,37 @@ def found_at(product: fx.Node, source: fx.Node, memory: Memory) -> Gate | None:
     return Gate((product,), factor, None) if added is None else Gate((product, added[0]), factor, added[1])
 
 
-def gated(deferred: Deferred, gate: Tensor, residual: Tensor | None = None, traced: bool = False) -> Tensor:
-    """`deferred * gate + residual`, for what `batch_norm` gives with `defer_for` "mean" or "gate"."""
-    deferred.require_use("gate", "mean")
-    if deferred.gates:  # Backward could not tell their gradients apart.
-        raise ValueError("a deferred result takes only one gate")
-    deferred.gates.append(True)
+def gated(
+    deferred: Deferred,
+    gate: Tensor,
+    residual: Tensor | None = None,
+    traced: bool = False,
+    for_convolution: bool = False,
+) -> Any:
+    """`deferred * gate + residual`, for what `batch_norm` gives with `defer_for` "mean" or "gate".
+
+    With `for_convolution`, the result may be deferred again, and can only be the input of `batch_norm`.
+    """
+    deferred.claim("gate", "mean")
+    waits = for_convolution and residual is None and deferred.normalized is not None
+    if waits and _kernels_take(deferred.value, gate, None) and gate.size(1) == deferred.value.size(1):
+        return replaced(deferred, use="convolution", claims=[], gate=gate)
+    output = _product(deferred, gate, residual)
+    if traced:
+        ask_for_format(output)
+    return output
+
+
+def stored_after_all(held: Deferred | Tensor) -> Tensor:
+    """What was deferred for a convolution that cannot load it."""
+    if not isinstance(held, Deferred):
+        return held
+    if held.gate is not None:
+        return _product(held, held.gate, None)
+    return held.value if held.normalized is None else stored(held.normalized)
+
+
+def _product(deferred: Deferred, gate: Tensor, residual: Tensor | None) -> Tensor:
     output, value = deferred.value, deferred.normalized
     if value is not None and _kernels_take(output, gate, residual):
         output = consume(_Gated(), value, output, deferred.mailbox, gate, residual)[0]
@@ -85,8 +112,6 @@ def gated(deferred: Deferred, gate: Tensor, residual: Tensor | None = None, trac
             ones = along_planes(output.new_ones(output.size(0), 1), output)
             output = consume(_Gated(), value, output, deferred.mailbox, ones, None)[0]
         output = output * gate if residual is None else output * gate + residual
-    if traced:
-        ask_for_format(output)
     return output
 
 

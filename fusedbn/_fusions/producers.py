@@ -7,8 +7,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fusedbn._fusions import conv1x1
-from fusedbn._fusions.catalogue import PRODUCERS
-from fusedbn._fusions.product import Convolution, Geometry, Produced, product_dtype
+from fusedbn._fusions.catalogue import LOADERS, PRODUCERS
+from fusedbn._fusions.deferred import Deferred
+from fusedbn._fusions.gate import stored_after_all
+from fusedbn._fusions.product import Convolution, Geometry, Produced, is_worth_the_host, product_dtype
 from fusedbn._norm import Operands, Source, check_source
 from fusedbn._ops.checks import check_batch_size, check_operands, per_dimension
 from fusedbn._ops.linear import linear, linear_product
@@ -17,9 +19,13 @@ from fusedbn._torch import is_exporting
 
 
 def is_always_stored(input: Tensor, product: tuple[Any, ...]) -> bool:
-    """Whether it is a convolution that no producer takes: no stem, and of wide types or no narrow 1x1."""
+    """Whether a call that no compiler traces should leave this convolution to PyTorch. It errs towards no."""
     weight, bias, settings = product
-    if len(settings) != len(Geometry._fields) or (inputs := input.size(1)) < 16:
+    if len(settings) != len(Geometry._fields):
+        return False
+    inputs = input.size(1)
+    is_depthwise = weight.size(1) == 1 < inputs and input.stride(1) == 1
+    if is_worth_the_host(input.numel(), False) if is_depthwise else inputs < 16:  # The latter may be a stem.
         return False
     device = "cuda" if input.is_cuda else input.device.type
     if input.element_size() > 2 and (input.is_meta or not torch.is_autocast_enabled(device)):
@@ -29,15 +35,36 @@ def is_always_stored(input: Tensor, product: tuple[Any, ...]) -> bool:
 
 def convolved(operands: Operands, source: Source, weight: Tensor, geometry: Geometry) -> Produced:
     """The norm's arguments. `operands.input` is the convolution's input, and `pre_bias` its bias."""
-    input, bias = operands.input, operands.pre_bias
+    input, convolution = operands.input, _checked(operands, source, weight, geometry)
+    convolve: Any = (F.conv1d, F.conv2d, F.conv3d)[weight.dim() - 3]
+    if convolution is None:  # PyTorch raises, or knows what to make of it
+        result = convolve(input, weight, operands.pre_bias, *geometry)
+        return replaced(operands, input=result, pre_bias=None), source
+    for produce in PRODUCERS:
+        if (produced := produce(convolution, operands, source)) is not None:
+            return produced
+    return replaced(operands, input=convolve(input, weight, None, *geometry)), source
+
+
+def convolved_after(
+    held: Deferred, operands: Operands, source: Source, weight: Tensor, geometry: Geometry
+) -> Produced:
+    """The same for an input that was deferred for this convolution."""
+    convolution = _checked(operands, source, weight, geometry)
+    for load in () if convolution is None else LOADERS:
+        if (produced := load(held, convolution, operands, source)) is not None:
+            return produced
+    return convolved(replaced(operands, input=stored_after_all(held)), source, weight, geometry)
+
+
+def _checked(operands: Operands, source: Source, weight: Tensor, geometry: Geometry) -> Convolution | None:
     if weight.dim() not in (3, 4, 5):
         raise RuntimeError(f"conv_weight should have 3, 4 or 5 dimensions, but has shape {weight.shape}")
-    convolve: Any = (F.conv1d, F.conv2d, F.conv3d)[weight.dim() - 3]
-    dtype = product_dtype(input, weight, bias)
+    input, dtype = operands.input, product_dtype(operands.input, weight, operands.pre_bias)
     # An exporter should see the stock operators. Comparing sizes would also constrain its batch.
     shape = None if dtype is None or is_exporting() else _output_shape(input, weight, geometry)
-    if dtype is None or shape is None:  # PyTorch raises, or knows what to make of it
-        return replaced(operands, input=convolve(input, weight, bias, *geometry), pre_bias=None), source
+    if dtype is None or shape is None:
+        return None
 
     # What the norm would raise, before the convolution is computed.
     result = input.new_empty((), dtype=dtype).expand(shape)
@@ -45,11 +72,7 @@ def convolved(operands: Operands, source: Source, weight: Tensor, geometry: Geom
     check_operands(replaced(operands, input=result), source.running, source.training, source.is_renorm())
     if source.training and source.exchange is None:
         check_batch_size(result)
-    convolution = Convolution(weight, geometry, shape, dtype)
-    for produce in PRODUCERS:
-        if (produced := produce(convolution, operands, source)) is not None:
-            return produced
-    return replaced(operands, input=convolve(input, weight, None, *geometry)), source
+    return Convolution(weight, geometry, shape, dtype)
 
 
 def _output_shape(input: Tensor, weight: Tensor, geometry: Geometry) -> list[int] | None:

@@ -1,20 +1,26 @@
 """A convolution or a Linear before the BatchNorm. Its bias folds, and the product may never be stored."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from fusedbn._fusions.affine import has_shift
-from fusedbn._graph.nodes import bind, nodes_in, operation, tensor
-from fusedbn._graph.site import Mismatch, Site, require_stock
+from fusedbn._graph.nodes import bind, example, nodes_in, operation, tensor, usual_size
+from fusedbn._graph.operations import FUSED
+from fusedbn._graph.site import FusedCall, Mismatch, Site, require_stock
 from fusedbn._norm import Operands, Source
+from fusedbn._patches import replaced_part
 
 _MODULES = {"conv1d": nn.Conv1d, "conv2d": nn.Conv2d, "conv3d": nn.Conv3d, "linear": nn.Linear}
 _MODULES |= {f"conv_transpose{rank}d": getattr(nn, f"ConvTranspose{rank}d") for rank in (1, 2, 3)}
 _GEOMETRY = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 _TRANSPOSED_GEOMETRY = {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
+
+# Called from Python, the depthwise and narrowing kernels cost the host about 0.2 ms more than cuDNN and a
+# layer do. A smaller input does not win that back.
+FEWEST_ELEMENTS_UNTRACED = 2**25
 
 Produced = tuple[Operands, Source]  # what the norm is then given
 
@@ -35,6 +41,10 @@ class Convolution(NamedTuple):
     geometry: Geometry
     shape: list[int]  # of the result
     dtype: torch.dtype
+
+
+def is_worth_the_host(elements: int, traced: bool) -> bool:
+    return traced or elements >= FEWEST_ELEMENTS_UNTRACED
 
 
 def product_dtype(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
@@ -66,6 +76,37 @@ def before(site: Site) -> Site | None:
     if site.leader() is None:
         raise Mismatch(f"the result of {name} has other uses")
     require_stock(_MODULES[name])
+    found = product_at(node)
+    return None if found is None else site.joined(node, input=found[0], product=found[1])
+
+
+def convolution_after(call: FusedCall, source: fx.Node) -> tuple[fx.Node, Tensor, Geometry] | None:
+    """The result's one user, if that only convolves it, with that convolution's fake weight and settings.
+
+    `source` is the call's node, or a gate after it. A written file keeps the norm's result a tensor.
+    """
+    if not call.needs_kernels or not is_worth_the_host(usual_size(call.output.numel()), call["traced"]):
+        return None
+    user = next(iter(source.users)) if len(source.users) == 1 else None
+    if user is None or (found := convolution_at(user)) is None:
+        return None
+    is_only_input = found[0] is source and nodes_in(user.args, user.kwargs).count(source) == 1
+    return (user, example(found[1][0]), Geometry(*found[1][2])) if is_only_input else None
+
+
+def convolution_at(node: fx.Node) -> tuple[fx.Node, tuple[Any, ...]] | None:
+    """`product_at`, for a convolution that is not transposed. It may be that of a fused call."""
+    found: Any = None
+    if operation(node) == FUSED and node.kwargs["product"] is not None:
+        found = node.kwargs["input"], node.kwargs["product"]
+    elif operation(node) == "conv2d" and not replaced_part(nn.Conv2d):
+        found = product_at(node)
+    return found if found is not None and len(found[1][2]) == len(Geometry._fields) else None
+
+
+def product_at(node: fx.Node) -> tuple[fx.Node, tuple[Any, ...]] | None:
+    """For a convolution or a Linear: its input, and its weight, bias and settings."""
+    name = operation(node) or ""
     settings = {} if name == "linear" else _TRANSPOSED_GEOMETRY if "transpose" in name else _GEOMETRY
     given = bind(node, "input", "weight", bias=None, **settings)
     if given is None or any(tensor(operand) is None for operand in node.all_input_nodes):
@@ -75,4 +116,4 @@ def before(site: Site) -> Site | None:
     # Otherwise BatchNorm's channels are not the product's.
     if input is None or weight is None or input.dim() != weight.dim() or nodes_in(geometry):
         return None
-    return site.joined(node, input=given["input"], product=(given["weight"], given["bias"], geometry))
+    return given["input"], (given["weight"], given["bias"], geometry)

@@ -31,6 +31,7 @@ class Fusions(NamedTuple):
     - `why_inductor(site, trial, moves, is_copied)` gives a reason to leave a site as it is, or None.
     - `match(call)` looks at how a `FusedCall`'s result is used, once the memory format is settled. It gives
       the call a consumer, and changes the graph itself.
+    - `replace_alone(node, memory, traced)` is shown each node last, and may replace one that no site holds.
 
     Where one of its conditions fails, a hook raises `Mismatch`, whose message goes into the report.
     """
@@ -87,6 +88,10 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -
             layout.restore_gradients(graph)
     module.meta[MUST_STAY_CONTIGUOUS] = is_fused and moves_anyway and not moves
     _add_consumers(graph, [call for call in outcomes if isinstance(call, FusedCall)], hooks("match"))
+    for replace in hooks("replace_alone") if settings.needs_kernels else ():
+        memory = Memory(graph)
+        for node in list(graph.nodes):
+            replace(node, memory, settings.traced)
     graph.lint()
     module.recompile()
     return [found.outcome if isinstance(found, FusedCall) else found for found in outcomes]
@@ -98,10 +103,11 @@ def _is_foreign(node: fx.Node) -> bool:
 
 def _add_consumers(graph: fx.Graph, calls: Sequence[FusedCall], matches: Sequence[Any]) -> None:
     memory = Memory(graph)  # anew, since the change of format has added nodes
+    by_node = {call.node: call for call in calls}
     for match in matches:
         for call in calls:
             try:
-                call.memory = memory
+                call.memory, call.others = memory, by_node
                 match(call)
             except Mismatch as mismatch:
                 call.outcome = dataclasses.replace(call.outcome, reason=str(mismatch))

@@ -1,7 +1,7 @@
 """What a fusion is shown: a BatchNorm with the nodes that one call will replace, and later that call."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, fx
@@ -65,6 +65,7 @@ class FusedCall:
     inductor: bool
     needs_kernels: bool
     consumer: Callable[..., Any] | None = None  # None: the result is stored
+    others: Mapping[fx.Node, "FusedCall"] = dataclasses.field(default_factory=dict)  # the graph's, by node
 
     def __getitem__(self, argument: str) -> Any:
         return self.node.kwargs.get(argument)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedbn._norm.recompute import gradients_of, recompute
-from fusedbn._norm.source import Source, takes_steps_apart
+from fusedbn._norm.source import Source, Unfinished, takes_steps_apart
 from fusedbn._norm.value import Normalized
 from fusedbn._ops.activations import Activation
 from fusedbn._ops.checks import needs_gradient
@@ -47,6 +47,16 @@ class Steps(NamedTuple):
             found = operator(*leading, sums, *settings, ONLY_INPUT) + found
         self.gradients[:FOLDED] = in_places(found, self.wanted[:FOLDED])
         return sums
+
+    def may_hand_over(self) -> bool:
+        return len(self.value.source.mailbox) > 0 and self.wanted[0] and not self.wanted[FOLDED]
+
+    def hand_over(self, operator: Callable, own: Tensors, grad: Tensor, *gated: Any) -> Unfinished:
+        """Takes the first step alone, and gives what to send to the producer's mailbox."""
+        totals = Steps(self.value, [False, *self.wanted[1:]], self.gradients).run(operator, *own)[-1]
+        if self.value.source.exchange is not None:
+            self.value.source.exchange.add_up(totals)
+        return Unfinished(grad, self.value.coefficients, totals, *(gated or (None, None)))
 
 
 def _coefficients_gradient(coefficients: Tensor, totals: Tensor) -> Tensor:
@@ -96,7 +106,7 @@ class _Consume(torch.autograd.Function):
         outputs, saved = consumer.forward(Normalized(operands, source, coefficients), True, *others)
         # What PyTorch's operators do not keep, a program may change in place before backward. They keep
         # nothing of a frozen norm. Nor do they keep a bias, whose value matters here only before a scale.
-        if not any(ctx.needs_input_grad[_FIRST_OPERAND:_FIRST_OTHER]):
+        if coefficients is not None and not any(ctx.needs_input_grad[_FIRST_OPERAND:_FIRST_OTHER]):
             input, weight, pre_scale = (None if t is None else t.clone() for t in (input, weight, pre_scale))
         if pre_scale is not None and pre_bias is not None and not source.training:
             pre_bias = pre_bias.clone()
@@ -125,12 +135,16 @@ class _Consume(torch.autograd.Function):
 
 def _backward_by_aten(consumer: Consumer, steps: Steps, saved: Tensors, grads: Tensors) -> Tensors:
     operands, source, coefficients = steps.value
-    if takes_steps_apart(source):
+    if source.exchange is not None or steps.wanted[FOLDED]:
         raise RuntimeError("a synchronised layer has no double backward across ranks (create_graph=True)")
 
     def stored(*folded: Any) -> Tensor:
         given = Operands(*folded, activation=operands.activation)  # type: ignore[misc]
-        return recompute(given, coefficients, source.training, source.eps)
+        return (
+            given.input
+            if coefficients is None
+            else recompute(given, coefficients, source.training, source.eps)
+        )
 
     grad, *others = consumer.portable_backward(stored(*operands[:FOLDED]), saved, *grads)
     if any(steps.wanted):

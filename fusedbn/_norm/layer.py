@@ -42,7 +42,7 @@ def synchronised(operands: Operands, source: Source) -> Tensor:
 
 
 def _call(operands: Operands, source: Source, twice: bool = False) -> Any:
-    running, training, eps, limits, _, _ = source
+    running, training, eps, limits = source[:4]
     operator = OPS._normalize_twice.default if twice else OPS.normalize.default
     if is_compiling():
         # A graph cannot hand the value of a tensor, or of a NumPy number, to the operator.

@@ -18,16 +18,21 @@ from fusedbn.extensions.loader import OPS
 
 
 def store_in_steps(operands: Operands, source: Source) -> Tensor:
-    value = normalized(portable.after_first_activation(operands), source)
+    return stored(normalized(portable.after_first_activation(operands), source))
+
+
+def stored(value: Normalized) -> Tensor:
     operands = value.operands
     if kernels_serve(operands.input, layer_kernels):
-        return consume(_Store(), value, operands.residual, operands.residual_coefficients)[0]
+        return consume(
+            _Store(), value, operands.residual, operands.residual_coefficients, *value.source.mailbox
+        )[0]
     return portable.add_and_round(consume(_PortableStore(), value)[0], operands)
 
 
 class _Store(Consumer):
     def forward(self, value: Normalized, for_backward: bool, *others: Any) -> tuple[Tensors, Tensors]:
-        residual, theirs = others
+        residual, theirs = others[:2]
         operands = replaced(value.operands, residual=residual, residual_coefficients=theirs)
         output, mask = OPS._store.default(*arguments_of(operands), value.coefficients, for_backward)
         if residual is None or operands.activation == NO_ACTIVATION or not for_backward:
@@ -37,6 +42,8 @@ class _Store(Consumer):
 
     def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
         mask, residual = saved
+        if steps.may_hand_over():
+            return None, None, *steps.hand_over(OPS._store_backward.default, [None, *grads], *grads)
         value = replaced(steps.value, operands=replaced(steps.value.operands, residual=residual))
         sums = replaced(steps, value=value).run(OPS._store_backward.default, mask, *grads)
         return sums[:-1] or grads  # The residual's gradient is that before the activation.

@@ -24,6 +24,7 @@ class Normalized(NamedTuple):
 
     Either the coefficients have a gradient, which leads back through `finish` to the parameters and the
     moments. Or they have none, and the consumer's own backward takes those steps too, which saves a pass.
+    A consumer that also takes a plain tensor is given None for them.
     """
 
     operands: Operands
@@ -60,7 +61,7 @@ def normalized(operands: Operands, source: Source) -> Normalized:
 
 
 def _coefficients(operands: Operands, source: Source) -> Tensor:
-    running, _, eps, limits, exchange, given = source
+    running, _, eps, limits, exchange, given, _ = source
     if not source.training:
         return OPS._finish_running.default(*arguments_of(operands), *running[:2], eps, limits)
     if not takes_steps_apart(source):  # both steps in one launch

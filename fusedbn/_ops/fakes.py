@@ -37,6 +37,10 @@ def new_gradient(operands: Operands, name: str, channels: int) -> Tensor:
     return new_real(operands.input, channels) if like is None else like.new_empty(like.shape)
 
 
+def new_weight_gradient(weight: Tensor) -> Tensor:
+    return torch.empty_like(weight) if weight.is_contiguous() else weight.new_empty(weight.shape)
+
+
 def fake_gradients(*arguments: Any) -> list[Tensor]:
     """For an operator whose last argument flags the wanted gradients."""
     operands, names = operands_from(*arguments[:3]), itertools.compress(Operands._fields, arguments[-1])

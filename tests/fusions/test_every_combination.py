@@ -9,16 +9,18 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from fusedbn._fusions import conv1x1, stem
-from fusedbn._fusions.catalogue import CONSUMERS, PRODUCERS
+from fusedbn._fusions import conv1x1, depthwise, narrowing, stem
+from fusedbn._fusions.catalogue import CONSUMERS, LOADERS, PRODUCERS
+from fusedbn._fusions.deferred import input_of
 from fusedbn._fusions.gate import gated
-from fusedbn._fusions.producers import convolved
+from fusedbn._fusions.producers import convolved, convolved_after
 from fusedbn._fusions.product import Geometry
 from fusedbn._norm import portable
 from fusedbn._norm.layer import normalize
-from fusedbn._norm.source import Exchange
+from fusedbn._norm.source import Exchange, Source
 from fusedbn._norm.value import moments
 from fusedbn._ops.activations import add_and_activate
+from fusedbn._ops.operands import Operands, Running
 from tests.fusions.test_kernels import BOUNDS, EPS, TYPES, Run
 
 pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("without_tf32")]
@@ -38,6 +40,7 @@ class Fusion(NamedTuple):
     activation: str | None = "elu"
     adds: bool = False
     convolution: tuple | None = None  # the producer, the weight's shape and the padding
+    loader: object = None
 
 
 def gate_of(run, channels):
@@ -50,6 +53,15 @@ def added_to_a_norm(run, value):
         return [stock_norm(operands.input, operands, source) + value]
     residual, theirs = value.as_residual()
     return [normalize(operands._replace(residual=residual, residual_coefficients=theirs), source)]
+
+
+def narrowed(run, y):
+    weight = run.leaf((16, SHAPE[1], 1, 1))
+    if run.exact or isinstance(y, torch.Tensor):
+        return [F.conv2d(y, weight)]
+    after = Operands(input_of(y)), Source(Running(None, None, None, 0.0), True, EPS)
+    operands, _ = convolved_after(y, *after, weight, Geometry(1, 0, 1, 1))
+    return [operands.input if operands.projection is None else F.conv2d(operands.input, operands.projection)]
 
 
 FUSIONS = {
@@ -79,6 +91,26 @@ FUSIONS = {
     ),
     "for Inductor": Fusion("_measure _finish _finish_running", {"for_inductor": True}),
     "1x1 convolution": Fusion("", adds=True, convolution=(conv1x1, (SHAPE[1], 16, 1, 1), 0)),
+    "depthwise convolution": Fusion("_depthwise", convolution=(depthwise, (SHAPE[1], 1, 3, 3), 1)),
+    "into a depthwise convolution": Fusion(
+        "_depthwise",
+        {"defer_for": "convolution"},
+        lambda run, y: [F.conv2d(y, run.leaf((SHAPE[1], 1, 5, 5)), None, 2, 2, 1, SHAPE[1])],
+        lambda run, y: [
+            depthwise.convolved_alone(y, run.leaf((SHAPE[1], 1, 5, 5)), None, (2, 2, 1, SHAPE[1]))
+        ],
+        loader=depthwise,
+    ),
+    "into a narrowing convolution": Fusion(
+        "_narrowing", {"defer_for": "convolution"}, narrowed, narrowed, loader=narrowing
+    ),
+    "squeeze-excite into a narrowing convolution": Fusion(
+        "_narrowing",
+        {"defer_for": "mean"},
+        lambda run, y: [*narrowed(run, y * gate_of(run, SHAPE[1])), y.mean((2, 3))],
+        lambda run, y: [*narrowed(run, gated(y, gate_of(run, SHAPE[1]), for_convolution=True)), y.mean],
+        loader=narrowing,
+    ),
     "stem": Fusion("", convolution=(stem, (SHAPE[1], 3, 3, 3), 1)),
 }
 
@@ -88,6 +120,7 @@ def test_the_table_has_every_fusion_of_the_catalogue():
     assert {fusion.convolution[0].produce for fusion in FUSIONS.values() if fusion.convolution} == {
         *PRODUCERS
     }
+    assert {fusion.loader.load for fusion in FUSIONS.values() if fusion.loader} == {*LOADERS}
 
 
 class WithAnotherRank(Exchange):
@@ -121,7 +154,8 @@ def stock_norm(x, operands, source):
 
 def outputs_of(run, fusion, kind):
     _, shape, padding = fusion.convolution or (None, None, None)
-    x = run.leaf((SHAPE[0], shape[1], *SHAPE[2:]) if shape else SHAPE, shift=1.0)
+    groups = SHAPE[1] if shape and shape[1] == 1 else 1
+    x = run.leaf((SHAPE[0], shape[1] * groups, *SHAPE[2:]) if shape else SHAPE, shift=1.0)
     residual = run.leaf(SHAPE) if fusion.adds else None
     operands, source = run.layer(x, fusion.activation, SHAPE[1], "running" not in kind, residual=residual)
     if "renorm" in kind:
@@ -130,10 +164,10 @@ def outputs_of(run, fusion, kind):
         source = source._replace(exchange=WithAnotherRank(run.draw((2, *SHAPE[1:]), shift=-1.0)))
     weight = run.leaf(shape) if shape else None
     if run.exact:
-        z = stock_norm(F.conv2d(x, weight, padding=padding) if shape else x, operands, source)
+        z = stock_norm(F.conv2d(x, weight, padding=padding, groups=groups) if shape else x, operands, source)
         return fusion.stock(run, add_and_activate(z, residual, operands.activation))
     if shape:
-        operands, source = convolved(operands, source, weight, Geometry(1, padding, 1, 1))
+        operands, source = convolved(operands, source, weight, Geometry(1, padding, 1, groups))
     if kind == "producer's moments" and operands.projection is None:
         source = source._replace(moments=moments(operands.input))
     consumer = CONSUMERS[next(iter(fusion.keywords))] if fusion.keywords else normalize
@@ -160,6 +194,7 @@ class Calls(TorchDispatchMode):
 @pytest.mark.parametrize("name", FUSIONS)
 def test_a_combination(name, kind, dtype, kernels, monkeypatch):
     monkeypatch.setattr(stem, "FEWEST_ROWS", 0)
+    monkeypatch.setattr(depthwise, "is_faster", lambda *_: True)
     fusion, results, calls = FUSIONS[name], [], Calls()
     for exact in (False, True):
         run = Run(kernels, dtype, exact)
@@ -170,15 +205,16 @@ def test_a_combination(name, kind, dtype, kernels, monkeypatch):
         results.append([*outputs, *gradients, *run.buffers])
 
     # A stored convolution, and a gradient that is summed from two, are each rounded once more.
-    bound = BOUNDS[dtype] * (2 if fusion.convolution or kind == "producer's moments" else 1)
+    bound = BOUNDS[dtype] * (2 if fusion.convolution or fusion.loader or kind == "producer's moments" else 1)
     assert results[0][0].dtype == dtype
     for place, (actual, expected) in enumerate(zip(*results, strict=True)):
         error = (actual.double() - expected).norm() / expected.double().norm().clamp(min=1)
         assert actual.shape == expected.shape and error <= bound, (place, error)
 
     used = {operator.name().partition("::")[2] for operator, _ in calls.found}
-    assert not fusion.operator or used & set(fusion.operator.split())
-    is_never_stored = bool(fusion.convolution) and dtype.itemsize == 2 and "renorm" not in kind
+    is_served = dtype.itemsize <= {"_depthwise": 4, "_narrowing": 2}.get(fusion.operator, 8)
+    assert not fusion.operator or not is_served or used & set(fusion.operator.split())
+    is_never_stored = name in ("1x1 convolution", "stem") and dtype.itemsize == 2 and "renorm" not in kind
     assert ("_conv1x1_backward" in used) == (is_never_stored and kind != "synchronised")
     for operator, arguments in calls.found:
         torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))

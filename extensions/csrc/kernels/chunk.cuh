@@ -83,6 +83,17 @@ struct Values {
   }
 };
 
+template <class T>
+struct alignas(kChunkBytes) AlignedValues {
+  Values<T> values;
+};
+
+template <class T>
+FUSEDBN_INLINE Values<T> aligned_values(const Real<T>* from) {
+  const AlignedValues<T> aligned = *reinterpret_cast<const AlignedValues<T>*>(from);
+  return aligned.values;
+}
+
 // Reads the item's own lanes and no others, and waits for them.
 template <class T>
 FUSEDBN_INLINE void load_lanes(Chunk* slot, const void* tensor, const Item& item) {

@@ -1,6 +1,7 @@
 #include "ops/core.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <dlfcn.h>
 
@@ -69,6 +70,10 @@ bool is_aligned(const Tensor& tensor) {
 Tensor dense_and_aligned(const Tensor& tensor, at::ScalarType type, at::MemoryFormat format) {
   if (is_aligned(tensor) && tensor.scalar_type() == type && tensor.is_contiguous(format)) return tensor;
   return at::empty(tensor.sizes(), tensor.options().dtype(type), format).copy_(tensor);
+}
+
+Tensor new_weight_gradient(const Tensor& weight) {
+  return weight.is_contiguous() ? at::empty_like(weight) : at::empty(weight.sizes(), weight.options());
 }
 
 std::optional<at::MemoryFormat> format_of_mask(const Tensor& input, const OptionalTensor& mask) {

@@ -72,6 +72,9 @@ bool is_aligned(const Tensor& tensor);
 Tensor dense_and_aligned(const Tensor& tensor, at::ScalarType type,
                          at::MemoryFormat format = at::MemoryFormat::Contiguous);
 
+// For a convolution's weight: dense, and with the weight's own strides where that has no other order.
+Tensor new_weight_gradient(const Tensor& weight);
+
 // Calls `use` with a value of the kernels' type for these elements.
 template <class Use>
 auto with_element_type(at::ScalarType type, const Use& use) {

@@ -32,6 +32,9 @@ class BackwardSteps {
 
   bool stops() const { return !layer.dx; }
 
+  // A further gradient, which then stands before any sums.
+  void add_result(const Tensor& gradient) { results_.push_back(gradient); }
+
   // The sums are the totals, after the gradient before the activation if the first step has written that.
   std::vector<Tensor> results(const Tensor& filtered = {}) {
     if (stops() && filtered.defined()) results_.push_back(filtered);

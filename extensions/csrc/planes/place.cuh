@@ -84,11 +84,6 @@ struct Stream {
   }
 };
 
-template <class T>
-struct alignas(kChunkBytes) AlignedValues {
-  Values<T> values;
-};
-
 // A thread's channels in one row of a matrix of the computing type.
 template <class T>
 FUSEDBN_INLINE Values<T> load_row(const void* matrix, int64_t row, const Place& place) {

@@ -1,4 +1,4 @@
-"""A 1x1 convolution with its BatchNorm: the two tasks, and the blocks that the grids time."""
+"""A convolution with its BatchNorm: the tasks, and the blocks that the grids time."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,6 +18,12 @@ def moderate_mean(dtype: torch.dtype) -> float:
     return min(100.0, 1 / (32 * torch.finfo(dtype).eps))
 
 
+def _moderate(case: Case, data: Data) -> Tensor:
+    if data is Data.LARGE_MEAN:
+        return case.random(Data.VARIED).add_(moderate_mean(case.dtype))
+    return case.random(data)
+
+
 class Convolution(Task):
     """A size is the input's shape, then the output's channels."""
 
@@ -26,7 +32,7 @@ class Convolution(Task):
     dtype = torch.bfloat16
     channels_last = True
     has_matrix_product = True
-    extensions = ("batch_norm", "conv1x1")
+    extensions: tuple[str, ...] = ("batch_norm", "conv1x1")
     residual = False
     stride = 1
 
@@ -38,10 +44,8 @@ class Convolution(Task):
         return (batch, outputs, -(-height // self.stride), -(-width // self.stride))
 
     def inputs(self, case: Case, data: Data) -> list[Any]:
+        x = _moderate(replace(case, shape=case.shape[:4]), data)
         plain = Data.VARIED if data is Data.LARGE_MEAN else data
-        x = replace(case, shape=case.shape[:4]).random(plain)
-        if data is Data.LARGE_MEAN:
-            x.add_(moderate_mean(case.dtype))
         return [x, replace(case, shape=self.output_shape(case.shape)).random(plain)] if self.residual else [x]
 
     def floor(self, case: Case) -> Floor | None:
@@ -83,6 +87,51 @@ class ConvBnSilu(Convolution):
     }
 
 
+class InvertedResidual(Convolution):
+    name = "inverted_residual"
+    summary = "MobileNetV2's block; a size is the input's, then the channels that it is widened to"
+    sizes: ClassVar[Mapping[str, Shape]] = {
+        "default": (128, 24, 56, 56, 144),
+        "small": (128, 96, 14, 14, 576),
+    }
+    extensions = ("batch_norm", "conv1x1", "depthwise")
+
+    def floor(self, case: Case) -> Floor | None:
+        """Its wide tensors are all inside it, so a copy of its input would say nothing."""
+        return None
+
+    def live_elements(self, case: Case) -> int:
+        return 2 * super().live_elements(case)
+
+
+class DepthwiseBlock(Task):
+    """Float32 parameters under autocast, as in training code."""
+
+    autocast = has_matrix_product = True
+    extensions = ("batch_norm", "depthwise")
+    live_tensors = 8
+
+    def __init__(self, window: int, stride: int) -> None:
+        self.window, self.stride = window, stride
+        self.name = f"Depthwise{window}x{window}{f'/{stride}' if stride > 1 else ''}+BN+ReLU6"
+
+    def _conv(self, case: Case) -> nn.Conv2d:
+        size, padding = case.shape[1], self.window // 2
+        return nn.Conv2d(size, size, self.window, self.stride, padding, groups=size, bias=False)
+
+    def reference(self, case: Case) -> nn.Module:
+        return _StockBlock(self._conv(case), "relu6")
+
+    def ours(self, case: Case) -> nn.Module:
+        return _FusedBlock(self._conv(case), "relu6")
+
+    def inputs(self, case: Case, data: Data) -> list[Any]:
+        return [_moderate(case, data)]
+
+    def floor(self, case: Case) -> Floor | None:
+        return super().floor(case) if self.stride == 1 else None
+
+
 class ConvBlock(Convolution):
     """Float32 parameters under autocast, as in training code."""
 
@@ -93,18 +142,21 @@ class ConvBlock(Convolution):
         after = "+add" * residual + (f"+{_ACTIVATION_NAMES[activation]}" if activation else "")
         self.name = f"Conv{f'/{stride}' if stride > 1 else ''}+BN{after}"
 
+    def _conv(self, case: Case) -> nn.Conv2d:
+        return nn.Conv2d(case.shape[1], case.shape[4], 1, self.stride, bias=False)
+
     def reference(self, case: Case) -> nn.Module:
-        return _StockBlock(*self.init_inputs(case), stride=self.stride, activation=self.activation)
+        return _StockBlock(self._conv(case), self.activation)
 
     def ours(self, case: Case) -> nn.Module:
-        return _FusedBlock(*self.init_inputs(case), stride=self.stride, activation=self.activation)
+        return _FusedBlock(self._conv(case), self.activation)
 
 
 class _StockBlock(nn.Module):
-    def __init__(self, *channels: int, stride: int, activation: str | None) -> None:
+    def __init__(self, conv: nn.Conv2d, activation: str | None) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(channels[0], channels[1], 1, stride, bias=False)
-        self.bn = nn.BatchNorm2d(channels[1])
+        self.conv = conv
+        self.bn = nn.BatchNorm2d(conv.out_channels)
         self.activation = activation
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -121,6 +173,8 @@ class _FusedBlock(_StockBlock):
             None,
             **layer_arguments(self.bn),
             stride=self.conv.stride,
+            padding=self.conv.padding,
+            groups=self.conv.groups,
             residual=residual,
             activation=self.activation,
         )

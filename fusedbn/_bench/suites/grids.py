@@ -7,7 +7,7 @@ import torch
 from torch import bfloat16, float16, float32
 
 from fusedbn._bench.suites.case import Case, Shape, Task
-from fusedbn._bench.suites.convolutions import ConvBlock
+from fusedbn._bench.suites.convolutions import ConvBlock, DepthwiseBlock
 from fusedbn._bench.suites.layers import Layer, OneRank
 from fusedbn._bench.suites.tasks import BatchRenorm
 
@@ -56,6 +56,9 @@ def _shrunk(shape: Shape) -> Shape:
 
 
 _RESIDUAL_SHAPES = [(128, 256, 56, 56), (128, 1024, 14, 14), (128, 2048, 7, 7)]
+# The side, channels, window and stride of layers in MobileNetV2 and EfficientNet-B0.
+DEPTHWISE_SIZES = [(112, 32, 3, 1), (112, 96, 3, 2), (56, 144, 3, 1), (28, 192, 3, 1), (14, 576, 3, 1)]
+DEPTHWISE_SIZES += [(7, 960, 3, 1), (56, 144, 5, 2), (28, 240, 5, 1), (14, 672, 5, 1), (7, 1152, 5, 1)]
 
 GRIDS = {
     "layers": Grid(
@@ -118,6 +121,13 @@ GRIDS = {
             Row(CONV_ADD_RELU, (128, 104, 57, 57, 256), bfloat16, NHWC, "Res2Net-50"),
             Row(ConvBlock(None), (256, 64, 56, 56, 256), bfloat16, NHWC, "ResNet-50's shortcut"),
             Row(ConvBlock(None, stride=2), (256, 256, 56, 56, 512), bfloat16, NHWC, "ResNet-50's shortcut"),
+        ],
+    ),
+    "depthwise": Grid(
+        "depthwise convolutions of mobile networks, with their BatchNorm",
+        [
+            Row(DepthwiseBlock(window, stride), (128, channels, side, side), bfloat16, NHWC)
+            for side, channels, window, stride in DEPTHWISE_SIZES
         ],
     ),
     "renorm": Grid(

@@ -85,11 +85,14 @@ def export_module(module: str, text: str | None = None, reserved: Collection[str
 
 def _catalogue() -> str:
     """With its tables written out, so that the file takes no fusion's matching along."""
-    functions = [*catalogue.PRODUCERS, *catalogue.CONSUMERS.values()]
+    functions = [*catalogue.PRODUCERS, *catalogue.LOADERS, *catalogue.CONSUMERS.values()]
     names = {function: f"{function.__module__}.{function.__name__}" for function in functions}
     producers = ", ".join(names[function] for function in catalogue.PRODUCERS)
+    loaders = ", ".join(names[function] for function in catalogue.LOADERS)
     consumers = ", ".join(f"{key!r}: {names[function]}" for key, function in catalogue.CONSUMERS.items())
-    return f"import fusedbn\n\nPRODUCERS = [{producers}]\nCONSUMERS = {{{consumers}}}\n"
+    return (
+        f"import fusedbn\n\nPRODUCERS = [{producers}]\nLOADERS = [{loaders}]\nCONSUMERS = {{{consumers}}}\n"
+    )
 
 
 def _literal(source: str) -> str:

@@ -1,6 +1,5 @@
 // The layer's operators for operands with a projection: a 1x1 convolution whose output is never stored.
 #include <ATen/ops/empty.h>
-#include <ATen/ops/empty_like.h>
 
 #include "fusions/conv1x1/arguments.h"
 #include "ops/core.h"
@@ -67,9 +66,6 @@ class Factors {
     at::DimVector sizes(input_.sizes());
     sizes[1] = channels;
     return at::empty(sizes, input_.options(), rows_format(input_));
-  }
-  Tensor new_weight_gradient() const {
-    return weight_.is_contiguous() ? at::empty_like(weight_) : at::empty(weight_.sizes(), weight_.options());
   }
   Tiling tiling(Kernel kernel) const {
     const Inspection* const inspection = current_inspection();
@@ -174,7 +170,8 @@ std::vector<Tensor> backward(const OperandList& list, int64_t activation, double
   work.gradient = has_side ? work.layer.dresidual : work.layer.dy;
   work.filters_again = shape.recomputes && !has_side;
   if (wanted[kResidual]) results.push_back(filtered);
-  if (wanted[kProjection]) work.dweight = results.emplace_back(factors.new_weight_gradient()).data_ptr();
+  if (wanted[kProjection])
+    work.dweight = results.emplace_back(new_weight_gradient(*operands[kProjection])).data_ptr();
   if (training || has_side || results.size() > size_t(wanted.get(kInput))) {
     partials = call.new_tensor({work.sums.stripes, work.sums_rows(), sums_pitch(shape.inputs)}, at::kFloat);
     totals = call.new_tensor({work.sums_rows(), sums_pitch(shape.inputs)}, at::kFloat);

@@ -9,6 +9,12 @@ namespace fusedbn::planes {
 // came through the gate, and the same sums for a gradient of ones, which the mean's gradient then scales.
 enum PlaneSum { kGate, kGatedSum, kGatedDot, kSlopeSum, kSlopeDot, kPlaneSums };
 
+// From the plane's total, which in the gate's own row is the gate's gradient.
+template <class R>
+constexpr R as_kept(int sum, R total, R gate) {
+  return sum == kGate ? gate : sum < kSlopeSum ? total * gate : total;
+}
+
 // y = activation(scale * (x - mean) + shift), and then its mean over each plane, or y * gate - offset +
 // residual.
 struct PlaneWork {

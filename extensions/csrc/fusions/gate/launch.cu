@@ -71,9 +71,8 @@ struct GradientSink {
 
   static FUSEDBN_INLINE void store(const PlaneWork& work, int sample, int sum, int channel, Real<T> total) {
     if (sum == kGate) store_result<T>(work, sample, channel, total);
-    if (sum < kSlopeSum) total = (sum == kGate ? 1 : total) * gate_at<T>(work, sample, channel);
     static_cast<Real<T>*>(work.sums)[(int64_t(sample) * kSums + sum) * work.tiling.channels + channel] =
-        total;
+        as_kept(sum, total, gate_at<T>(work, sample, channel));
   }
 };
 

@@ -1,0 +1,211 @@
+"""A depthwise convolution, which is the consumer of the norm before it and the producer of the one after it.
+
+Either norm may be missing. Backward is one kernel, to which the norm after it hands its second step.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional as F
+
+from fusedbn._fusions.deferred import Deferred, defer, finished, input_of
+from fusedbn._fusions.gate import stored_after_all
+from fusedbn._fusions.planes import require_planes
+from fusedbn._fusions.product import (
+    Convolution,
+    Geometry,
+    Produced,
+    convolution_after,
+    convolution_at,
+    is_worth_the_host,
+    product_dtype,
+)
+from fusedbn._graph.effects import Memory
+from fusedbn._graph.layout import runs_channels_last
+from fusedbn._graph.nodes import example, operation, usual_size
+from fusedbn._graph.operations import CONSUMER, FUSED
+from fusedbn._graph.site import FusedCall
+from fusedbn._norm import Normalized, Operands, Source, layer_kernels
+from fusedbn._norm.consumer import Consumer, Steps, Tensors, consume, total_of
+from fusedbn._norm.recompute import gradients_of
+from fusedbn._norm.source import Unfinished, new_mailbox
+from fusedbn._ops.activations import NO_ACTIVATION, Activation, comes_first
+from fusedbn._ops.checks import per_dimension
+from fusedbn._ops.dispatch import kernels_serve, lazy_extension
+from fusedbn._ops.fakes import fake_steps, new_rows, new_weight_gradient
+from fusedbn._ops.operands import Running, replaced
+from fusedbn._torch import suggest_memory_format
+from fusedbn.extensions.loader import OPS
+
+# The limits of tiling.h and binding.cpp in csrc/fusions/depthwise/.
+_WINDOWS = (3, 5, 7)
+_MAX_ROWS, _MAX_CHANNELS, _MAX_ROW_ELEMENTS = 2**29, 2**19, 2**29
+_NO_STATISTICS = Source(Running(None, None, None, 0.0), False, 0.0)
+
+
+class Stencil(NamedTuple):
+    stride: int
+    padding: list[int]
+
+
+def stencil_of(input: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype) -> Stencil | None:
+    """None unless the kernels take this convolution of channels-last input."""
+    (stride, padding, dilation, groups), channels, window = geometry, input.size(1), weight.size(-1)
+    if groups != channels or input.dim() != 4 or weight.shape != (channels, 1, window, window):
+        return None
+    strides = per_dimension(stride, 2)
+    paddings = per_dimension(window // 2 if padding == "same" else 0 if padding == "valid" else padding, 2)
+    suits = (
+        window in _WINDOWS
+        and strides in ([1, 1], [2, 2])
+        and (padding != "same" or strides[0] == 1)
+        and per_dimension(dilation, 2) == [1, 1]
+        and len(paddings) == 2
+        and all(type(size) is int and 0 <= size <= window for size in paddings)
+        and all(input.size(2 + i) + 2 * paddings[i] >= window for i in range(2))
+        and dtype in (torch.float16, torch.bfloat16, torch.float32)
+        and channels * dtype.itemsize % 16 == 0
+        and channels <= _MAX_CHANNELS
+        and input.size(0) * (input.size(2) + 2 * paddings[0]) <= _MAX_ROWS
+        and channels * (input.size(3) + 2 * paddings[1]) <= _MAX_ROW_ELEMENTS
+    )
+    return Stencil(strides[0], paddings) if suits and is_faster() else None
+
+
+def is_faster() -> bool:
+    return True
+
+
+def _serves(input: Tensor) -> bool:
+    is_channels_last = suggest_memory_format(input) == torch.channels_last
+    return is_channels_last and kernels_serve(input, layer_kernels) and depthwise_kernels()
+
+
+def produce(
+    convolution: Convolution, operands: Operands, source: Source, before: Deferred | None = None
+) -> Produced | None:
+    """With `before`, the input is what that stands for."""
+    input, (weight, geometry, _, dtype) = operands.input, convolution
+    if (stencil := stencil_of(input, weight, geometry, dtype)) is None or not _serves(input):
+        return None
+    bias, is_scaled = None, operands.pre_scale is not None
+    if source.exchange is not None and not is_scaled:  # Such a norm folds nothing, and would add it itself.
+        bias, operands = operands.pre_bias, replaced(operands, pre_bias=None)
+    # Otherwise the statistics are not those of z as it is stored.
+    measures = source.training and not comes_first(operands.activation)
+    measures = measures and not (is_scaled and source.exchange is not None)
+    # Dynamo gives zeros for a gradient that was not sent, so a mailbox would never be empty.
+    waits = (
+        measures and not is_scaled and operands.residual is None and not torch.compiler.is_dynamo_compiling()
+    )
+    convolve = _Depthwise(stencil, bias is not None, measures, operands.activation if waits else None)
+    z, moments, *mailbox = convolve.run(input if before is None else before, weight, bias, dtype)
+    if measures:
+        source = replaced(source, moments=moments.detach(), mailbox=mailbox)
+    return replaced(operands, input=z), source
+
+
+def load(held: Deferred, convolution: Convolution, operands: Operands, source: Source) -> Produced | None:
+    is_normalized = held.normalized is not None and held.gate is None
+    return produce(convolution, operands, source, held) if is_normalized else None
+
+
+def match(call: FusedCall) -> None:
+    if call.consumer or (found := convolution_after(call, call.node)) is None:
+        return
+    user, weight, geometry = found
+    if not runs_channels_last(user) or stencil_of(call.output, weight, geometry, call.output.dtype) is None:
+        return
+    require_planes(call, "a depthwise convolution", depthwise_kernels)
+    call.require_free_path([user])
+    call.extend(defer, "the depthwise convolution after it", defer_for="convolution")
+
+
+def replace_alone(node: fx.Node, memory: Memory, traced: bool) -> None:
+    """A depthwise convolution that no fused norm follows."""
+    if operation(node) == FUSED or (found := convolution_at(node)) is None or not runs_channels_last(node):
+        return
+    input, (weight, bias, settings) = found
+    x, dtype = example(input), example(node).dtype
+    is_held = input.kwargs.get("defer_for") == "convolution"  # It cannot be PyTorch's input.
+    suits = is_worth_the_host(usual_size(x.numel()), traced) and stencil_of(
+        x, example(weight), Geometry(*settings), dtype
+    )
+    if is_held or (suits and kernels_serve(x, layer_kernels) and depthwise_kernels()):
+        memory.replace([node], CONSUMER, convolved_alone, input, weight, bias, settings)
+
+
+def convolved_alone(input: Deferred | Tensor, weight: Tensor, bias: Any, settings: Sequence[Any]) -> Tensor:
+    x = input_of(input)
+    dtype = product_dtype(x, weight, bias)
+    stencil = None if dtype is None else stencil_of(x, weight, Geometry(*settings), dtype)
+    if stencil is None or not _serves(x):
+        return F.conv2d(stored_after_all(input), weight, bias, *settings)
+    return _Depthwise(stencil, bias is not None, False, None).run(input, weight, bias, dtype)[0]
+
+
+class _Depthwise(Consumer):
+    """`after` is the activation of the norm after it, if that norm may hand over its second step."""
+
+    def __init__(self, stencil: Stencil, has_bias: bool, measures: bool, after: Activation | None) -> None:
+        self.stencil, self.has_bias, self.measures, self.after = stencil, has_bias, measures, after
+
+    def run(self, input: Deferred | Tensor, weight: Tensor, bias: Tensor | None, dtype: Any) -> Tensors:
+        """Casts as autocast would. Gives z, its moments, and any mailbox."""
+        if isinstance(input, Deferred) and input.normalized is not None and input.value.dtype == dtype:
+            value = input.normalized
+        else:
+            value = Normalized(Operands(stored_after_all(input).to(dtype)), _NO_STATISTICS, None)  # type: ignore[arg-type]
+        return consume(self, value, weight.to(dtype), None if bias is None else bias.to(dtype))
+
+    def forward(self, value: Normalized, for_backward: bool, *others: Any) -> tuple[Tensors, Tensors]:
+        weight, bias = others
+        z, moments = OPS._depthwise.default(*value.arguments(), weight, *self.stencil, bias, self.measures)
+        if self.after is None or not for_backward:
+            return [z, moments], [weight, None]
+        return [z, moments, *new_mailbox(z)], [weight, z]
+
+    def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
+        (weight, z), (dz, _, *sent) = saved, grads
+        if dz is None and not self.has_bias:
+            after = z, *self.after, *sent  # type: ignore[misc]
+        else:
+            dz = self._whole_gradient(z, dz, sent)
+            after = None, *NO_ACTIVATION, dz, None, None, None, None
+        dweight = steps.run(OPS._depthwise_backward.default, weight, *self.stencil, *after)[0]
+        return dweight, dz.sum((0, 2, 3)) if self.has_bias else None
+
+    def portable_backward(self, y: Tensor, saved: Tensors, *grads: Any) -> Tensors:
+        (weight, z), (dz, _, *sent) = saved, grads
+        dz = self._whole_gradient(z, dz, sent)
+
+        def convolve(y: Tensor, weight: Tensor) -> Tensor:
+            return F.conv2d(y, weight, None, *self.stencil, groups=y.size(1))
+
+        return *gradients_of(convolve, [y, weight], [True, True], dz), dz.sum((0, 2, 3))
+
+    def _whole_gradient(self, z: Tensor, dz: Tensor | None, sent: Tensors) -> Tensor:
+        """Both come in the backward of a gradient that was itself taken with `create_graph=True`."""
+        was_sent = self.after is not None and sent[0] is not None
+        return total_of([dz, finished(z, self.after, Unfinished(*sent)) if was_sent else None])  # type: ignore[arg-type]
+
+
+def _fake_forward(tensors: list[Any], *rest: Any) -> tuple[Tensor, Tensor]:
+    input, (weight, stride, padding, _, measures) = tensors[0], rest[-5:]
+    plane = [(input.size(2 + i) + 2 * padding[i] - weight.size(3)) // stride + 1 for i in range(2)]
+    moments = input.new_empty(3 * input.size(1) + 1 if measures else 0, dtype=torch.float64)
+    return new_rows(input, (*input.shape[:2], *plane)), moments
+
+
+def _fake_backward(*arguments: Any) -> list[Tensor]:
+    input, weight, sums = arguments[0][0], arguments[4], arguments[-4]
+    found, count = fake_steps(*arguments, filtered=new_rows(input, input.shape)), sum(arguments[-1])
+    if arguments[-1][0]:
+        found[0] = new_rows(input, input.shape)
+    return found if sums else [*found[:count], new_weight_gradient(weight), *found[count:]]
+
+
+_FAKES: Any = {"_depthwise": _fake_forward, "_depthwise_backward": _fake_backward}
+depthwise_kernels = lazy_extension("depthwise", _FAKES)

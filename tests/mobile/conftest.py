@@ -1,0 +1,10 @@
+import pytest
+
+from fusedbn._fusions import depthwise, narrowing, product
+
+
+@pytest.fixture(autouse=True)
+def _every_size_takes_the_kernels(monkeypatch):
+    monkeypatch.setattr(product, "FEWEST_ELEMENTS_UNTRACED", 0)
+    for fusion in (depthwise, narrowing):
+        monkeypatch.setattr(fusion, "is_faster", lambda *_: True)

@@ -1,0 +1,152 @@
+"""The narrowing 1x1 kernels, with a gate or without, against float64 PyTorch."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from fusedbn import fused
+from fusedbn._fusions.deferred import defer
+from fusedbn._fusions.gate import gated
+from fusedbn._fusions.producers import convolved, convolved_after
+from fusedbn._fusions.product import Geometry
+from fusedbn._live_layers import ACTIVATIONS
+from fusedbn._norm import normalize
+from tests import backends
+from tests.fusions.test_kernels import Run, stock
+from tests.mobile.support import assert_as_accurate, norm_of, results_of
+
+pytestmark = pytest.mark.kernel
+
+TYPES = [torch.bfloat16, torch.float16]
+
+
+class Chain(NamedTuple):
+    """Any depthwise convolution, a norm, any gate, the 1x1 convolution, and its norm."""
+
+    shape: tuple = (3, 40, 7, 9)
+    outputs: int = 24
+    activation: object = "silu"
+    gate: bool = False
+    depthwise: bool = False
+    training: bool = True
+    operator: str = "_narrowing"
+
+    def __call__(self, run):
+        x, channels = run.leaf(self.shape, shift=1.0), self.shape[1]
+        weight, means = run.leaf((self.outputs, channels, 1, 1)), []
+        stencil = (run.leaf((channels, 1, 3, 3)), Geometry(1, 1, 1, channels)) if self.depthwise else None
+        if stencil and run.is_stock:
+            x = F.conv2d(x, stencil[0], None, *stencil[1])
+        layer = norm_of(run, x, self.activation, self.training)
+        if stencil and not run.is_stock:
+            layer = convolved(*layer, *stencil)
+        y = stock(*layer) if run.is_stock else defer(*layer, "mean" if self.gate else "convolution")
+        if self.gate:
+            gate, means = run.leaf((*self.shape[:2], 1, 1)), [y.mean((2, 3)) if run.is_stock else y.mean]
+            y = y * gate if run.is_stock else gated(y, gate, for_convolution=True)
+        if run.is_stock:
+            return [stock(*norm_of(run, F.conv2d(y, weight), None, self.training)), *means]
+        layer = norm_of(run, y.value, None, self.training, channels=self.outputs)
+        return [normalize(*convolved_after(y, *layer, weight, Geometry(1, 0, 1, 1))), *means]
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.parametrize("gate", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "outputs"),
+    [
+        ((5, 8, 3, 2), 8),
+        ((3, 40, 7, 9), 24),
+        ((2, 72, 13, 11), 40),
+        ((2, 64, 1, 33), 64),
+        ((9, 448, 2, 1), 64),
+    ],
+)
+def test_each_size(shape, outputs, gate, dtype, kernels):
+    assert_as_accurate(Chain(shape, outputs, gate=gate), kernels, dtype)
+
+
+@pytest.mark.parametrize("sms", [1, 132])
+def test_a_plane_in_few_parts_or_many(sms, kernels):
+    with backends.forced_plan(backends.GPUS["sm_86"]._replace(sms=sms)):
+        assert_as_accurate(Chain((3, 32, 25, 23), 16, gate=True), kernels, torch.bfloat16)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_each_activation(activation, kernels):
+    assert_as_accurate(Chain((2, 32, 6, 5), 16, activation), kernels, torch.float16)
+
+
+@pytest.mark.parametrize("gate", [False, True])
+def test_eval_mode(gate, kernels):
+    assert_as_accurate(Chain(gate=gate, depthwise=True, training=False), kernels, torch.bfloat16)
+
+
+@pytest.mark.parametrize("gate", [False, True])
+def test_between_two_of_our_convolutions_a_norm_has_no_pass(gate, kernels):
+    used = assert_as_accurate(Chain(gate=gate, depthwise=True), kernels, torch.bfloat16)
+    forward = ["_depthwise", "_finish", *["_plane_mean"] * gate, "_narrowing", "_train"]
+    # Given the plane's sums and asked for no input gradient, `_gate_backward` only adds up the samples.
+    assert used == [*forward, "_backward", "_narrowing_backward", "_gate_backward", "_depthwise_backward"]
+
+
+@pytest.mark.parametrize("gate", [False, True])
+@pytest.mark.parametrize(
+    "settings", [{"order": 2}, {"frozen": (0, 2)}, {"frozen": (0, 2, 3, 4)}, {"frozen": (1,)}], ids=str
+)
+def test_second_derivatives_and_frozen_tensors(settings, gate, kernels):
+    assert_as_accurate(Chain((4, 16, 6, 5), 8, gate=gate, depthwise=True), kernels, torch.float16, **settings)
+
+
+def test_results_repeat_bit_for_bit(kernels):
+    first, second = (
+        results_of(Chain((6, 40, 20, 20), gate=True), kernels, torch.bfloat16, "ours") for _ in "12"
+    )
+    assert all(map(torch.equal, first, second))
+
+
+def test_a_deferred_result_is_convolved_only_once(kernels):
+    x = Run(kernels, torch.bfloat16, False).draw((2, 16, 4, 4))
+    first, second = torch.nn.BatchNorm2d(16, device=kernels), torch.nn.BatchNorm2d(8, device=kernels)
+    conv = torch.nn.Conv2d(16, 8, 1, device=kernels, dtype=x.dtype)
+    held = fused.batch_norm(x, first, defer_for="convolution")
+    fused.batch_norm(held, second, product=conv)
+    with pytest.raises(ValueError, match="only one gate or convolution"):
+        fused.batch_norm(held, second, product=conv)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.parametrize(("shape", "outputs"), [((16, 32, 112, 112), 16), ((64, 384, 14, 14), 64)])
+def test_at_a_networks_sizes(shape, outputs, dtype, kernels):
+    assert_as_accurate(Chain(shape, outputs, gate=True, depthwise=True), kernels, dtype)
+
+
+@pytest.mark.gpu
+def test_more_than_2_to_the_31_elements(kernels):
+    """It goes through the depthwise kernels too."""
+    run = Run(kernels, torch.bfloat16, False)
+    batch, first, second = run.draw((2, 64, 64, 64)), run.draw((64, 1, 3, 3)), run.draw((16, 64, 1, 1))
+    layers = [norm_of(run, batch, "elu", True, channels=channels) for channels in (64, 16)]
+
+    def function(x):
+        held = defer(
+            *convolved(layers[0][0]._replace(input=x), layers[0][1], first, Geometry(1, 1, 1, 64)),
+            "convolution",
+        )
+        return normalize(
+            *convolved_after(
+                held, layers[1][0]._replace(input=held.value), layers[1][1], second, Geometry(1, 0, 1, 1)
+            )
+        )
+
+    found, grad = [], run.draw((2, 16, 64, 64))
+    for copies in (1, 2**31 // batch.numel() + 1):
+        x, dy = (t.permute(0, 2, 3, 1).repeat(copies, 1, 1, 1).permute(0, 3, 1, 2) for t in (batch, grad))
+        y = function(x.requires_grad_())
+        found.append([y[-2:].clone(), torch.autograd.grad(y, x, dy)[0][-2:].clone()])
+    # Copies of a batch have its statistics, so the last copy must get what the batch alone gets.
+    for small, large in zip(*found, strict=True):
+        assert (small - large).float().norm() <= 2**-7 * small.float().norm()

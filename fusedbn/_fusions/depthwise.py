@@ -32,7 +32,7 @@ from fusedbn._norm.consumer import Consumer, Steps, Tensors, consume, total_of
 from fusedbn._norm.recompute import gradients_of
 from fusedbn._norm.source import Unfinished, new_mailbox
 from fusedbn._ops.activations import NO_ACTIVATION, Activation, comes_first
-from fusedbn._ops.checks import per_dimension
+from fusedbn._ops.checks import needs_gradient, per_dimension
 from fusedbn._ops.dispatch import kernels_serve, lazy_extension
 from fusedbn._ops.fakes import fake_steps, new_rows, new_weight_gradient
 from fusedbn._ops.operands import Running, replaced
@@ -71,11 +71,24 @@ def stencil_of(input: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.d
         and input.size(0) * (input.size(2) + 2 * paddings[0]) <= _MAX_ROWS
         and channels * (input.size(3) + 2 * paddings[1]) <= _MAX_ROW_ELEMENTS
     )
-    return Stencil(strides[0], paddings) if suits and is_faster() else None
+    if not suits:
+        return None
+    width = (input.size(3) + 2 * paddings[1] - window) // strides[1] + 1
+    pays = is_faster(input.numel(), channels * dtype.itemsize, width, needs_gradient(input, weight))
+    return Stencil(strides[0], paddings) if pays else None
 
 
-def is_faster() -> bool:
-    return True
+def is_faster(elements: int, position_bytes: int, width: int, has_backward: bool) -> bool:
+    """From `python tools/sweep_mobile.py routes` on an H200, in 16 bits.
+
+    Most of the gain is in backward. Forward alone wins only if the channels nearly fill the kernel's stripes
+    of 64 bytes, and the result's width its strips of 7.
+    """
+    if elements < 2**18:
+        return False
+    return has_backward or 5 * position_bytes * width >= 4 * ((position_bytes + 63) // 64 * 64) * (
+        (width + 6) // 7 * 7
+    )
 
 
 def _serves(input: Tensor) -> bool:

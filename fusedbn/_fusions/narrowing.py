@@ -50,9 +50,16 @@ def _takes(input: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype
     )
 
 
-def is_faster(positions: int, elements: int) -> bool:
-    """From `python tools/sweep_mobile.py narrowing` on an H100."""
-    return positions >= 128
+def is_faster(positions: int, elements: int, follows_depthwise: bool) -> bool:
+    """From `python tools/sweep_mobile.py narrowing`, and from mobile networks' steps, on an H200.
+
+    A depthwise convolution spares the norm's last pass too. Planes of 14x14 then about draw, and save memory.
+    """
+    return (
+        positions >= 128 and elements >= 2**22
+        if follows_depthwise
+        else positions >= 400 and elements >= 10**7
+    )
 
 
 def match(call: FusedCall) -> None:
@@ -63,7 +70,8 @@ def match(call: FusedCall) -> None:
     (user, weight, geometry), output = found, call.output
     positions, elements = usual_size(output.size(-2) * output.size(-1)), usual_size(output.numel())
     is_taken = operation(user) == FUSED and _takes(output, weight, geometry, output.dtype)
-    if not is_taken or not is_faster(positions, elements):
+    follows_depthwise = call["product"] is not None and example(call["product"][0]).size(1) == 1
+    if not is_taken or not is_faster(positions, elements, follows_depthwise):
         return
     require_planes(call, "a narrowing convolution", narrowing_kernels)
     call.require_free_path([*sorted(call.node.users), user] if gates else [user])

@@ -84,11 +84,8 @@ def is_faster(elements: int, position_bytes: int, width: int, has_backward: bool
     Most of the gain is in backward. Forward alone wins only if the channels nearly fill the kernel's stripes
     of 64 bytes, and the result's width its strips of 7.
     """
-    if elements < 2**18:
-        return False
-    return has_backward or 5 * position_bytes * width >= 4 * ((position_bytes + 63) // 64 * 64) * (
-        (width + 6) // 7 * 7
-    )
+    stripes, strips = (position_bytes + 63) // 64, (width + 6) // 7
+    return elements >= 2**18 and (has_backward or 5 * position_bytes * width >= 4 * 64 * stripes * 7 * strips)
 
 
 def _serves(input: Tensor) -> bool:
@@ -110,9 +107,7 @@ def produce(
     measures = source.training and not comes_first(operands.activation)
     measures = measures and not (is_scaled and source.exchange is not None)
     # Dynamo gives zeros for a gradient that was not sent, so a mailbox would never be empty.
-    waits = (
-        measures and not is_scaled and operands.residual is None and not torch.compiler.is_dynamo_compiling()
-    )
+    waits = measures and not (is_scaled or torch.compiler.is_dynamo_compiling()) and operands.residual is None
     convolve = _Depthwise(stencil, bias is not None, measures, operands.activation if waits else None)
     z, moments, *mailbox = convolve.run(input if before is None else before, weight, bias, dtype)
     if measures:
@@ -143,9 +138,8 @@ def replace_alone(node: fx.Node, memory: Memory, traced: bool) -> None:
     input, (weight, bias, settings) = found
     x, dtype = example(input), example(node).dtype
     is_held = input.kwargs.get("defer_for") == "convolution"  # It cannot be PyTorch's input.
-    suits = is_worth_the_host(usual_size(x.numel()), traced) and stencil_of(
-        x, example(weight), Geometry(*settings), dtype
-    )
+    pays = is_worth_the_host(usual_size(x.numel()), traced)
+    suits = pays and stencil_of(x, example(weight), Geometry(*settings), dtype) is not None
     if is_held or (suits and kernels_serve(x, layer_kernels) and depthwise_kernels()):
         memory.replace([node], CONSUMER, convolved_alone, input, weight, bias, settings)
 

@@ -55,11 +55,9 @@ def is_faster(positions: int, elements: int, follows_depthwise: bool) -> bool:
 
     A depthwise convolution spares the norm's last pass too. Planes of 14x14 then about draw, and save memory.
     """
-    return (
-        positions >= 128 and elements >= 2**22
-        if follows_depthwise
-        else positions >= 400 and elements >= 10**7
-    )
+    if follows_depthwise:
+        return positions >= 128 and elements >= 2**22
+    return positions >= 400 and elements >= 10**7
 
 
 def match(call: FusedCall) -> None:

@@ -140,11 +140,9 @@ def _backward_by_aten(consumer: Consumer, steps: Steps, saved: Tensors, grads: T
 
     def stored(*folded: Any) -> Tensor:
         given = Operands(*folded, activation=operands.activation)  # type: ignore[misc]
-        return (
-            given.input
-            if coefficients is None
-            else recompute(given, coefficients, source.training, source.eps)
-        )
+        if coefficients is None:
+            return given.input
+        return recompute(given, coefficients, source.training, source.eps)
 
     grad, *others = consumer.portable_backward(stored(*operands[:FOLDED]), saved, *grads)
     if any(steps.wanted):

@@ -24,9 +24,8 @@ def store_in_steps(operands: Operands, source: Source) -> Tensor:
 def stored(value: Normalized) -> Tensor:
     operands = value.operands
     if kernels_serve(operands.input, layer_kernels):
-        return consume(
-            _Store(), value, operands.residual, operands.residual_coefficients, *value.source.mailbox
-        )[0]
+        others = operands.residual, operands.residual_coefficients, *value.source.mailbox
+        return consume(_Store(), value, *others)[0]
     return portable.add_and_round(consume(_PortableStore(), value)[0], operands)
 
 

@@ -29,24 +29,22 @@ NEEDS_NVCC = ["linear"]
 _SCALARS = [f"-DFUSEDBN_SCALAR={scalar}" for scalar in ("Half", "BFloat16", "float", "double")]
 
 # Files that are compiled once for each set of macros, so that the build runs in parallel.
-VARIANTS = (
-    {path: _SCALARS for path in _UNITS if path.endswith("/launch.cu")}
-    | {
-        "kernels/launch.cu": [
-            f"{scalar} -DFUSEDBN_DIRECTION={direction}"
-            for scalar in _SCALARS
-            for direction in ("Backward", "Forward")
-        ],
-        "fusions/depthwise/launch.cu": [
-            f"{scalar} -DFUSEDBN_WINDOW={window}"
-            for scalar in _SCALARS[:3]
-            for window in (3, 5, 7)  # kWindows in its tiling.h
-        ],
-        "fusions/narrowing/launch.cu": _SCALARS[:2],
-        "fusions/conv1x1/launch.cu": [
-            f"{scalar} -DFUSEDBN_DEPTH={depth}"
-            for scalar in _SCALARS[:2]
-            for depth in (32, 64, 96, 128, 192, 256)  # kDepths in its tiling.h
-        ],
-    }
-)
+VARIANTS = {path: _SCALARS for path in _UNITS if path.endswith("/launch.cu")}
+VARIANTS |= {
+    "kernels/launch.cu": [
+        f"{scalar} -DFUSEDBN_DIRECTION={direction}"
+        for scalar in _SCALARS
+        for direction in ("Backward", "Forward")
+    ],
+    "fusions/depthwise/launch.cu": [
+        f"{scalar} -DFUSEDBN_WINDOW={window}"
+        for scalar in _SCALARS[:3]
+        for window in (3, 5, 7)  # kWindows in its tiling.h
+    ],
+    "fusions/narrowing/launch.cu": _SCALARS[:2],
+    "fusions/conv1x1/launch.cu": [
+        f"{scalar} -DFUSEDBN_DEPTH={depth}"
+        for scalar in _SCALARS[:2]
+        for depth in (32, 64, 96, 128, 192, 256)  # kDepths in its tiling.h
+    ],
+}

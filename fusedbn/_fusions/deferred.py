@@ -108,10 +108,16 @@ class _StandIn(Consumer):
         return [total_of([grad, mean_grad]).to(y.dtype)]
 
 
-def backward_through_mean(steps: Steps, grad: Tensor | None, sums: Tensor | None, mean_grad: Any) -> Tensors:
-    """`sums` are a gate's. Without them, `grad` is the result's own gradient. Gives any `Unfinished`."""
+def backward_through_mean(
+    steps: Steps, grad: Tensor | None, sums: Tensor | None, mean_grad: Any, has_gate: bool = True
+) -> Tensors:
+    """`sums` are each plane's, if a kernel has taken them already. Gives any `Unfinished`.
+
+    Only with them and `has_gate` is `grad` the gradient after a gate. Otherwise it is the result's own.
+    """
     if sums is not None and grad is not None and steps.may_hand_over():
-        return steps.hand_over(OPS._gate_backward.default, (grad, sums, mean_grad), grad, sums, mean_grad)
+        gated = (sums, mean_grad) if has_gate else ()  # Without, the producer need not load a gate of ones.
+        return steps.hand_over(OPS._gate_backward.default, (grad, sums, mean_grad), grad, *gated)
     if sums is None:
         sums = OPS._gate_sums.default(*steps.value.arguments(), None, grad)[1]
     steps.run(OPS._gate_backward.default, grad, sums, mean_grad)

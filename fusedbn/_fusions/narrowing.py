@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from torch.nn import functional as F
 
 from fusedbn._fusions.conv1x1 import has_tensor_cores_for
-from fusedbn._fusions.deferred import Deferred, defer
+from fusedbn._fusions.deferred import Deferred, backward_through_mean, defer
 from fusedbn._fusions.gate import gated
 from fusedbn._fusions.planes import require_planes
 from fusedbn._fusions.product import Convolution, Geometry, Produced, convolution_after
@@ -107,10 +107,7 @@ class _Narrowing(Consumer):
         )
         if gate is not None:
             return dweight, dgate.view(gate.shape), dy, sums
-        if steps.may_hand_over():
-            return dweight, None, *steps.hand_over(OPS._gate_backward.default, (dy, sums, None), dy)
-        steps.run(OPS._gate_backward.default, dy, sums, None)
-        return [dweight]
+        return dweight, None, *backward_through_mean(steps, dy, sums, None, has_gate=False)
 
     def portable_backward(self, y: Tensor, saved: Tensors, *grads: Any) -> Tensors:
         def convolve(y: Tensor, weight: Tensor, gate: Tensor | None) -> Tensor:

@@ -2,42 +2,12 @@
 #pragma once
 
 #include "fusions/depthwise/tiling.h"
-#include "kernels/arguments.h"
+#include "fusions/depthwise/work.h"
 
 namespace fusedbn::depthwise {
 
-// One channel's sums over some of the result, about a value of their own.
-struct PivotedSums {
-  double count, pivot, first, second;
-};
-
-// z = convolution(activation(scale * (x - mean) + shift)) + bias, and the moments of z.
-struct ForwardWork {
-  Tiling tiling;
-  const void *x, *weight, *bias;  // the bias may be null
-  const void* stats;              // null: x is convolved as it is
-  Activation activation;
-  void* z;
-  PivotedSums* partials;  // [channels, teams]; null if no moments are wanted
-  double* moments;
-};
-
-struct BackwardWork {
-  Tiling tiling;
-  const void* weight;
-  // The norm before the convolution, or without `stats` only x and dx. Its first step is taken here, so dx is
-  // the gradient before its activation.
-  Backward before;
-  // The norm after the convolution, whose second step is taken here. Without `x`, dy is the gradient of z.
-  Backward after;
-  const float* gates;  // null, or a row for each sample, `gate_pitch` apart: factors of dy
-  int64_t gate_pitch;
-  const void* dmean;  // null, or [samples, channels]: the gradient of each plane's mean
-  float share;        // of it that each position has
-  Plan channels;      // of the norm before
-  float* partials;    // [weights + 2, channels, teams]
-  void* dweight;
-};
+using ForwardWork = ForwardWorkOf<Tiling>;
+using BackwardWork = BackwardWorkOf<Tiling>;
 
 template <class T, int Window>
 struct Kernels {

@@ -5,7 +5,6 @@
 
 #include "fusions/depthwise/walk.cuh"
 #include "kernels/channel.cuh"
-#include "kernels/reduce.cuh"
 
 namespace fusedbn::depthwise {
 
@@ -174,32 +173,6 @@ __global__ void __launch_bounds__((Stencil{Window, Stride, true}.most_threads())
       sums[kTaps][lane] += sum[lane], sums[kTaps + 1][lane] += dot[lane];
   });
   store_partials<T>(walk, sums, work.partials);
-}
-
-// Adds up the teams' sums: a group of threads for each weight, and one for each channel of the norm before.
-template <class T, int Taps>
-__global__ void __launch_bounds__(kThreads) gradients_kernel(const __grid_constant__ BackwardWork work) {
-  const Tiling& tiling = work.tiling;
-  const int group = merging_group(tiling), channels = tiling.channels;
-  const int index = (block_index() * kThreads + thread_index()) >> log2_of(group);
-  const int member = thread_index() & (group - 1), tap = index / channels, channel = index % channels;
-  const float* const teams = work.partials + int64_t(index) * tiling.teams();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-  Sums<double> total = {0, 0};
-  for (int team = member; team < tiling.teams() && tap <= Taps; team += group) {
-    total =
-        total + Sums<double>{teams[team], tap == Taps ? teams[int64_t(channels) * tiling.teams() + team] : 0};
-  }
-  total = sum_over_group(total, group);
-  if (member != 0) return;
-  if (tap < Taps) {
-    store_channel<T>({static_cast<char*>(work.dweight), sizeof(T), sizeof(T)}, channel * Taps + tap,
-                     total.first);
-  } else if (tap == Taps && work.before.stats[0].data) {
-    const auto loading = Channel<T, Backward>::Loading::start(work.before, work.channels, channel);
-    loading.get(work.before, work.channels).finish(work.before, work.channels, channel, true, total);
-  }
 }
 
 }  // namespace fusedbn::depthwise

@@ -1,15 +1,10 @@
 // A depthwise convolution that normalises and activates as it loads, and takes moments as it stores.
 #pragma once
 
+#include "fusions/depthwise/merge.cuh"
 #include "fusions/depthwise/walk.cuh"
-#include "kernels/reduce.cuh"
 
 namespace fusedbn::depthwise {
-
-FUSEDBN_INLINE Sums<double> about(double pivot, const PivotedSums& sums) {
-  const double shift = sums.pivot - pivot, first = fma(sums.count, shift, sums.first);
-  return {first, fma(shift, first + sums.first, sums.second)};
-}
 
 // Each thread sums about the first value that it sees, so that little cancels in float32.
 template <class T>
@@ -113,29 +108,6 @@ __global__ void __launch_bounds__(kThreads, 2) forward_kernel(const __grid_const
   });
   moments.count *= log2_of(walk.inside + 1);
   if (work.partials) moments.store(walk, work.partials);
-}
-
-// From the teams' sums to each channel's moments, in the form that `Forward::own_moments` has. Each unit
-// of the build has its own copy.
-template <class T, int Window>
-__global__ void __launch_bounds__(kThreads) moments_kernel(const __grid_constant__ ForwardWork work) {
-  const Tiling& tiling = work.tiling;
-  const int group = merging_group(tiling), index = block_index() * kThreads + thread_index();
-  const int channel = clamp(index >> log2_of(group), 0, tiling.channels - 1), member = index & (group - 1);
-  const PivotedSums* const teams = work.partials + int64_t(channel) * tiling.teams();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-  const double pivot = teams[0].pivot;
-  Sums<double> total = {0, 0};
-  for (int team = member; team < tiling.teams(); team += group) total = total + about(pivot, teams[team]);
-  total = sum_over_group(total, group);
-  if (index != channel * group) return;
-  const Moments moments = moments_about(pivot, total, count_of(double(tiling.rows) * tiling.columns));
-  const int64_t row = tiling.channels;
-  work.moments[channel] = moments.mean;
-  work.moments[row + channel] = moments.mean_low;
-  work.moments[2 * row + channel] = moments.squares;
-  if (channel == 0) work.moments[3 * row] = moments.count;
 }
 
 }  // namespace fusedbn::depthwise

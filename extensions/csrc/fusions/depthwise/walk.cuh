@@ -254,11 +254,4 @@ struct Walk {
   }
 };
 
-// The threads that add up one sum of all the teams: a power of two, up to a warp.
-constexpr int merging_group(const Tiling& tiling) {
-  int group = 1;
-  while (group < 32 && group * 4 < tiling.teams()) group *= 2;
-  return group;
-}
-
 }  // namespace fusedbn::depthwise

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from fusedbn._batch_norm import trace_as_leaf
-from fusedbn._norm import Operands, Running, Source, exchange_within, normalize, synchronised
+from fusedbn._norm import Operands, Running, Source, exchange_within, normalize_as_one_node
 from fusedbn._ops.activations import ActivationLike, parse_activation
 from fusedbn._ops.checks import check_limits
 from fusedbn._torch import BatchNormBase
@@ -189,8 +189,7 @@ class AnyBatchRenorm(nn.Module):
         parsed = parse_activation(activation)
         operands = Operands(input, self.weight, self.bias, residual=residual, activation=parsed)
         exchange = exchange_within(self.process_group) if self.sync and self.training else None
-        run = normalize if exchange is None else synchronised
-        return run(operands, Source(running, self.training, self.eps, limits, exchange))
+        return normalize_as_one_node(operands, Source(running, self.training, self.eps, limits, exchange))
 
     def extra_repr(self) -> str:
         names = ("eps", "momentum", "affine", "rmax", "dmax", "schedule", *(["sync"] if self.sync else []))

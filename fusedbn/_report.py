@@ -28,10 +28,11 @@ class Outcome(Site):
     ending: tuple[str, ...] = ()  # the consumers
     stores_product: bool = True
     operators: tuple[str, ...] = ()
+    norm: str = "BatchNorm"  # or what it is called with other statistics
 
     @property
     def pattern(self) -> str:
-        parts = [*self.before, "BatchNorm", *self.after, *["add"] * self.residual, self.activation]
+        parts = [*self.before, self.norm, *self.after, *["add"] * self.residual, self.activation]
         if not self.stores_product:
             parts[0] = f"{parts[0]} (never stored)"
         return " + ".join(filter(None, [*parts, *self.ending])) if self.fused else "not fused"

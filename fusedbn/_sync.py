@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from fusedbn._batch_norm import _FusedBatchNorm, running_state
-from fusedbn._norm import Exchange, Operands, Source, exchange_within, synchronised
+from fusedbn._norm import Exchange, Operands, Source, exchange_within, normalize_as_one_node
 from fusedbn._ops.activations import ActivationLike, parse_activation
 
 
@@ -16,7 +16,8 @@ def run_synced(
 ) -> Tensor:
     parsed = parse_activation(activation)
     operands = Operands(input, layer.weight, layer.bias, residual=residual, activation=parsed)
-    return synchronised(operands, Source(running_state(layer)[0], True, layer.eps, exchange=exchange))
+    source = Source(running_state(layer)[0], True, layer.eps, exchange=exchange)
+    return normalize_as_one_node(operands, source)
 
 
 def exchange_of(layer: Any) -> Exchange | None:

@@ -410,6 +410,25 @@ def watch_process_group(report: Callable[[bool], object]) -> None:
     report(torch.distributed.is_initialized())
 
 
+_COLLECTIVE_NAMES = (
+    "torch.ops._c10d_functional.all_gather_into_tensor",
+    "torch.ops._c10d_functional.all_reduce",
+    "torch.ops._c10d_functional.wait_tensor",
+    "torch.distributed.distributed_c10d._resolve_process_group",
+)
+
+
+@constant_under_compile
+def can_trace_collectives() -> bool:
+    return not _lacks(*_COLLECTIVE_NAMES, loss="torch.compile breaks its graph at a synchronised layer")
+
+
+@functools.cache
+def collectives_by_name() -> Any:
+    """An object with these functions as its attributes. They take a process group as its name."""
+    return SimpleNamespace(**{n.rpartition(".")[2].lstrip("_"): private(n) for n in _COLLECTIVE_NAMES})
+
+
 # ---- torch.compile ----
 
 # It is torch.compiler.disable, but does not import the compiler, which takes a second.

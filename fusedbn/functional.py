@@ -10,7 +10,7 @@ from fusedbn._batch_norm import running_state
 from fusedbn._fusions.max_pool import Pooling, max_pooled
 from fusedbn._fusions.producers import convolved, multiplied
 from fusedbn._fusions.product import Geometry
-from fusedbn._norm import Operands, Running, Source, normalize
+from fusedbn._norm import Operands, Running, Source, normalize, normalize_as_one_node
 from fusedbn._norm.backward_alone import batch_norm_backward, channel_dot, channel_sum, channel_sum_and_dot
 from fusedbn._ops.activations import ActivationLike, parse_activation
 from fusedbn._ops.linear import linear
@@ -132,7 +132,7 @@ def batch_renorm(
         return _overridden(batch_renorm, *arguments, residual=residual, activation=activation)
     running = _running(running_mean, running_std, momentum, None, training)
     operands = Operands(input, weight, bias, residual=residual, activation=parse_activation(activation))
-    return normalize(operands, Source(running, training, eps, [rmax, dmax]))
+    return normalize_as_one_node(operands, Source(running, training, eps, [rmax, dmax]))
 
 
 def conv_batch_norm(

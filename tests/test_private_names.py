@@ -189,6 +189,14 @@ def test_watch_process_group(monkeypatch):
     assert seen == [False, True, False]
 
 
+def test_collectives_by_name(process_group):
+    collectives, world = _torch.collectives_by_name(), torch.distributed.group.WORLD
+    assert _torch.can_trace_collectives() and collectives.resolve_process_group(world.group_name) is world
+    gathered = collectives.all_gather_into_tensor(torch.ones(1, 2), 1, world.group_name)
+    summed = collectives.all_reduce(collectives.wait_tensor(gathered), "sum", world.group_name)
+    assert collectives.wait_tensor(summed).tolist() == [[1, 1]]
+
+
 def test_hook_tables():
     _torch.require_module_tables()
     layer = nn.ReLU()

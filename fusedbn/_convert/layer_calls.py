@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from fusedbn import functional
 from fusedbn._batch_norm import _FusedBatchNorm
 from fusedbn._convert import stock_callables
-from fusedbn._norm import Operands, Running, Source, synchronised
+from fusedbn._norm import Operands, Running, Source, normalize_as_one_node
 from fusedbn._ops.activations import ActivationLike, add_and_activate, parse_activation
 from fusedbn._patches import active_mode, replaced_part
 from fusedbn._sync import exchange_of
@@ -74,4 +74,4 @@ class FunctionalCall(NamedTuple):
         """With the statistics of all the ranks of `layer`, which counts its own batches."""
         parsed, running = parse_activation(activation), Running(*self[:2], None, self.momentum)
         operands = Operands(input, self.weight, self.bias, residual=residual, activation=parsed)
-        return synchronised(operands, Source(running, True, self.eps, exchange=exchange_of(layer)))
+        return normalize_as_one_node(operands, Source(running, True, self.eps, exchange=exchange_of(layer)))

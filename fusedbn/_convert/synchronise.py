@@ -14,7 +14,6 @@ from fusedbn._convert.layer_calls import FunctionalCall
 from fusedbn._convert.marks import conversion_of
 from fusedbn._patches import OwnMode
 from fusedbn._sync import exchange_of
-from fusedbn._torch import outside_compile
 
 
 def pools(layer: nn.Module) -> bool:
@@ -28,10 +27,7 @@ def takes_over(layer: nn.Module, call: FunctionalCall) -> bool:
 
 def pooling(run: Any, layer: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
     """The subclass's own `forward`, with every call of `F.batch_norm` synchronised, followed or not."""
-    if not pools(layer):
-        return forward
-    call = _call_outside_compile if torch.compiler.is_compiling() else _call_pooling
-    return functools.partial(call, run, layer, forward)
+    return functools.partial(_call_pooling, run, layer, forward) if pools(layer) else forward
 
 
 class _Pooling(OwnMode):
@@ -51,8 +47,8 @@ class _Pooling(OwnMode):
 
 
 def _call_pooling(run: Any, layer: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    before = run.layer_calls
-    with _Pooling(layer) as mode:
+    before, mode = run.layer_calls, _Pooling(layer)
+    with mode:
         result = forward(*args, **kwargs)
     if mode.calls == 0 and run.layer_calls == before:
         raise RuntimeError(
@@ -60,9 +56,6 @@ def _call_pooling(run: Any, layer: nn.Module, forward: Any, /, *args: Any, **kwa
             "BatchNorm's forward nor F.batch_norm"
         )
     return result
-
-
-_call_outside_compile = outside_compile(_call_pooling)
 
 
 def warn_if_replaced(layer: nn.Module) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torch import Tensor, fx
@@ -15,7 +15,7 @@ from fusedbn._fusions.deferred import Deferred
 from fusedbn._fusions.gate import stored_after_all
 from fusedbn._fusions.producers import convolved, convolved_after, is_always_stored, multiplied
 from fusedbn._fusions.product import Geometry, Produced
-from fusedbn._norm import Operands, Running, Source, normalize
+from fusedbn._norm import Operands, Running, Source, exchange_named, normalize
 from fusedbn._ops.activations import NO_ACTIVATION, Activation, put_first
 from fusedbn._ops.checks import needs_gradient, real_type
 from fusedbn._ops.compiling import as_compiling, ask_for_format
@@ -38,13 +38,16 @@ def fused_batch_norm(
     first_activation: Activation = NO_ACTIVATION,
     traced: bool = False,
     recomputed: bool = False,
+    limits: Sequence[float] = (),
+    group: tuple[str, int] | None = None,
     **keywords: Any,
 ) -> Any:
     """`activation(after(norm(first_activation(before(product(input))))) + residual)`.
 
     `product` is a weight, a bias, and a convolution's settings or nothing. `traced` says that a compiler
-    traces the graph, and `recomputed` that this part of it is checkpointed. `keywords` choose the consumer.
-    Without any, the result is stored.
+    traces the graph, and `recomputed` that this part of it is checkpointed. `limits` make it Renorm, and
+    a process group's name and size synchronise it. `keywords` choose the consumer. Without any, the result is
+    stored.
     """
     consumer = _consumer_for(keywords) if keywords else normalize
     held = None
@@ -77,7 +80,8 @@ def fused_batch_norm(
     if isinstance(residual, Deferred):
         residual, theirs = residual.as_residual()
     operands = Operands(input, weight, bias, pre_scale, pre_bias, residual, None, theirs, activation)
-    source = Source(Running(*(running if training else (*running[:2], None, 0.0))), training, eps)  # type: ignore[arg-type]
+    buffers = Running(*(running if training else (*running[:2], None, 0.0)))  # type: ignore[arg-type]
+    source = Source(buffers, training, eps, limits, group and exchange_named(*group, input))
     if not traced:
         return consumer(*_produced(product, operands, source, held), **keywords)
     with as_compiling(in_checkpoint=recomputed):

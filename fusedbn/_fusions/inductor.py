@@ -56,7 +56,8 @@ def applied_by_aten(operands: Operands, source: Source, for_inductor: bool) -> T
     input = operands.input
     if needs_gradient(*operands) or why_stored(operands) or not kernels_serve(input, layer_kernels):
         return normalize(operands, source)
-    z = portable.apply(input, Coefficients(*normalized(operands, source).coefficients))
+    operands, _, coefficients = normalized(operands, source)
+    z = portable.apply(operands.input, Coefficients(*coefficients))
     return activate(z, operands.activation).to(input.dtype)
 
 

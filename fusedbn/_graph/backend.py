@@ -1,9 +1,7 @@
 """`torch.compile(model, backend="fusedbn")`: its options, and the handover to Inductor."""
 
-import functools
 import hashlib
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,8 +15,8 @@ from fusedbn._graph.eager import run_as_it_is
 from fusedbn._graph.nodes import graphs_in
 from fusedbn._graph.operations import OPERATION
 from fusedbn._graph.rewrite import MUST_STAY_CONTIGUOUS, Fusions, Settings, rewrite
+from fusedbn._ops.compiling import source_digest
 from fusedbn._report import Outcome, Report
-from fusedbn.extensions.sources import read_sources
 
 ALL_FUSIONS = Fusions(fused_batch_norm, FUSIONS)
 _LAYOUT = "layout_optimization"  # an option of Inductor's, which the backend follows too
@@ -95,12 +93,3 @@ def _cache_settings(inductor: Any, module: fx.GraphModule, outcomes: Sequence[Ou
     key = hashlib.sha256(repr((source_digest(), operators)).encode()).hexdigest()
     calls = [node.target for part in graphs_in(module) for node in part.graph.nodes if OPERATION in node.meta]
     return _torch.mark_cacheable(inductor, calls, key)
-
-
-@functools.cache
-def source_digest() -> str:
-    """Not the version, which a checkout keeps while its code changes."""
-    package = Path(__file__).resolve().parents[1]
-    parts = ("_fusions", "_graph", "_norm", "_ops")
-    paths = [package / "_torch.py", *sorted(path for part in parts for path in package.glob(f"{part}/*.py"))]
-    return hashlib.sha256(repr(([path.read_bytes() for path in paths], read_sources())).encode()).hexdigest()

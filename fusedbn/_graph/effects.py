@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from fusedbn._graph import operations
-from fusedbn._graph.nodes import describe, example, is_in_place, nodes_in, operation, tensor
+from fusedbn._graph.nodes import describe, example, group_of, is_in_place, nodes_in, operation, tensor
 from fusedbn._graph.operations import CHECKPOINT, CONSUMER, FUSED, OWN_LAYER
 from fusedbn._torch import functorch_is_active, is_fake
 
@@ -59,8 +59,11 @@ def is_count(node: fx.Node) -> bool:
     if operation(node) != "add" or not is_in_place(node) or node.users or node.kwargs or len(node.args) != 2:
         return False
     counter, step = tensor(node.args[0]), node.args[1]
-    is_counter = counter is not None and counter.dim() == 0 and counter.dtype == torch.int64
-    return is_counter and type(step) is int and step == 1
+    return counter is not None and is_counter(counter) and type(step) is int and step == 1
+
+
+def is_counter(value: Tensor) -> bool:
+    return value.dim() == 0 and value.dtype == torch.int64
 
 
 def tidy(graph: fx.Graph) -> None:
@@ -135,8 +138,14 @@ class Memory:
             return "a tensor's shape or history is changed in place"
         reads: set[Any] = set()
         writes: set[Any] = set()
+        exchanges = False
         for node in _span(members[0], members[-1]):
             changed = written(node)
+            # A rank of other sizes may fuse otherwise, so the collectives keep the program's order.
+            if group_of(node):
+                if exchanges and node not in members:
+                    return "another synchronised layer comes between"
+                exchanges |= node in members
             if node in members:
                 changed = [source for source in changed or () if source not in members]
                 operands = storages([source for source in node.all_input_nodes if source not in members])

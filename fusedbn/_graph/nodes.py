@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fusedbn._graph.operations import CHECKPOINT, OPERATION, OWN_LAYER
+from fusedbn._graph.operations import CHECKPOINT, FUSED, OPERATION, OWN_LAYER
+from fusedbn._norm.one_node import ONE_NODE
 from fusedbn._torch import FUNCTION_HOMES, is_fake
 
 _AUGMENTED = {f"i{name}": f"{name}_" for name in dir(operator) if hasattr(operator, f"__i{name}__")}
@@ -49,7 +50,7 @@ def _spelling(node: fx.Node) -> str | None:
     # A patch can copy a function's name and module, but not its globals.
     if isinstance(target, FunctionType) and target.__globals__.get("__name__") in FUNCTION_HOMES:
         return target.__name__
-    return OWN_LAYER if operator_name(target) == OWN_LAYER else None
+    return OWN_LAYER if operator_name(target) in (OWN_LAYER, ONE_NODE) else None
 
 
 def operation(node: fx.Node) -> str | None:
@@ -57,6 +58,14 @@ def operation(node: fx.Node) -> str | None:
     name = _spelling(node)
     name = name if name is None or name.endswith("__") else name.removesuffix("_")
     return _SYNONYMS.get(name or "", name)
+
+
+def group_of(node: fx.Node) -> tuple[str, int] | None:
+    """For a synchronised norm, fused or not, its process group's name and size."""
+    found: Any = node.args[10:12] if operator_name(node.target) == ONE_NODE else None
+    if operation(node) == FUSED:
+        found = node.kwargs["group"]
+    return found if found and found[0] else None
 
 
 def is_in_place(node: fx.Node) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx
 
 from fusedbn._graph.effects import Memory, is_count
-from fusedbn._graph.nodes import bind, example, nodes_in, number, operation, tensor
+from fusedbn._graph.nodes import bind, example, group_of, nodes_in, number, operation, operator_name, tensor
 from fusedbn._graph.operations import OWN_LAYER
 from fusedbn._graph.site import Mismatch, Site, require_stock
 from fusedbn._norm import layer_kernels
@@ -33,7 +33,7 @@ def start(node: fx.Node, memory: Memory, needs_kernels: bool) -> Site:
         raise Mismatch(f"the kernels do not serve this {input.device.type} tensor")
     operands = Operands(input, example(site.weight), example(site.bias))
     try:
-        check_operands(operands, Running(*map(example, site.running)), site.training)
+        check_operands(operands, Running(*map(example, site.running)), site.training, bool(site.limits))
     except (RuntimeError, ValueError) as error:  # PyTorch takes more, such as a weight of any shape
         raise Mismatch(f"the kernels refuse it: {error}") from error
     return site
@@ -67,13 +67,16 @@ def _count_before(node: fx.Node, input: fx.Node) -> fx.Node | None:
 
 
 def _from_own_layer(node: fx.Node, memory: Memory) -> Site:
-    tensors, kind, parameter, mean, variance, counter, momentum, training, eps, limits = node.args
+    tensors, kind, parameter, mean, variance, counter, momentum, training, eps, limits = node.args[:10]
     given: Any = operands_from(tensors, kind, _setting("activation", parameter))  # type: ignore[arg-type]
-    if limits or given.projection or given.pre_scale or given.pre_bias:
+    # Renorm's plain operator is in a graph only with copies of the buffers, which another node moves.
+    is_part = limits and training and operator_name(node.target) == OWN_LAYER
+    if is_part or given.projection or given.pre_scale or given.pre_bias:
         raise Mismatch("it is a call of fusedbn's kernels already, and stays as it is")
     running = mean, variance, counter, None if momentum is None else _setting("momentum", momentum)
     state = given.weight, given.bias, running, bool(training), _setting("eps", eps)
-    return Site(memory, (node,), given.input, *state, residual=given.residual, activation=given.activation)
+    site = Site(memory, (node,), given.input, *state, residual=given.residual, activation=given.activation)
+    return site.joined(limits=tuple(_setting("limit", limit) for limit in limits), group=group_of(node))  # type: ignore[union-attr]
 
 
 def layer_name(node: fx.Node) -> str:

@@ -185,4 +185,5 @@ def _outcome(name: str, site: Site, trial: Trial, reason: str) -> Outcome:
     first = () if site.first_activation == NO_ACTIVATION else (name_of(site.first_activation),)
     steps: dict[str, Any] = {"before": product + kinds(site.before) + first, "after": kinds(site.after)}
     steps |= trial._asdict()
+    steps["norm"] = "Sync" * bool(site.group) + ("BatchRenorm" if site.limits else "BatchNorm")
     return Outcome(name, site.residual is not None, activation, reason or None, fused=True, **steps)

@@ -36,6 +36,8 @@ class Site:
     residual: fx.Node | None = None
     activation: Activation = NO_ACTIVATION
     first_activation: Activation = NO_ACTIVATION
+    limits: tuple[float, ...] = ()
+    group: tuple[str, int] | None = None
 
     @property
     def last(self) -> fx.Node:

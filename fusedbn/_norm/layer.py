@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -36,11 +35,6 @@ def normalize(operands: Operands, source: Source, twice: bool = False) -> Any:
     return (output, output) if twice else output
 
 
-def synchronised(operands: Operands, source: Source) -> Tensor:
-    """For a source with an exchange, whose collectives end torch.compile's graph."""
-    return (_normalize_outside_graph if torch.compiler.is_compiling() else normalize)(operands, source)
-
-
 def _call(operands: Operands, source: Source, twice: bool = False) -> Any:
     running, training, eps, limits = source[:4]
     operator = OPS._normalize_twice.default if twice else OPS.normalize.default
@@ -53,7 +47,6 @@ def _call(operands: Operands, source: Source, twice: bool = False) -> Any:
     return operator(*arguments_of(operands), *running, training, eps, limits)
 
 
-_normalize_outside_graph = outside_compile(normalize)
 _outside_graph = outside_compile(lambda operator, *arguments: operator(*arguments))
 
 

@@ -11,13 +11,12 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import CheckpointPolicy
 from torch.utils.module_tracker import ModuleTracker
 
 from fusedbn._norm.portable import move_running_stats
 from fusedbn._norm.source import Source
 from fusedbn._ops.checks import check_running_stats, real_type
-from fusedbn._ops.compiling import compiler_may_recompute, is_compiling
+from fusedbn._ops.compiling import compiler_may_recompute, is_compiling, kept_for_backward
 from fusedbn._ops.dispatch import is_foreign
 from fusedbn._ops.operands import Operands, Running, replaced
 from fusedbn._ops.wide_math import widen
@@ -56,11 +55,12 @@ def moving(step: Callable[[Operands, Source], Any], operands: Operands, source: 
 def _step_then_move(step: Step, running: Running, input: Tensor) -> Any:
     """BatchNorm's step on buffers of its own, which it fills with the batch's statistics."""
     assert running.mean is not None
-    mean, spread = (torch.zeros_like(running.mean, dtype=real_type(input)) for _ in range(2))
+    mean, spread = (torch.full_like(running.mean, value, dtype=real_type(input)) for value in (0, -1))
     output = step(Running(mean, spread, None, 1.0))
     if running.counter is not None:
         running.counter.add_(1)
-    move_running_stats(running, widen(mean, input), widen(spread, input))
+    # Ranks that hold fewer than two values between them leave the variance as it was.
+    move_running_stats(running, widen(mean, input), widen(spread, input), only_if=spread != -1)
     return output
 
 
@@ -131,15 +131,8 @@ def _snapshot_under_vmap(_: Any, dims: Any, buffers: list[Tensor]) -> tuple[list
 
 
 def _saved_snapshot(buffers: list[Tensor]) -> list[Tensor]:
-    """Tells the compiler to keep the snapshot for backward, even inside a checkpointed region."""
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
-
-    tracing = get_proxy_mode()
-    known = 0 if tracing is None else len(tracing.tracer.graph.nodes)
-    results = OPS._snapshot.default(buffers)
-    for node in [] if tracing is None else list(tracing.tracer.graph.nodes)[known:]:
-        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    return results
+    with kept_for_backward():
+        return OPS._snapshot.default(buffers)
 
 
 def _define_operators() -> None:

@@ -1,54 +1,16 @@
 """Where a norm's statistics come from."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from fusedbn._norm.exchange import Exchange
 from fusedbn._ops.checks import check_eps, check_renorm
 from fusedbn._ops.operands import Coefficients, Running
 
 PLANE_SUMS = 5  # `PlaneSum` in csrc/fusions/gate/arguments.h. The first is the gate itself.
-
-
-class Exchange:
-    """The collectives of a synchronised norm. This class is a rank on its own, which runs the same kernels.
-
-    One rank may run the kernels and another the portable form, since an empty batch needs no kernel. So both
-    exchange the same float64 vectors.
-    """
-
-    def gather(self, moments: Tensor) -> Tensor:
-        """A row for each rank, of its means, their low parts, its squared deviations and its count."""
-        return moments[None]
-
-    def add_up(self, totals: Tensor) -> None:
-        """Sums Σg, Σg(x - mean) and the count over the ranks, in place."""
-
-
-class GroupExchange(Exchange):
-    def __init__(self, group: Any, size: int) -> None:
-        self.group, self.size = group, size
-
-    def gather(self, moments: Tensor) -> Tensor:
-        gathered = moments.new_empty(self.size * moments.numel())
-        # The older name is deprecated where the newer one exists.
-        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        all_gather(gathered, moments, self.group)
-        return gathered.view(self.size, -1)
-
-    def add_up(self, totals: Tensor) -> None:
-        dist.all_reduce(totals, group=self.group)
-
-
-def exchange_within(group: Any) -> Exchange | None:
-    """None where there is no other rank to exchange with."""
-    size = dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
-    if size < 1:
-        raise ValueError("this rank is not a member of the layer's process_group")
-    return None if size == 1 else GroupExchange(group, size)
 
 
 class Unfinished(NamedTuple):

@@ -69,15 +69,22 @@ def is_foreign(input: Tensor) -> bool:
     return input.layout != torch.strided or (kind is not Tensor and _torch.overrides_operators(kind))
 
 
+def is_transformed_or_foreign(input: Tensor) -> bool:
+    """Whether a tensor subclass, a transform or an exporter has to see PyTorch's own operators."""
+    return (
+        is_foreign(input)
+        or _torch.functorch_is_active()
+        or _torch.forward_ad_is_active()
+        or _torch.is_exporting()
+    )
+
+
 def kernels_serve(input: Tensor, is_available: Callable[[], bool]) -> bool:
     """False where ATen operations must serve: no kernels, no data, or a transform that sees only those."""
     return (
         (input.is_cpu if Backend.on_cpu else input.is_cuda)
         and input.numel() != 0
-        and not is_foreign(input)
-        and not _torch.functorch_is_active()
-        and not _torch.forward_ad_is_active()
-        and not _torch.is_exporting()
+        and not is_transformed_or_foreign(input)
         and (Backend.on_cpu or _gpu_suits(input.device.index))
         and is_available()
     )

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import fusedbn
 from tests import backends
-from tests.distributed.scenarios import SCENARIOS
+from tests.distributed import compiled, scenarios
 
 
 def outlives_a_dead_rank(device):
@@ -27,7 +27,10 @@ def outlives_a_dead_rank(device):
         raise AssertionError("no error")
 
 
-def run_rank(folder, rank, size, backend):
+SCENARIOS = scenarios.SCENARIOS | compiled.SCENARIOS | {"dead-rank": outlives_a_dead_rank}
+
+
+def run_rank(folder, rank, size, backend, names):
     on_gpu = backend == "kernels" and backends.HAS_GPU
     # NCCL refuses two ranks on one GPU unless they seem to be on different hosts.
     os.environ.update(
@@ -39,15 +42,14 @@ def run_rank(folder, rank, size, backend):
     if backend == "kernels":
         backends.load_kernels()
     verdicts = {}
-    last = {} if on_gpu else {"dead-rank": outlives_a_dead_rank}
     with backends.on_kernels() if backend == "kernels" else contextlib.nullcontext("cpu") as device:
-        for name, scenario in (SCENARIOS | last).items():
+        for name in names:
             torch.manual_seed(0)
             try:
-                scenario(device)
+                SCENARIOS[name](device)
                 verdicts[name] = "ok"
             except BaseException:
                 verdicts[name] = traceback.format_exc()
             verdicts["launches"] = backends.launches() if backend == "kernels" else 0
             Path(folder, f"{rank}.json").write_text(json.dumps(verdicts))
-    os._exit(0)  # the group has lost a rank, and cannot shut down in order
+    os._exit(0)  # the group may have lost a rank, and cannot shut down in order

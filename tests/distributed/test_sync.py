@@ -15,6 +15,7 @@ import fusedbn
 from fusedbn._norm.source import Exchange
 from fusedbn._sync import run_synced
 from tests.backends import HAS_GPU
+from tests.distributed import compiled
 from tests.distributed.rank import run_rank
 from tests.distributed.scenarios import SCENARIOS, layer_for
 from tests.oracle import Step, assert_near
@@ -27,12 +28,10 @@ WORLDS = [
 ]
 
 
-@pytest.mark.parametrize("world", WORLDS, ids=str)
-def test_scenarios(world, processes, tmp_path, request):
-    size, backend = world
-    if backend == "kernels":
-        request.getfixturevalue("built")
-    ranks = [processes.Process(target=run_rank, args=(tmp_path, rank, size, backend)) for rank in range(size)]
+def run_ranks(size, backend, names, processes, folder):
+    """A collective that some rank never makes ends in the group's timeout."""
+    arguments = [(folder, rank, size, backend, names) for rank in range(size)]
+    ranks = [processes.Process(target=run_rank, args=own) for own in arguments]
     for rank in ranks:
         rank.start()
     try:
@@ -43,15 +42,38 @@ def test_scenarios(world, processes, tmp_path, request):
         for rank in ranks:
             rank.kill()
     for rank in range(size):
-        verdicts = json.loads((tmp_path / f"{rank}.json").read_text())
+        verdicts = json.loads((folder / f"{rank}.json").read_text())
         assert (verdicts.pop("launches") > 0) == (backend == "kernels")
         failures = [
             f"rank {rank}, {name}: {verdict}" for name, verdict in verdicts.items() if verdict != "ok"
         ]
         assert not failures, "\n".join(failures)
-        assert set(verdicts) >= set(SCENARIOS)
-        assert "dead-rank" in verdicts or rank == 1 or (backend == "kernels" and HAS_GPU)
+        assert set(verdicts) == set(names) - ({"dead-rank"} if rank == 1 else set())
     assert codes == [0] * size
+
+
+@pytest.mark.parametrize("world", WORLDS, ids=str)
+def test_scenarios(world, processes, tmp_path, request):
+    size, backend = world
+    if backend == "kernels":
+        request.getfixturevalue("built")
+    last = [] if backend == "kernels" and HAS_GPU else ["dead-rank"]
+    run_ranks(size, backend, [*SCENARIOS, *last], processes, tmp_path)
+
+
+QUICK = ["ddp, 16 bits, alone", "checkpointed, traced", "subclass and subgroup"]
+
+
+@pytest.mark.kernel
+def test_ranks_under_the_backend(built, processes, tmp_path):
+    run_ranks(2 if HAS_GPU else 3, "kernels", QUICK, processes, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.kernel
+@pytest.mark.parametrize("name", [name for name in compiled.SCENARIOS if name not in QUICK])
+def test_more_under_the_backend(name, built, processes, tmp_path):
+    run_ranks(2 if HAS_GPU or "fsdp" in name else 3, "kernels", [name], processes, tmp_path)
 
 
 class Given(Exchange):

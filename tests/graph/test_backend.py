@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch._dynamo.utils import counters
 
 from fusedbn._graph import backend, registration
+from fusedbn._ops import compiling
 from tests.graph.support import Block, C, Compiled, assert_same_step, batch, check, small_resnet, twins
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -122,14 +123,14 @@ def test_inductor_caches_a_graph_until_fusedbn_changes(kernels, any_size, monkey
 
 
 def test_the_digest_covers_the_kernels_and_the_python_around_them(monkeypatch):
-    digest, read = backend.source_digest.__wrapped__, Path.read_bytes
+    digest, read = compiling._digest_of_sources.__wrapped__, Path.read_bytes
     found = {digest()}
     for name in ("call.py", "conv1x1.py", "consumer.py", "rewrite.py", "fakes.py"):
         monkeypatch.setattr(
             Path, "read_bytes", lambda path, name=name: read(path) + b"#" * (path.name == name)
         )
         found.add(digest())
-    monkeypatch.setattr(backend, "read_sources", dict)
+    monkeypatch.setattr(compiling, "read_sources", dict)
     assert len(found | {digest()}) == 7
 
 

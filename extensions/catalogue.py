@@ -36,6 +36,7 @@ VARIANTS |= {
         for scalar in _SCALARS
         for direction in ("Backward", "Forward")
     ],
+    "fusions/conv1d/launch.cu": _SCALARS[:3],
     "fusions/depthwise/launch.cu": [
         f"{scalar} -DFUSEDBN_WINDOW={window}"
         for scalar in _SCALARS[:3]

@@ -158,7 +158,7 @@ def conv_batch_norm(
     """`activation(batch_norm(conv(input, conv_weight, conv_bias, ...), ...) + residual)`.
 
     For 1 to 3 dimensions. The result of a 1x1 convolution of 16-bit, channels-last input is not stored.
-    A depthwise one of channels-last input takes the statistics as it stores its result.
+    A depthwise one of channels-last or 1-D input takes the statistics as it stores its result.
     """
     geometry = Geometry(stride, padding, dilation, groups)
     tensors = (input, conv_weight, conv_bias, running_mean, running_var, weight, bias)

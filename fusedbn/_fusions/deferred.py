@@ -66,6 +66,8 @@ def defer(operands: Operands, source: Source, defer_for: str) -> Deferred:
     if defer_for == "residual":
         is_plain = operands.activation == NO_ACTIVATION and why_stored(operands) is None
         serves = is_plain and kernels_serve(operands.input, layer_kernels)
+    elif defer_for == "convolution" and operands.input.dim() == 3:
+        serves = why_stored(operands) is None and kernels_serve(operands.input, layer_kernels)
     else:
         serves = planes_serve(operands, gate_kernels)
     if not serves:

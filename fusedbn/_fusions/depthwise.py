@@ -1,15 +1,16 @@
 """A depthwise convolution, which is the consumer of the norm before it and the producer of the one after it.
 
 Either norm may be missing. Backward is one kernel, to which the norm after it hands its second step.
+The 2-D kernels take channels-last tensors, and the 1-D kernels planar ones.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.nn import functional as F
 
+from fusedbn._fusions import conv1d
 from fusedbn._fusions.deferred import Deferred, defer, finished, input_of
 from fusedbn._fusions.gate import stored_after_all
 from fusedbn._fusions.planes import require_planes
@@ -19,6 +20,7 @@ from fusedbn._fusions.product import (
     Produced,
     convolution_after,
     convolution_at,
+    convolve,
     is_worth_the_host,
     product_dtype,
 )
@@ -27,7 +29,7 @@ from fusedbn._graph.layout import runs_channels_last
 from fusedbn._graph.nodes import example, operation, usual_size
 from fusedbn._graph.operations import CONSUMER, FUSED
 from fusedbn._graph.site import FusedCall
-from fusedbn._norm import Normalized, Operands, Source, layer_kernels
+from fusedbn._norm import Normalized, Operands, Source, layer_kernels, why_stored
 from fusedbn._norm.consumer import Consumer, Steps, Tensors, consume, total_of
 from fusedbn._norm.recompute import gradients_of
 from fusedbn._norm.source import Unfinished, new_mailbox
@@ -36,6 +38,7 @@ from fusedbn._ops.checks import needs_gradient, per_dimension
 from fusedbn._ops.dispatch import kernels_serve, lazy_extension
 from fusedbn._ops.fakes import fake_steps, new_rows, new_weight_gradient
 from fusedbn._ops.operands import Running, replaced
+from fusedbn._ops.wide_math import batch_dims
 from fusedbn._torch import suggest_memory_format
 from fusedbn.extensions.loader import OPS
 
@@ -51,31 +54,42 @@ class Stencil(NamedTuple):
 
 
 def stencil_of(input: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype) -> Stencil | None:
-    """None unless the kernels take this convolution of channels-last input."""
+    """None unless the kernels take this convolution, once its input has their memory format."""
     (stride, padding, dilation, groups), channels, window = geometry, input.size(1), weight.size(-1)
-    if groups != channels or input.dim() != 4 or weight.shape != (channels, 1, window, window):
+    rank = input.dim() - 2
+    if groups != channels or rank not in (1, 2) or weight.shape != (channels, 1, *[window] * rank):
         return None
-    strides = per_dimension(stride, 2)
-    paddings = per_dimension(window // 2 if padding == "same" else 0 if padding == "valid" else padding, 2)
+    strides = per_dimension(stride, rank)
+    paddings = per_dimension(window // 2 if padding == "same" else 0 if padding == "valid" else padding, rank)
     suits = (
-        window in _WINDOWS
-        and strides in ([1, 1], [2, 2])
-        and (padding != "same" or strides[0] == 1)
-        and per_dimension(dilation, 2) == [1, 1]
-        and len(paddings) == 2
-        and all(type(size) is int and 0 <= size <= window for size in paddings)
-        and all(input.size(2 + i) + 2 * paddings[i] >= window for i in range(2))
+        strides in ([1] * rank, [2] * rank)
+        and (padding != "same" or (strides[0] == 1 and window % 2 == 1))
+        and per_dimension(dilation, rank) == [1] * rank
+        and len(paddings) == rank
+        and all(type(size) is int and size >= 0 for size in paddings)
+        and all(input.size(2 + i) + 2 * paddings[i] >= window for i in range(rank))
         and dtype in (torch.float16, torch.bfloat16, torch.float32)
-        and channels * dtype.itemsize % 16 == 0
-        and channels <= _MAX_CHANNELS
-        and input.size(0) * (input.size(2) + 2 * paddings[0]) <= _MAX_ROWS
-        and channels * (input.size(3) + 2 * paddings[1]) <= _MAX_ROW_ELEMENTS
     )
     if not suits:
         return None
-    width = (input.size(3) + 2 * paddings[1] - window) // strides[1] + 1
-    pays = is_faster(input.numel(), channels * dtype.itemsize, width, needs_gradient(input, weight))
-    return Stencil(strides[0], paddings) if pays else None
+    stencil, trains = Stencil(strides[0], paddings), needs_gradient(input, weight)
+    if rank == 1:
+        return stencil if conv1d.takes_depthwise(input, window, paddings[0], trains) else None
+    return stencil if _takes_image(input, window, stencil, dtype, trains) else None
+
+
+def _takes_image(input: Tensor, window: int, stencil: Stencil, dtype: torch.dtype, trains: bool) -> bool:
+    (samples, channels, height, width), (stride, padding) = input.shape, stencil
+    padded = width + 2 * padding[1]
+    return (
+        window in _WINDOWS
+        and max(padding) <= window
+        and channels <= _MAX_CHANNELS
+        and channels * dtype.itemsize % 16 == 0
+        and samples * (height + 2 * padding[0]) <= _MAX_ROWS
+        and channels * padded <= _MAX_ROW_ELEMENTS
+        and is_faster(input.numel(), channels * dtype.itemsize, (padded - window) // stride + 1, trains)
+    )
 
 
 def is_faster(elements: int, position_bytes: int, width: int, has_backward: bool) -> bool:
@@ -88,9 +102,18 @@ def is_faster(elements: int, position_bytes: int, width: int, has_backward: bool
     return elements >= 2**18 and (has_backward or 5 * position_bytes * width >= 4 * 64 * stripes * 7 * strips)
 
 
+def _kernels_for(input: Tensor) -> Callable[[], bool]:
+    return conv1d_kernels if input.dim() == 3 else depthwise_kernels
+
+
 def _serves(input: Tensor) -> bool:
-    is_channels_last = suggest_memory_format(input) == torch.channels_last
-    return is_channels_last and kernels_serve(input, layer_kernels) and depthwise_kernels()
+    """PyTorch makes a 1-D convolution's input contiguous too."""
+    has_format = input.dim() == 3 or suggest_memory_format(input) == torch.channels_last
+    return has_format and kernels_serve(input, layer_kernels) and _kernels_for(input)()
+
+
+def _will_have_format(node: fx.Node) -> bool:
+    return example(node).is_contiguous() if example(node).dim() == 3 else runs_channels_last(node)
 
 
 def produce(
@@ -108,8 +131,8 @@ def produce(
     measures = measures and not (is_scaled and source.exchange is not None)
     # Dynamo gives zeros for a gradient that was not sent, so a mailbox would never be empty.
     waits = measures and not (is_scaled or torch.compiler.is_dynamo_compiling()) and operands.residual is None
-    convolve = _Depthwise(stencil, bias is not None, measures, operands.activation if waits else None)
-    z, moments, *mailbox = convolve.run(input if before is None else before, weight, bias, dtype)
+    depthwise = _Depthwise(stencil, bias is not None, measures, operands.activation if waits else None)
+    z, moments, *mailbox = depthwise.run(input if before is None else before, weight, bias, dtype)
     if measures:
         source = replaced(source, moments=moments.detach(), mailbox=mailbox)
     return replaced(operands, input=z), source
@@ -124,23 +147,26 @@ def match(call: FusedCall) -> None:
     if call.consumer or (found := convolution_after(call, call.node)) is None:
         return
     user, weight, geometry = found
-    if not runs_channels_last(user) or stencil_of(call.output, weight, geometry, call.output.dtype) is None:
+    if not _will_have_format(user) or stencil_of(call.output, weight, geometry, call.output.dtype) is None:
         return
-    require_planes(call, "a depthwise convolution", depthwise_kernels)
+    if call.output.dim() == 3:
+        call.require("a depthwise convolution", why_stored(call.operands), conv1d_kernels)
+    else:
+        require_planes(call, "a depthwise convolution", depthwise_kernels)
     call.require_free_path([user])
     call.extend(defer, "the depthwise convolution after it", defer_for="convolution")
 
 
 def replace_alone(node: fx.Node, memory: Memory, traced: bool) -> None:
     """A depthwise convolution that no fused norm follows."""
-    if operation(node) == FUSED or (found := convolution_at(node)) is None or not runs_channels_last(node):
+    if operation(node) == FUSED or (found := convolution_at(node)) is None or not _will_have_format(node):
         return
     input, (weight, bias, settings) = found
     x, dtype = example(input), example(node).dtype
     is_held = input.kwargs.get("defer_for") == "convolution"  # It cannot be PyTorch's input.
     pays = is_worth_the_host(usual_size(x.numel()), traced)
     suits = pays and stencil_of(x, example(weight), Geometry(*settings), dtype) is not None
-    if is_held or (suits and kernels_serve(x, layer_kernels) and depthwise_kernels()):
+    if is_held or (suits and kernels_serve(x, layer_kernels) and _kernels_for(x)()):
         memory.replace([node], CONSUMER, convolved_alone, input, weight, bias, settings)
 
 
@@ -149,7 +175,7 @@ def convolved_alone(input: Deferred | Tensor, weight: Tensor, bias: Any, setting
     dtype = product_dtype(x, weight, bias)
     stencil = None if dtype is None else stencil_of(x, weight, Geometry(*settings), dtype)
     if stencil is None or not _serves(x):
-        return F.conv2d(stored_after_all(input), weight, bias, *settings)
+        return convolve(stored_after_all(input), weight, bias, *settings)
     return _Depthwise(stencil, bias is not None, False, None).run(input, weight, bias, dtype)[0]
 
 
@@ -169,7 +195,8 @@ class _Depthwise(Consumer):
 
     def forward(self, value: Normalized, for_backward: bool, *others: Any) -> tuple[Tensors, Tensors]:
         weight, bias = others
-        z, moments = OPS._depthwise.default(*value.arguments(), weight, *self.stencil, bias, self.measures)
+        operator = OPS._depthwise1d if weight.dim() == 3 else OPS._depthwise
+        z, moments = operator.default(*value.arguments(), weight, *self.stencil, bias, self.measures)
         if self.after is None or not for_backward:
             return [z, moments], [weight, None]
         return [z, moments, *new_mailbox(z)], [weight, z]
@@ -181,17 +208,18 @@ class _Depthwise(Consumer):
         else:
             dz = self._whole_gradient(z, dz, sent)
             after = None, *NO_ACTIVATION, dz, None, None, None, None
-        dweight = steps.run(OPS._depthwise_backward.default, weight, *self.stencil, *after)[0]
-        return dweight, dz.sum((0, 2, 3)) if self.has_bias else None
+        operator = OPS._depthwise1d_backward if weight.dim() == 3 else OPS._depthwise_backward
+        dweight = steps.run(operator.default, weight, *self.stencil, *after)[0]
+        return dweight, dz.sum(batch_dims(dz)) if self.has_bias else None
 
     def portable_backward(self, y: Tensor, saved: Tensors, *grads: Any) -> Tensors:
         (weight, z), (dz, _, *sent) = saved, grads
         dz = self._whole_gradient(z, dz, sent)
 
-        def convolve(y: Tensor, weight: Tensor) -> Tensor:
-            return F.conv2d(y, weight, None, *self.stencil, groups=y.size(1))
+        def by_aten(y: Tensor, weight: Tensor) -> Tensor:
+            return convolve(y, weight, None, *self.stencil, 1, y.size(1))
 
-        return *gradients_of(convolve, [y, weight], [True, True], dz), dz.sum((0, 2, 3))
+        return *gradients_of(by_aten, [y, weight], [True, True], dz), dz.sum(batch_dims(dz))
 
     def _whole_gradient(self, z: Tensor, dz: Tensor | None, sent: Tensors) -> Tensor:
         """Both come in the backward of a gradient that was itself taken with `create_graph=True`."""
@@ -199,20 +227,32 @@ class _Depthwise(Consumer):
         return total_of([dz, finished(z, self.after, Unfinished(*sent)) if was_sent else None])  # type: ignore[arg-type]
 
 
+def _new_result(like: Tensor, shape: Sequence[int]) -> Tensor:
+    return like.new_empty(shape) if like.dim() == 3 else new_rows(like, shape)
+
+
 def _fake_forward(tensors: list[Any], *rest: Any) -> tuple[Tensor, Tensor]:
     input, (weight, stride, padding, _, measures) = tensors[0], rest[-5:]
-    plane = [(input.size(2 + i) + 2 * padding[i] - weight.size(3)) // stride + 1 for i in range(2)]
+    plane = [
+        (input.size(2 + i) + 2 * padding[i] - weight.size(-1)) // stride + 1 for i in range(len(padding))
+    ]
     moments = input.new_empty(3 * input.size(1) + 1 if measures else 0, dtype=torch.float64)
-    return new_rows(input, (*input.shape[:2], *plane)), moments
+    return _new_result(input, (*input.shape[:2], *plane)), moments
 
 
 def _fake_backward(*arguments: Any) -> list[Tensor]:
     input, weight, sums = arguments[0][0], arguments[4], arguments[-4]
-    found, count = fake_steps(*arguments, filtered=new_rows(input, input.shape)), sum(arguments[-1])
+    found, count = fake_steps(*arguments, filtered=_new_result(input, input.shape)), sum(arguments[-1])
     if arguments[-1][0]:
-        found[0] = new_rows(input, input.shape)
+        found[0] = _new_result(input, input.shape)
     return found if sums else [*found[:count], new_weight_gradient(weight), *found[count:]]
 
 
-_FAKES: Any = {"_depthwise": _fake_forward, "_depthwise_backward": _fake_backward}
-depthwise_kernels = lazy_extension("depthwise", _FAKES)
+def _fakes(*operators: str) -> dict[str, Any]:
+    return dict.fromkeys(operators, _fake_forward) | {
+        f"{name}_backward": _fake_backward for name in operators
+    }
+
+
+depthwise_kernels = lazy_extension("depthwise", _fakes("_depthwise"))
+conv1d_kernels = lazy_extension("conv1d", _fakes("_depthwise1d"))

@@ -4,13 +4,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from fusedbn._fusions import conv1x1
 from fusedbn._fusions.catalogue import LOADERS, PRODUCERS
 from fusedbn._fusions.deferred import Deferred
 from fusedbn._fusions.gate import stored_after_all
-from fusedbn._fusions.product import Convolution, Geometry, Produced, is_worth_the_host, product_dtype
+from fusedbn._fusions.product import (
+    Convolution,
+    Geometry,
+    Produced,
+    convolve,
+    is_worth_the_host,
+    product_dtype,
+)
 from fusedbn._norm import Operands, Source, check_source
 from fusedbn._ops.checks import check_batch_size, check_operands, per_dimension
 from fusedbn._ops.linear import linear, linear_product
@@ -24,7 +30,7 @@ def is_always_stored(input: Tensor, product: tuple[Any, ...]) -> bool:
     if len(settings) != len(Geometry._fields):
         return False
     inputs = input.size(1)
-    is_depthwise = weight.size(1) == 1 < inputs and input.stride(1) == 1
+    is_depthwise = weight.size(1) == 1 < inputs and (input.dim() == 3 or input.stride(1) == 1)
     if is_worth_the_host(input.numel(), False) if is_depthwise else inputs < 16:  # The latter may be a stem.
         return False
     device = "cuda" if input.is_cuda else input.device.type
@@ -36,7 +42,6 @@ def is_always_stored(input: Tensor, product: tuple[Any, ...]) -> bool:
 def convolved(operands: Operands, source: Source, weight: Tensor, geometry: Geometry) -> Produced:
     """The norm's arguments. `operands.input` is the convolution's input, and `pre_bias` its bias."""
     input, convolution = operands.input, _checked(operands, source, weight, geometry)
-    convolve: Any = (F.conv1d, F.conv2d, F.conv3d)[weight.dim() - 3]
     if convolution is None:  # PyTorch raises, or knows what to make of it
         result = convolve(input, weight, operands.pre_bias, *geometry)
         return replaced(operands, input=result, pre_bias=None), source

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
+from torch.nn import functional as F
 
 from fusedbn._fusions.affine import has_shift
 from fusedbn._graph.nodes import bind, example, nodes_in, operation, tensor, usual_size
@@ -41,6 +42,11 @@ class Convolution(NamedTuple):
     geometry: Geometry
     shape: list[int]  # of the result
     dtype: torch.dtype
+
+
+def convolve(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+    """By PyTorch."""
+    return (F.conv1d, F.conv2d, F.conv3d)[weight.dim() - 3](input, weight, bias, *settings)
 
 
 def is_worth_the_host(elements: int, traced: bool) -> bool:
@@ -99,7 +105,7 @@ def convolution_at(node: fx.Node) -> tuple[fx.Node, tuple[Any, ...]] | None:
     found: Any = None
     if operation(node) == FUSED and node.kwargs["product"] is not None:
         found = node.kwargs["input"], node.kwargs["product"]
-    elif operation(node) == "conv2d" and not replaced_part(nn.Conv2d):
+    elif (name := operation(node)) in ("conv1d", "conv2d") and not replaced_part(_MODULES[name]):
         found = product_at(node)
     return found if found is not None and len(found[1][2]) == len(Geometry._fields) else None
 

@@ -41,5 +41,7 @@ def assert_as_accurate(chain, device, dtype, **settings):
         ]
         assert own.shape == peer.shape and own.dtype == peer.dtype
         assert errors[0] <= 2 * errors[1] + torch.finfo(dtype).eps, (place, errors)
-    assert ours[0].is_contiguous(memory_format=torch.channels_last)
+    assert ours[0].is_contiguous(
+        memory_format=torch.channels_last if ours[0].dim() == 4 else torch.contiguous_format
+    )
     return used

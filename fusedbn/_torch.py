@@ -577,6 +577,12 @@ def inductor_settings(**settings: Any) -> contextlib.AbstractContextManager[Any]
     return contextlib.nullcontext() if lacks else private(name)(**settings)
 
 
+def dynamo_settings(**settings: Any) -> contextlib.AbstractContextManager[Any]:
+    name = "torch._dynamo.config.patch"
+    lacks = _lacks(name, loss="the benchmark traces with Dynamo's default settings")
+    return contextlib.nullcontext() if lacks else private(name)(**settings)
+
+
 def wrap_inductor_autotuning(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Replaces the function with which Inductor times a kernel's configurations by `wrap(function)`."""
     name = "torch._inductor.runtime.triton_heuristics.CachingAutotuner.benchmark_all_configs"

@@ -282,6 +282,11 @@ def test_spin_gpu_keeps_the_stream_busy():
     assert not torch.cuda.current_stream().query()
 
 
+def test_dynamo_settings():
+    with _torch.dynamo_settings(recompile_limit=37, accumulated_recompile_limit=38):
+        assert torch._dynamo.config.recompile_limit == 37
+
+
 def test_inductor_settings():
     with _torch.inductor_settings(compile_threads=37):
         assert torch._inductor.config.compile_threads == 37

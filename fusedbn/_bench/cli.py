@@ -59,11 +59,11 @@ def _parser() -> argparse.ArgumentParser:
         what, "--size", "a task's sizes: a name, an index, all, or lengths such as 3001x4099x5003", "SIZE"
     )
     what.add_argument(
-        "--dtype", choices=["float16", "bfloat16", "float32", "float64"], help="a task's input type"
+        "--dtype", choices=["float16", "bfloat16", "float32", "float64"], help="the input's type"
     )
-    what.add_argument("--layout", choices=["contiguous", "channels_last"], help="a task's memory layout")
+    what.add_argument("--layout", choices=["contiguous", "channels_last"], help="the input's memory layout")
     several(what, "--grid", "grids of layers, or all")
-    several(what, "--network", "training steps of whole networks, or all")
+    several(what, "--network", "training steps: a listed network, all, a torchvision or timm name, or a file")
     what.add_argument("--accuracy", action="store_true", help="float32 errors beside PyTorch's")
 
     how = parser.add_argument_group("how")
@@ -75,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
         choices=[*PEERS, "none"],
         help="what to time against; none checks only (default: both on a GPU, eager on a CPU)",
     )
-    how.add_argument("--compile-mode", choices=COMPILE_MODES, default="default", help="of a network's peer")
+    how.add_argument("--compile-mode", choices=COMPILE_MODES, default="default", help="for a network")
     how.add_argument(
         "--jobs", type=int, default=1, metavar="N", help="processes that compile the peers first"
     )
@@ -271,6 +271,8 @@ def _measure(args: argparse.Namespace) -> Document:
         args.seed, tuple(peer for peer in PEERS if peer in peers), args.timeout, args.compile_mode
     )
     document = results.new_document(device, args.seed)
+    if device.type != "cuda" and _is_first_rank():
+        print(report.WITHOUT_GPU, file=sys.stderr)
     if args.candidate:
         print(f"{args.candidate} runs with your rights: the subprocess is no sandbox.", file=sys.stderr)
     with _progress() as say:

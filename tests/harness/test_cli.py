@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 import torch
@@ -149,7 +150,7 @@ def test_grids_and_accuracy_in_one_run(tmp_path, capsys):
     assert list(document["summary"]["eval"]) == ["forward"]
     assert document["results"][1]["shape"][0] == 10 * document["results"][0]["shape"][0]
     printed = capsys.readouterr().out
-    assert all(text in printed for text in ("ten times the batch", "geometric mean", "ulp"))
+    assert all(text in printed for text in ("ten times the batch", "ulp"))
 
 
 def test_stored_results_still_print_and_plot(tmp_path, capsys):
@@ -212,3 +213,11 @@ def test_device_times_come_from_graphs(tmp_path):
         assert all(
             entry.keys() == {"device_us", "wall_us", "peak_bytes"} for entry in timing["contenders"].values()
         )
+
+
+def test_without_a_gpu_it_says_so_first_and_prints_no_speedup(tmp_path, capsys):
+    status, document = bench(tmp_path, "--task", "batch_norm")
+    printed = capsys.readouterr()
+    assert status == 0 and document["results"][0]["timing"]
+    assert "none of fusedbn's kernels will be timed" in printed.err.splitlines()[0]
+    assert "speedup" not in printed.out and not re.search(r"\d\.\d\dx", printed.out)

@@ -27,6 +27,7 @@ def document():
     timing["method"] = "graph"
     for entry in timing["contenders"].values():
         entry.update(device_us=dict(entry["wall_us"]), peak_bytes=1 << 20)
+    stored["hardware"]["device"] = "cuda"
     return stored | {"results": [case, copy.deepcopy(case), accuracy]}
 
 

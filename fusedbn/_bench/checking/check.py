@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusedbn._bench.checking.compare import Comparison, Norms
+from fusedbn._bench.checking.compare import Comparison, allow_for_cancellation
 from fusedbn._bench.checking.contestant import Contestant, Context
 from fusedbn._bench.checking.diagnose import LARGE_MEAN, TRAINING, explain
 from fusedbn._bench.checking.random_state import random_buffer, random_gradient, random_parameter
@@ -241,7 +241,7 @@ class _Trial:
         found |= {name: torch.zeros_like(truth[name]) for name in missing}
         for name, value in truth.items():
             comparisons[name].add(found[name], wanted.pop(name), value)
-        _allow_for_cancellation([comparisons[name] for name in names if name in comparisons])
+        allow_for_cancellation([comparisons[name] for name in names if name in comparisons])
 
         nudge = 0.0
         for seed in range(_NUDGE_PAIRS):
@@ -272,19 +272,6 @@ class _Trial:
             self._comparison(stage, name).add(actual, expected, exact)
             if torch.equal(actual, before[0][name]) and not torch.equal(expected, before[1][name]):
                 self.faults.append(f"does not update {name}")
-
-
-def _allow_for_cancellation(of_parameters: list[Comparison]) -> None:
-    """The gradient of a bias or a scale ahead of BatchNorm is all but zero, and its error is noise.
-
-    It is held to the rounding of the model's largest parameter gradient instead of its own.
-    """
-    largest = max((comparison.size.largest for comparison in of_parameters), default=0.0)
-    for comparison in of_parameters:
-        # In float64 the reference is the oracle, so its noise cannot be seen.
-        is_noise = comparison.cancels or comparison.reference_error.largest == 0
-        noise = comparison.floor * largest if is_noise else 0.0
-        comparison.allowance = Norms(noise, noise)
 
 
 def _corner(tensor: Tensor) -> Tensor:

@@ -106,6 +106,19 @@ class Comparison:
         }
 
 
+def allow_for_cancellation(of_parameters: list[Comparison]) -> None:
+    """The gradient of a bias or a scale ahead of BatchNorm is all but zero, and its error is noise.
+
+    It is held to the rounding of the model's largest parameter gradient instead of its own.
+    """
+    largest = max((comparison.size.largest for comparison in of_parameters), default=0.0)
+    for comparison in of_parameters:
+        # In float64 the reference is the oracle, so its noise cannot be seen.
+        is_noise = comparison.cancels or comparison.reference_error.largest == 0
+        noise = comparison.floor * largest if is_noise else 0.0
+        comparison.allowance = Norms(noise, noise)
+
+
 def norms_of(tensor: Tensor) -> Norms:
     if tensor.numel() == 0:
         return _ZERO

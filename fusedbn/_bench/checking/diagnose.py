@@ -12,7 +12,7 @@ LARGE_MEAN = "large mean"
 def explain(comparisons: Sequence[Comparison]) -> list[str]:
     """One sentence for each stage that has a wrong quantity."""
     for comparison in comparisons:
-        is_output = comparison.stage == TRAINING and comparison.quantity.startswith("output")
+        is_output = comparison.stage.endswith(TRAINING) and comparison.quantity.startswith("output")
         if is_output and comparison.relative(comparison.reference_error).rms > 0.1:
             return ["cannot be judged: the reference itself is far from its float64 run (is it random?)"]
     stages: dict[str, list[Comparison]] = {}

@@ -46,3 +46,14 @@ def without_cudnn() -> Iterator[None]:
         yield
     finally:
         torch.backends.cudnn.enabled = was_enabled
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """Where TF32 is allowed, cuDNN takes it for some formats and sizes only, so two right models differ."""
+    cudnn: Any = torch.backends.cudnn
+    with contextlib.ExitStack() as stack:
+        for kind in (cudnn.conv, cudnn.rnn):
+            stack.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
+            kind.fp32_precision = "ieee"
+        yield

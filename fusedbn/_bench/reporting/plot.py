@@ -50,7 +50,7 @@ def _draw(document: Document, path: Path) -> bool:
     figure = Figure(figsize=(10, sum(heights) + 0.5), layout="constrained")
     axes = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
     for panel, (name, members) in zip(axes, panels.items(), strict=True):
-        _draw_panel(panel, name, members)
+        _draw_panel(panel, name, members, document["hardware"]["device"] == "cuda")
     hardware = document["hardware"]
     caveat = "" if hardware["device"] == "cuda" else " (portable path: no CUDA kernel was timed)"
     figure.suptitle(f"{hardware['name']}, torch {document['versions']['torch']}{caveat}", fontsize=10)
@@ -71,7 +71,7 @@ def _bars_of(members: list[Result]) -> list[str]:
     return [name for name in _BARS if name in timed or name not in BACKENDS]
 
 
-def _draw_panel(panel: Any, name: str, members: list[Result]) -> None:
+def _draw_panel(panel: Any, name: str, members: list[Result], on_gpu: bool) -> None:
     mode = list(members[0]["timing"])[-1]
     members = [member for member in members if mode in member["timing"]]
     rows = [member["timing"][mode]["contenders"] for member in members]
@@ -92,7 +92,7 @@ def _draw_panel(panel: Any, name: str, members: list[Result]) -> None:
             panel.bar_label(bars, times, padding=3, fontsize=7)
     if unit == "floor":
         panel.axvline(1, color="black", linestyle="--", linewidth=1, label="floor")
-    summary = results.summarise(members).get(mode, {})
+    summary = results.summarise(members).get(mode, {}) if on_gpu else {}
     speedup = summary.get("backend_speedup") or summary.get("speedup")
     subject = "the backend, " if "backend_speedup" in summary else ""
     headline = f": {subject}{speedup['geomean']:.2f}x the best peer (geometric mean)" if speedup else ""

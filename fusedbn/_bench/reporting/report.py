@@ -31,6 +31,11 @@ _STEP_CONTENDERS = {
     "backend": "backend",
 }
 
+WITHOUT_GPU = (
+    "This run has no GPU, so none of fusedbn's kernels will be timed. It checks the results of the portable "
+    "path, which is made of PyTorch's operations. Its times say nothing of a GPU's."
+)
+
 _ALLCLOSE = {True: "accepts", False: "rejects", None: ""}
 
 Cell = str | Text
@@ -44,7 +49,7 @@ def print_list(console: Console) -> None:
     rows = []
     for task in TASKS.values():
         sizes = [f"{i} {name}: {format_shape(shape)}" for i, (name, shape) in enumerate(task.sizes.items())]
-        dtype = str(task.dtype).removeprefix("torch.") + " NHWC" * task.channels_last
+        dtype = _type_and_layout(task)
         rows.append(
             [task.name, task.summary, dtype, "\n".join([*sizes, f"  tiny: {format_shape(task.tiny)}"])]
         )
@@ -53,16 +58,21 @@ def print_list(console: Console) -> None:
         _table(["--grid", "holds"], [[name, grid.summary] for name, grid in GRIDS.items()], numbers=False)
     )
     rows = [
-        [name, recipe.library, f"{recipe.batch}" + " NHWC" * recipe.channels_last]
+        [name, f"{recipe.library}", format_shape(recipe.shape), _type_and_layout(recipe)]
         for name, recipe in NETWORKS.items()
     ]
-    console.print(_table(["--network", "needs", "batch"], rows, numbers=False))
+    console.print(_table(["--network", "needs", "--size", "dtype"], rows, numbers=False))
+
+
+def _type_and_layout(task: Any) -> str:
+    return str(task.dtype).removeprefix("torch.") + " NHWC" * task.channels_last
 
 
 def print_document(console: Console, document: Document) -> None:
-    versions = document["versions"]
+    """Speedups are shown only where the kernels ran."""
+    versions, on_gpu = document["versions"], document["hardware"]["device"] == "cuda"
     if problems := [result for result in document["results"] if result["kind"] == "problem"]:
-        _print_problems(console, problems)
+        _print_problems(console, problems, on_gpu)
     for name, members in results.groups(document).items():
         if not (members := [member for member in members if member["kind"] != "problem"]):
             continue
@@ -73,16 +83,16 @@ def print_document(console: Console, document: Document) -> None:
             _print_verdicts(console, members)
         for mode in dict.fromkeys(mode for member in members for mode in member["timing"]):
             if mode == TRAINING_STEP:
-                _print_steps(console, members)
+                _print_steps(console, members, on_gpu)
             else:
-                _print_times(console, members, mode, results.summarise(members).get(mode, {}))
+                _print_times(console, members, mode, results.summarise(members).get(mode, {}), on_gpu)
         if name in GRIDS and GRIDS[name].paired:
             _print_growth(console, members)
         _print_remarks(console, members)
     console.rule()
     setting = f"{document['hardware']['name']}, torch {versions['torch']}, fusedbn {versions['fusedbn']}"
     console.print(Text(f"{setting}, seed {document['seed']}"))
-    if document["hardware"]["device"] != "cuda":
+    if not on_gpu:
         console.print(
             Text("No CUDA kernel was timed: this run took the portable path, on the CPU.", "yellow")
         )
@@ -103,7 +113,7 @@ def _print_remarks(console: Console, members: Sequence[Result]) -> None:
             console.print(Text.assemble((f"{member['name']}: ", "bold red"), failure))
 
 
-def _print_problems(console: Console, members: Sequence[Result]) -> None:
+def _print_problems(console: Console, members: Sequence[Result], on_gpu: bool) -> None:
     names = ("eager", "compile", "ours", "backend_alone", "backend", EXPORTED)
     headers = ["eager", "compile", "convert", "backend\nalone", "backend", "exported"]
     rows: list[list[Cell]] = []
@@ -116,21 +126,23 @@ def _print_problems(console: Console, members: Sequence[Result]) -> None:
                 Text(member["status"], _STYLES[member["status"]]),
                 *(_ALLCLOSE[accepted.get(name)] for name in (EXPORTED, WITHOUT_TF32, "compile")),
                 *(f"{value:.0f}" if value else "" for value in times),
-                *(_ratio(scores.speedup(member, forms)) for forms in scores.FORMS),
+                *(_ratio(scores.speedup(member, forms) if on_gpu else None) for forms in scores.FORMS),
             ]
         )
     groups = {
         name: [m for m in members if m["group"] == name] for name in sorted({m["group"] for m in members})
     }
     for name, group in [*groups.items(), *[("all", list(members))] * (len(groups) > 1)]:
-        if len(members) > 1 and (timed := sum(bool(member["timing"]) for member in group)):
+        if on_gpu and len(members) > 1 and (timed := sum(bool(member["timing"]) for member in group)):
             means = [_ratio(scores.mean_speedup(group, forms)) for forms in scores.FORMS]
             rows.append([f"{name}: geometric mean of {timed}", *[""] * (len(names) + 4), *means])
     verdicts = ["its\nallclose", "without\nTF32", "compile's\nallclose"]
     speedups = ["best form\n/ best peer", "exported\n/ best peer"]
-    title = "Forward in training mode, under no_grad: wall time in µs, and speedups"
+    title = "Forward in training mode, under no_grad: wall time in µs" + ", and speedups" * on_gpu
     console.print(_table(["problem", "exported\nfile", *verdicts, *headers, *speedups], rows, title))
-    thresholds = (0, 1, 1.5, 2) if any(scores.wall_time(member, "eager") for member in members) else (0,)
+    thresholds = (
+        (0, 1, 1.5, 2) if on_gpu and any(scores.wall_time(member, "eager") for member in members) else (0,)
+    )
     shares = ", ".join(f"fast_{p} = {scores.fast_p(members, p):.0%}" for p in thresholds)
     console.print(Text(f"Exported files that are correct, and over p times as fast as eager: {shares}"))
     _print_remarks(console, members)
@@ -191,7 +203,9 @@ def _print_verdicts(console: Console, members: Sequence[Result]) -> None:
         "worst error\n/ its limit",
         "KernelBench\nallclose",
     ]
-    console.print(_table(headers, rows, "Against float64"))
+    is_narrow_network = members[0]["kind"] == "network" and members[0].get("dtype") != "float32"
+    oracle = "float32" if is_narrow_network and "gradient_limit" in members[0] else "float64"
+    console.print(_table(headers, rows, f"Against {oracle}"))
 
 
 def _time(times: dict[str, float] | None, unit: float = 1.0) -> str:
@@ -205,7 +219,9 @@ def _ratio(value: float | None) -> str:
     return f"{value:.2f}x" if value else ""
 
 
-def _print_times(console: Console, members: Sequence[Result], mode: str, summary: dict[str, Any]) -> None:
+def _print_times(
+    console: Console, members: Sequence[Result], mode: str, summary: dict[str, Any], on_gpu: bool
+) -> None:
     timed = [(member["name"], member["timing"][mode]) for member in members if mode in member["timing"]]
     on_device = timed[0][1]["method"] != "wall"
 
@@ -214,7 +230,7 @@ def _print_times(console: Console, members: Sequence[Result], mode: str, summary
             [name, *row, *(_ratio(timing["ratios"].get(key)) for key in ratios)]
             for (name, timing), row in zip(timed, cells, strict=True)
         ]
-        if len(timed) > 1:
+        if len(timed) > 1 and ratios:
             means = [_ratio(summary.get(key, {}).get("geomean")) for key in ratios]
             rows.append(
                 [f"geometric mean of {len(timed)} out of {len(members)}", *[""] * len(headers), *means]
@@ -230,7 +246,7 @@ def _print_times(console: Console, members: Sequence[Result], mode: str, summary
         [_time(value) for value in row]
         for row in column("device_us" if on_device else "wall_us", _CONTENDERS)
     ]
-    ratios = {"speedup": "speedup\n(best peer)", "over_floor": "ours\n/ floor"}
+    ratios = {"speedup": "speedup\n(best peer)", "over_floor": "ours\n/ floor"} if on_gpu else {}
     print_rows(f"{'device' if on_device else 'wall'} time in µs", list(_CONTENDERS), times, ratios)
     if "peak_bytes" not in timed[0][1]["contenders"]["ours"]:
         return
@@ -248,7 +264,7 @@ def _print_times(console: Console, members: Sequence[Result], mode: str, summary
     )
 
 
-def _print_steps(console: Console, members: Sequence[Result]) -> None:
+def _print_steps(console: Console, members: Sequence[Result], on_gpu: bool) -> None:
     headers = ["contender", "device\nms", "speedup\n(best peer)", "wall\nms", "speedup\n(best peer)"]
     for member in (member for member in members if TRAINING_STEP in member["timing"]):
         entries, rows = member["timing"][TRAINING_STEP]["contenders"], []
@@ -256,7 +272,7 @@ def _print_steps(console: Console, members: Sequence[Result]) -> None:
             entry, row = entries[name], [_STEP_CONTENDERS[name]]
             for key in ("device_us", "wall_us"):
                 peers = [entries[peer][key]["median"] for peer in PEERS if key in entries.get(peer, {})]
-                speedup = min(peers) / entry[key]["median"] if peers and key in entry else None
+                speedup = min(peers) / entry[key]["median"] if on_gpu and peers and key in entry else None
                 row += [_time(entry.get(key), 1e3), _ratio(speedup)]
             peak, first = entry.get("peak_bytes"), entry.get("first_step_seconds")
             rows.append([*row, f"{peak / 2**30:.2f}" if peak else "", f"{first:.1f}" if first else ""])

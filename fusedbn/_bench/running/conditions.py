@@ -1,10 +1,7 @@
 """The conditions in which a written file is judged: those in which a difference can only be its own fault."""
 
-import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import nn
@@ -22,17 +19,6 @@ _MOST_ERROR = 3e-3
 # BatchNorm over two or three values turns any rounding into another result.
 _STEADY_BATCH = 16
 _ROW_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
-
-
-@contextlib.contextmanager
-def without_tf32() -> Iterator[None]:
-    """Where TF32 is allowed, cuDNN takes it for some formats and sizes only, so two right models differ."""
-    cudnn: Any = torch.backends.cudnn
-    with contextlib.ExitStack() as stack:
-        for kind in (cudnn.conv, cudnn.rnn):
-            stack.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
-            kind.fp32_precision = "ieee"
-        yield
 
 
 class _Judged(Problem):

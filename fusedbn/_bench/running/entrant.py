@@ -13,8 +13,8 @@ from torch import Tensor, nn
 import fusedbn
 from fusedbn._bench.checking.check import check, kernelbench_accepts
 from fusedbn._bench.checking.compare import Comparison
-from fusedbn._bench.checking.stepping import widened
-from fusedbn._bench.running.conditions import judged_case, without_tf32
+from fusedbn._bench.checking.stepping import widened, without_tf32
+from fusedbn._bench.running.conditions import judged_case
 from fusedbn._bench.running.memory import release_memory
 from fusedbn._bench.running.prepare import autotune_in_turn
 from fusedbn._bench.running.runner import record_of

@@ -13,13 +13,13 @@ from fusedbn._bench.reporting.results import Failure, Result
 from fusedbn._bench.running import ranks
 from fusedbn._bench.running.children import Children
 from fusedbn._bench.running.memory import release_memory
+from fusedbn._bench.running.network_run import run_network
 from fusedbn._bench.running.prepare import Say, prepare
 from fusedbn._bench.running.runner import Options, run_case
 from fusedbn._bench.running.selection import Job, is_problem_file, too_large
 from fusedbn._bench.suites.accuracy import Accuracy, measure_accuracy
 from fusedbn._bench.suites.case import Case
-from fusedbn._bench.suites.networks import Network, check_network
-from fusedbn._bench.timing.steps import time_network
+from fusedbn._bench.suites.networks import Network
 
 # A judge that starts a candidate gets this much longer than the candidate, to report its hang.
 _GRACE_SECONDS = 20
@@ -61,8 +61,8 @@ class Session:
         distributed = isinstance(job, Case) and job.task.distributed
         if not distributed:
             self._close(ranks.LOCAL_RANKS)
-        if distributed and ranks.under_torchrun():
-            assert isinstance(job, Case)
+        if ranks.under_torchrun():
+            assert isinstance(job, Case | Network)
             return _run_rank(job, self.options, int(os.environ["RANK"]), None)
         if distributed or self._context_lost or _needs_own_process(job):
             return self._run_in_children(job, checked, ranks.LOCAL_RANKS if distributed else 1)
@@ -107,7 +107,9 @@ class Session:
 
 def _needs_own_process(job: Job) -> bool:
     """A user's file may change anything, and a network's profiling slows every later launch."""
-    return is_problem_file(job) or (isinstance(job, Network) and job.device.type == "cuda")
+    if isinstance(job, Network):
+        return job.device.type == "cuda" or job.recipe.library is None
+    return is_problem_file(job)
 
 
 def _run_here(job: Job, options: Options, checked: Result | None = None) -> Result:
@@ -117,18 +119,10 @@ def _run_here(job: Job, options: Options, checked: Result | None = None) -> Resu
     release_memory(device)
     if isinstance(job, Accuracy):
         return measure_accuracy(job, options.seed)
-    if not isinstance(job, Network):
-        return run_case(job, options)
-    result = checked or check_network(job, options)
-    if result["status"] == results.CORRECT and options.peers:
-        try:
-            time_network(job, options, result)
-        except Exception as error:
-            results.record_error(result, error)
-    return result
+    return run_network(job, options, checked) if isinstance(job, Network) else run_case(job, options)
 
 
-def _run_rank(case: Case, options: Options, rank: int, store: str | None) -> Result:
+def _run_rank(case: Case | Network, options: Options, rank: int, store: str | None) -> Result:
     if not dist.is_initialized():
         ranks.join(case.device, rank, options.timeout, store)
     result = _run_here(case, options)

@@ -12,13 +12,15 @@ from typing import Any
 import torch
 
 from fusedbn._bench.reporting.results import Result, brief, new_result, record_error
+from fusedbn._bench.running import ranks
 from fusedbn._bench.running.memory import release_memory
+from fusedbn._bench.running.network_run import check_in_float64, compile_form
 from fusedbn._bench.running.runner import Options, compile_peer, peers_of
 from fusedbn._bench.running.selection import Job
 from fusedbn._bench.suites.accuracy import Accuracy
 from fusedbn._bench.suites.case import Case
-from fusedbn._bench.suites.networks import Network, check_network
-from fusedbn._bench.timing.steps import WITH_INDUCTOR, training_step
+from fusedbn._bench.suites.networks import Network
+from fusedbn._bench.timing.steps import WITH_INDUCTOR
 from fusedbn._torch import inductor_settings, wrap_inductor_autotuning
 from fusedbn.extensions import loader
 from fusedbn.extensions.build import build_extensions, present_gpus
@@ -31,7 +33,7 @@ def prepare(
     jobs: Sequence[Job], options: Options, workers: int, device: torch.device, say: Say
 ) -> dict[Job, Result]:
     """Returns what is already known of some jobs: a network's check, or a failed build."""
-    work = _work(jobs, options) if workers > 1 else []
+    work = _work(jobs, options) if workers > 1 and not ranks.under_torchrun() else []
     if len(work) < 2:
         return _build(jobs, device, say)
     context = multiprocessing.get_context("spawn")
@@ -66,7 +68,7 @@ def _work(jobs: Sequence[Job], options: Options) -> list[tuple[Callable[..., Any
     work: list[tuple[Callable[..., Any], Job]] = []
     for name in WITH_INDUCTOR if "compile" in options.peers else ():
         work += [(functools.partial(_warm, contender=name), network) for network in networks]
-    work += [(check_network, network) for network in networks]
+    work += [(check_in_float64, network) for network in networks]
     return work + [(_warm, case) for case in cases]
 
 
@@ -132,8 +134,7 @@ def autotune_in_turn(lock: Any) -> None:
 
 def _warm(job: Case | Network, options: Options, contender: str = "compile") -> None:
     if isinstance(job, Network):
-        step, _ = training_step(contender, job, options)
-        step(job.batch(job.shape))
+        compile_form(job, options, contender)
     else:
         # A layer has a few kernels only: a pool of compilers in each worker would just crowd the cores.
         with inductor_settings(compile_threads=1):

@@ -127,6 +127,21 @@ class _Share(torch.autograd.Function):
         return None, None, *of_inputs, *map(_summed, grads[ctx.inputs :])
 
 
+class Gather(torch.autograd.Function):
+    """The rows of all ranks, which have equally many. Each rank goes on to a loss of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, local: Tensor) -> Tensor:
+        ctx.rows = slice(dist.get_rank() * len(local), (dist.get_rank() + 1) * len(local))
+        pooled = local.new_empty(dist.get_world_size() * len(local), *local.shape[1:])
+        dist.all_gather_into_tensor(pooled, local.contiguous())
+        return pooled
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _summed(grad.contiguous())[ctx.rows]
+
+
 class _Pool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, rows: slice, batch: int) -> Tensor:

@@ -25,7 +25,7 @@ class Options(NamedTuple):
     seed: int = 0
     peers: tuple[str, ...] = ("eager",)  # none: check only
     timeout: float = 600  # seconds for a case, where it runs in other processes
-    compile_mode: str = "default"  # of a network's peer
+    compile_mode: str = "default"  # of a network, for the peer and the backend alike
 
 
 def run_case(case: Case, options: Options) -> Result:

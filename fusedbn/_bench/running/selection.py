@@ -1,6 +1,7 @@
 """Turns the command line into the list of jobs, and refuses what cannot be run."""
 
 import argparse
+import dataclasses
 import re
 from collections.abc import Iterable, Sequence
 
@@ -11,7 +12,7 @@ from fusedbn._bench.running.memory import lack_of_memory
 from fusedbn._bench.suites.accuracy import Accuracy, accuracy_cases
 from fusedbn._bench.suites.case import Case, Shape, Task, UsageError, format_shape
 from fusedbn._bench.suites.grids import GRIDS
-from fusedbn._bench.suites.networks import NETWORKS, Network
+from fusedbn._bench.suites.networks import NETWORKS, Network, recipe_for, settings_on_cpu
 from fusedbn._bench.suites.problems import Problem
 from fusedbn._bench.suites.tasks import TASKS, ProblemFile
 
@@ -20,10 +21,12 @@ Job = Case | Network | Accuracy
 
 def select(args: argparse.Namespace, device: torch.device) -> list[Job]:
     tasks = [TASKS[name] for name in choose("task", args.task, TASKS)]
-    if (args.size or args.layout) and not tasks:
-        raise UsageError("--size and --layout apply to --task")
-    if (args.dtype or args.forward_only) and not tasks and not args.reference:
-        raise UsageError("--dtype and --forward-only apply to --task and --reference")
+    if (args.size or args.layout) and not tasks and not args.network:
+        raise UsageError("--size and --layout apply to --task and --network")
+    if (args.forward_only or (args.dtype and not args.network)) and not tasks and not args.reference:
+        raise UsageError(
+            "--dtype and --forward-only apply to --task and --reference, and --dtype to --network"
+        )
     if args.compile_mode != "default" and (tasks or args.grid or not args.network):
         raise UsageError("--compile-mode applies to --network alone")
     if args.candidate and (
@@ -46,12 +49,43 @@ def select(args: argparse.Namespace, device: torch.device) -> list[Job]:
     for name in choose("grid", args.grid, GRIDS):
         jobs += GRIDS[name].cases(name, device)
     jobs += accuracy_cases(device) if args.accuracy else []
-    jobs += [Network(name, device) for name in choose("network", args.network, NETWORKS)]
+    jobs += _networks(args, device, is_alone=not tasks and not args.reference)
     if not jobs:
         raise UsageError("nothing to run: give --task, --grid, --network or --accuracy (--list shows them)")
-    if ranks.under_torchrun() and not all(isinstance(job, Case) and job.task.distributed for job in jobs):
-        raise UsageError("under torchrun, only --task sync_batch_norm can run")
+    spans_ranks = (
+        isinstance(job, Network) or (isinstance(job, Case) and job.task.distributed) for job in jobs
+    )
+    if ranks.under_torchrun() and not all(spans_ranks):
+        raise UsageError("under torchrun, only --network and --task sync_batch_norm can run")
     return jobs
+
+
+def _networks(args: argparse.Namespace, device: torch.device, is_alone: bool) -> list[Network]:
+    """Beside a task or a problem, --size, --dtype and --layout are meant for that."""
+    installed = [name for name, recipe in NETWORKS.items() if recipe.is_installed]
+    names = [name for given in args.network or () for name in (installed if given == "all" else [given])]
+    if args.network and not names:
+        raise UsageError("--network all needs a package: pip install torchvision")
+    networks = []
+    for name in dict.fromkeys(names):
+        recipe = recipe_for(name)
+        settings = {} if device.type == "cuda" else settings_on_cpu(recipe)
+        if is_alone and args.dtype == "float64":
+            raise UsageError("a network is timed in float16, bfloat16 or float32")
+        if is_alone and args.dtype:
+            settings["dtype"] = getattr(torch, args.dtype)
+        if is_alone and args.layout:
+            settings["channels_last"] = args.layout == "channels_last"
+        if is_alone and args.size:
+            settings["shape"] = _lengths(args.size[0])
+            if not recipe.shape:
+                raise UsageError(f"--size does not apply to {name}, which makes its own inputs")
+            if len(args.size) > 1 or len(settings["shape"]) != 4:
+                raise UsageError(f"a network takes one --size, such as {format_shape(recipe.shape)}")
+        if ranks.under_torchrun():
+            settings["synchronised"] = True
+        networks.append(Network(name, dataclasses.replace(recipe, **settings), device))
+    return networks
 
 
 def choose(what: str, names: Sequence[str] | None, known: Iterable[str]) -> list[str]:
@@ -116,14 +150,19 @@ def _shapes(task: Task, sizes: Sequence[str] | None, device: torch.device) -> li
     return list(dict.fromkeys(shapes))
 
 
-def _free_shape(task: Task, size: str) -> Shape:
+def _lengths(size: str) -> Shape:
+    """None unless all are positive numbers."""
     lengths = re.split("[x,]", size.lower())
-    if len(lengths) not in task.dimensions or not all(n.isdecimal() and int(n) > 0 for n in lengths):
+    return tuple(map(int, lengths)) if all(n.isdecimal() and int(n) > 0 for n in lengths) else ()
+
+
+def _free_shape(task: Task, size: str) -> Shape:
+    shape = _lengths(size)
+    if len(shape) not in task.dimensions:
         raise UsageError(
             f"{task.name} has no size {size!r}; use {', '.join(task.sizes)}, tiny, all, an index below "
             f"{len(task.sizes)}, or positive lengths such as {format_shape(task.tiny)}"
         )
-    shape = tuple(map(int, lengths))
     if task.values_per_channel(shape) < 2:
         raise UsageError(f"size {size} has one value per channel, and training needs more")
     return shape

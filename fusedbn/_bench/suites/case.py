@@ -136,7 +136,7 @@ class Case:
         if self.task.autocast and self.dtype.itemsize == 2:
             context = torch.autocast(self.device.type, self.dtype, cache_enabled=False)
         with context:
-            return _tensors_of(model(*inputs))
+            return tensors_of(model(*inputs))
 
     def random(self, data: Data) -> Tensor:
         """A tensor of the case's shape, dtype and layout, drawn on the device."""
@@ -191,11 +191,11 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def _tensors_of(value: object) -> list[Tensor]:
+def tensors_of(value: object) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in _tensors_of(item)]
+        return [tensor for item in value for tensor in tensors_of(item)]
     return []

@@ -1,144 +1,172 @@
-"""A whole training step: the networks, and the check that comes before their timing."""
+"""The networks whose training step is timed: the listed ones, a library's by name, or a user's file."""
 
-import copy
 import importlib.util
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import inspect
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-import fusedbn
-from fusedbn._bench.checking.compare import Comparison
-from fusedbn._bench.checking.diagnose import TRAINING, explain
-from fusedbn._bench.reporting import results
 from fusedbn._bench.reporting.results import Result
-from fusedbn._bench.running.runner import Options
-from fusedbn._bench.suites.case import UsageError, format_shape
+from fusedbn._bench.suites.case import Shape, UsageError, format_shape
+from fusedbn._bench.suites.user_files import load_file, seed_everything
+
+_SHAPE_ON_CPU = (4, 3, 64, 64)
+_ROW_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-class Recipe(NamedTuple):
-    library: str
-    batch: int
+def _from_torchvision(name: str) -> nn.Module:
+    build = importlib.import_module("torchvision.models").get_model_builder(name)
+    has_backbone = "weights_backbone" in inspect.signature(build).parameters  # which it would download
+    return build(weights_backbone=None) if has_backbone else build()
+
+
+def _from_timm(name: str) -> nn.Module:
+    return importlib.import_module("timm").create_model(name)
+
+
+def _from_ultralytics(name: str) -> nn.Module:
+    os.environ.setdefault("YOLO_OFFLINE", "true")
+    return importlib.import_module("ultralytics.nn.tasks").DetectionModel(f"{name}.yaml", verbose=False)
+
+
+def _frozen_backbone(name: str) -> nn.Module:
+    backbones = importlib.import_module("torchvision.models.detection.backbone_utils")
+    return backbones.resnet_fpn_backbone(backbone_name=name, weights=None, trainable_layers=3)
+
+
+def _load(path: str) -> Any:
+    return load_file(Path(path), "Model", "get_inputs", "get_init_inputs")
+
+
+def _from_file(path: str) -> nn.Module:
+    return _load(path).Model(*_load(path).get_init_inputs())
+
+
+@dataclass(frozen=True)
+class Recipe:
+    library: str | None
+    build: Callable[[str], nn.Module]
+    model: str
+    shape: Shape  # none for a file, which makes its own inputs
+    dtype: torch.dtype = torch.bfloat16
     channels_last: bool = True
+    synchronised: bool = False
+
+    @property
+    def is_installed(self) -> bool:
+        return self.library is None or importlib.util.find_spec(self.library) is not None
+
+
+def _torchvision(model: str, batch: int, side: int = 224, **settings: Any) -> Recipe:
+    return Recipe("torchvision", _from_torchvision, model, (batch, 3, side, side), **settings)
 
 
 NETWORKS = {
-    "resnet50": Recipe("torchvision", 256),
-    "efficientnet_b0": Recipe("timm", 128),
-    "mobilenet_v2": Recipe("torchvision", 128),
-    "resnet18": Recipe("torchvision", 32, channels_last=False),
+    "resnet50": _torchvision("resnet50", 256),
+    "efficientnet_b0": Recipe("timm", _from_timm, "efficientnet_b0", (128, 3, 224, 224)),
+    "mobilenet_v2": _torchvision("mobilenet_v2", 128),
+    "resnet18": _torchvision("resnet18", 32, channels_last=False),
+    "densenet121": _torchvision("densenet121", 64),
+    "yolo11s": Recipe("ultralytics", _from_ultralytics, "yolo11s", (32, 3, 640, 640), torch.float16),
+    "deeplabv3_resnet50": _torchvision("deeplabv3_resnet50", 8, 520, dtype=torch.float16),
+    "resnet50_fpn": Recipe("torchvision", _frozen_backbone, "resnet50", (4, 3, 800, 1088), torch.float16),
+    "resnet50_sync": _torchvision("resnet50", 64, synchronised=True),
 }
 
-Batch = tuple[Tensor, Tensor]
+
+def recipe_for(name: str) -> Recipe:
+    """A listed name, a Python file, or a library's name, with or without `torchvision:` or `timm:`."""
+    if name in NETWORKS:
+        if not NETWORKS[name].is_installed:
+            raise UsageError(f"--network {name} needs a package: pip install {NETWORKS[name].library}")
+        return NETWORKS[name]
+    if name.endswith(".py"):
+        if not Path(name).is_file():
+            raise UsageError(f"no such file: {name}")
+        return Recipe(None, _from_file, str(Path(name).absolute()), ())
+    library, _, model = name.rpartition(":")
+    if library in ("", "torchvision") and importlib.util.find_spec("torchvision"):
+        models = importlib.import_module("torchvision.models")
+        if model in models.list_models(models):
+            return _torchvision(model, 64, 299 if model == "inception_v3" else 224)
+        if model in models.list_models(models.segmentation):
+            return _torchvision(model, 8, 520)
+    if library in ("", "timm") and importlib.util.find_spec("timm"):
+        timm = importlib.import_module("timm")
+        if timm.is_model(model):
+            size = getattr(timm.get_pretrained_cfg(model), "input_size", (3, 224, 224))
+            return Recipe("timm", _from_timm, model, (64, *size))
+    raise UsageError(
+        f"unknown network {name!r}; give {', '.join(NETWORKS)}, all, a .py file, or the name of a classifier "
+        "or a segmenter in torchvision or timm, which must be installed"
+    )
+
+
+def settings_on_cpu(recipe: Recipe) -> dict[str, Any]:
+    """Most CPUs emulate 16-bit convolutions, very slowly."""
+    return {"dtype": torch.float32, "shape": _SHAPE_ON_CPU if recipe.shape else ()}
 
 
 @dataclass(frozen=True)
 class Network:
     name: str
+    recipe: Recipe
     device: torch.device
 
-    def __post_init__(self) -> None:
-        if importlib.util.find_spec(self.recipe.library) is None:
-            raise UsageError(f"--network {self.name} needs a package: pip install {self.recipe.library}")
-
-    @property
-    def recipe(self) -> Recipe:
-        return NETWORKS[self.name]
-
-    @property
-    def memory_format(self) -> torch.memory_format:
-        return torch.channels_last if self.recipe.channels_last else torch.contiguous_format
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.recipe.batch, 3, 224, 224) if self.device.type == "cuda" else (4, 3, 64, 64)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """Most CPUs emulate bfloat16 convolutions, very slowly."""
-        return torch.bfloat16 if self.device.type == "cuda" else torch.float32
-
     def describe(self) -> Result:
-        dtype = str(self.dtype).removeprefix("torch.")
-        name = f"{self.name} {format_shape(self.shape)} {dtype}" + " NHWC" * self.recipe.channels_last
+        recipe, dtype = self.recipe, str(self.recipe.dtype).removeprefix("torch.")
+        words = [self.name, format_shape(recipe.shape), dtype, "NHWC" * recipe.channels_last]
         return {
             "kind": "network",
             "group": self.name,
-            "name": name,
-            "shape": list(self.shape),
+            "name": " ".join(filter(None, words)),
+            "shape": list(recipe.shape),
             "dtype": dtype,
         }
 
+    def in_type(self, dtype: torch.dtype) -> "Network":
+        return replace(self, recipe=replace(self.recipe, dtype=dtype))
+
     def bytes_needed(self) -> int:
-        return (14 if self.device.type == "cuda" else 2) << 30
+        return (14 if self.device.type == "cuda" and self.name in NETWORKS else 2) << 30
 
-    def stock(self, seed: int) -> Any:
-        torch.manual_seed(seed)
-        library: Any = importlib.import_module(self.recipe.library)
-        create = library.create_model if self.recipe.library == "timm" else library.models.get_model
-        with self.device:
-            return create(self.name).to(memory_format=self.memory_format)
+    def stock(self, seed: int) -> nn.Module:
+        """Without random masks, with which no two forms could be compared."""
+        if self.recipe.library is None:
+            _load(self.recipe.model)  # It must not run between the seed and its use.
+        seed_everything(seed)
+        model = self.recipe.build(self.recipe.model).to(self.device)
+        for layer in model.modules():
+            kind = type(layer).__name__
+            if "Dropout" in kind or kind == "StochasticDepth":
+                layer.p = 0.0  # type: ignore[assignment]
+            for rate in ("drop_prob", "drop_rate"):  # timm's, and torchvision's DenseNet's
+                if isinstance(getattr(layer, rate, None), float):
+                    setattr(layer, rate, 0.0)
+        for parameter in model.parameters():
+            parameter.data = self._laid_out(parameter.data)
+        return model
 
-    def batch(self, shape: tuple[int, ...]) -> Batch:
-        images = torch.randn(shape, device=self.device).contiguous(memory_format=self.memory_format)
-        return images, torch.randint(1000, shape[:1], device=self.device)
+    def inputs(self, shape: Shape = ()) -> list[Any]:
+        if self.recipe.library is None:
+            values = _load(self.recipe.model).get_inputs()
+        else:
+            shape = shape or self.recipe.shape
+            # Images of noise alone would all pool to the same features. So each has a colour of its own.
+            colours = torch.randn(*shape[:2], *[1] * (len(shape) - 2), device=self.device)
+            values = [torch.randn(shape, device=self.device).add_(colours)]
+        return [self._laid_out(v.to(self.device)) if isinstance(v, Tensor) else v for v in values]
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+        is_narrow = self.recipe.dtype.itemsize == 2
+        return torch.autocast(self.device.type, self.recipe.dtype if is_narrow else None, enabled=is_narrow)
 
-
-def _without_inductor(model: nn.Module) -> Any:
-    return torch.compile(model, backend="fusedbn", dynamic=False, options={"inductor": False})
-
-
-def check_network(network: Network, options: Options) -> Result:
-    """Compares `convert` and the backend with the stock network, and looks for graph breaks."""
-    result = results.new_result(network.describe())
-    try:
-        stock = network.stock(options.seed)
-        with torch.no_grad():
-            for layer in stock.modules():
-                if isinstance(layer, nn.BatchNorm2d):
-                    layer.weight.uniform_(0.5, 1.5)
-                    layer.bias.uniform_(-0.5, 0.5)
-                if isinstance(layer, nn.Dropout):  # its mask depends on the type
-                    layer.p = 0.0
-        batch = network.batch((min(8, network.shape[0]), 3, 64, 64))
-        exact = _observe(network, copy.deepcopy(stock).double(), batch)
-        expected = _observe(network, copy.deepcopy(stock), batch)
-        comparisons = []
-        torch.compiler.reset()
-        for label, transform in {"": fusedbn.convert, "backend, ": _without_inductor}.items():
-            rounded = _observe(network, transform(copy.deepcopy(stock)), batch)
-            # Rounding flips ReLU gates all through a deep network: only float64 gradients can be compared.
-            del rounded["gradients"]
-            wide = _observe(network, transform(copy.deepcopy(stock).double()), batch)
-            for stage, quantities, reference in ((TRAINING, rounded, expected), ("float64", wide, exact)):
-                for name, value in quantities.items():
-                    comparisons.append(Comparison(label + stage, name))
-                    comparisons[-1].add(value, reference[name], exact[name])
-        result["checks"] = [comparison.record() for comparison in comparisons]
-        result["failures"] = explain(comparisons)
-        result["status"] = results.WRONG if result["failures"] else results.CORRECT
-        result["fullgraph"] = False
-        torch.compiler.reset()
-        _observe(network, torch.compile(fusedbn.convert(stock), backend="aot_eager", fullgraph=True), batch)
-        result["fullgraph"] = True
-        result["notes"].append("The converted model compiles with fullgraph=True (backend aot_eager).")
-    except Exception as error:
-        results.record_error(result, error)
-    return result
-
-
-def _observe(network: Network, model: Any, batch: Batch) -> dict[str, Tensor]:
-    parameters = list(model.parameters())
-    with network.autocast():
-        logits = model(batch[0].to(parameters[0].dtype))
-        loss = nn.functional.cross_entropy(logits, batch[1])
-    gradients = torch.autograd.grad(loss, parameters)
-    return {
-        "logits": logits.detach(),
-        "gradients": torch.cat([gradient.flatten() for gradient in gradients]),
-        "buffers": torch.cat([buffer.flatten().to(parameters[0].dtype) for buffer in model.buffers()]),
-    }
+    def _laid_out(self, tensor: Tensor) -> Tensor:
+        if self.recipe.channels_last and tensor.dim() in _ROW_FORMATS:
+            return tensor.to(memory_format=_ROW_FORMATS[tensor.dim()])
+        return tensor

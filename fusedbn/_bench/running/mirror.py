@@ -19,28 +19,29 @@ class _Done(dist.Work):
         return True
 
 
-_DONE = _Done()  # It outlives every call: PyTorch keeps only the half that is in C++.
-
-
 class _Mirror(dist.ProcessGroup):
     """PyTorch finds these methods by name, and its releases differ in the names."""
+
+    def __init__(self, _store: Any, rank: int, size: int, _timeout: Any) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        self.done = _Done()  # It must outlive each call: PyTorch keeps only the half that is in C++.
 
     def allreduce(self, tensors: list[Tensor], *_: Any, **__: Any) -> Any:  # type: ignore[override]
         for tensor in tensors:
             tensor.detach().mul_(RANKS)
-        return _DONE
+        return self.done
 
     def all_gather_single(self, output: Tensor, input: Tensor, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         output.detach().view(RANKS, -1).copy_(input.detach().reshape(1, -1))
-        return _DONE
+        return self.done
 
     def all_gather_single_coalesced(self, outputs: Any, inputs: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         for output, input in zip(outputs, inputs, strict=True):
             self.all_gather_single(output, input)
-        return _DONE
+        return self.done
 
     def broadcast(self, *_: Any, **__: Any) -> Any:
-        return _DONE
+        return self.done
 
     allreduce_coalesced = allreduce  # type: ignore[assignment]
     _allgather_base = all_gather_single  # type: ignore[assignment]
@@ -49,12 +50,17 @@ class _Mirror(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return _NAME
 
+    def setGroupName(self, name: str) -> None:
+        self.given_name = name
+
+    def getGroupName(self) -> str:
+        return self.given_name
+
 
 @contextlib.contextmanager
 def joined() -> Iterator[None]:
     if _NAME not in dist.Backend.backend_list:
-        make: Any = lambda _store, rank, size, _timeout: _Mirror(rank, size)  # type: ignore[call-arg] # noqa: E731
-        dist.Backend.register_backend(_NAME, make, devices=["cpu", "cuda"])
+        dist.Backend.register_backend(_NAME, _Mirror, devices=["cpu", "cuda"])
     dist.init_process_group(_NAME, store=dist.HashStore(), rank=0, world_size=RANKS)
     try:
         yield

@@ -24,6 +24,7 @@ _NAMES = [
     "plane_mean",
     "gate",
     "narrowing",
+    "widening",
     "second_norm",
     "deferred",
     "inductor",

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from fusedbn._fusions.product import Convolution, Produced, product_dtype
-from fusedbn._norm import Source, layer_kernels, takes_steps_apart
-from fusedbn._ops.activations import NO_ACTIVATION, comes_first
+from fusedbn._norm import Source, layer_kernels
+from fusedbn._norm.projection import recomputes
+from fusedbn._ops.activations import comes_first
 from fusedbn._ops.checks import per_dimension
 from fusedbn._ops.compiling import is_compiling
 from fusedbn._ops.dispatch import kernels_serve, lazy_extension
-from fusedbn._ops.fakes import new_coefficients, new_gradient, new_rows, new_weight_gradient
+from fusedbn._ops.fakes import fake_steps, new_coefficients, new_gradient, new_rows, new_weight_gradient
 from fusedbn._ops.operands import Operands, operands_from, replaced, saves_mask
 from fusedbn._torch import constant_under_compile, functorch_is_active, suggest_memory_format
 
@@ -23,6 +24,7 @@ from fusedbn._torch import constant_under_compile, functorch_is_active, suggest_
 MAX_INPUTS = 256
 _MAX_OUTPUTS = 2**22 - 1
 _MAX_ROWS = 2**31 - 1 - 2**20
+_INPUT_NORM_PARTS = 256
 
 
 def produce(convolution: Convolution, operands: Operands, source: Source) -> Produced | None:
@@ -70,14 +72,11 @@ def has_tensor_cores_for(input: Tensor, dtype: torch.dtype) -> bool:
 
 
 def kernels_take(operands: Operands, source: Source, rows: int, outputs: int) -> bool:
-    is_plain = not (comes_first(operands.activation) or source.limits or takes_steps_apart(source))
+    # Ranks exchange the moments of the norm's own input, which is after any bias or scale.
+    folds = source.exchange is None or (operands.pre_bias is None and operands.pre_scale is None)
+    is_plain = folds and not comes_first(operands.activation) and source.moments is None
     fits = outputs % 8 == 0 and 0 < outputs <= _MAX_OUTPUTS and rows <= _MAX_ROWS
     return is_plain and fits and conv1x1_kernels()
-
-
-def recomputes(operands: Operands) -> bool:
-    """Whether backward computes the activation's argument again, for want of a mask."""
-    return operands.activation != NO_ACTIVATION and not saves_mask(operands)
 
 
 def is_faster(rows: int, inputs: int, outputs: int, training: bool, recomputes: bool, strided: bool) -> bool:
@@ -180,5 +179,33 @@ def _fake_backward(*arguments: Any) -> list[Tensor]:
     return [gradient_of(name) for name, want in zip(Operands._fields, wanted, strict=False) if want]
 
 
-_FAKES: Any = dict.fromkeys(("_conv1x1_train", "_conv1x1_evaluate"), _fake_forward)
-conv1x1_kernels = lazy_extension("conv1x1", _FAKES | {"_conv1x1_backward": _fake_backward})
+def _fake_moments(*arguments: Any) -> Tensor:
+    weight: Any = operands_from(*arguments[:3]).projection
+    return weight.new_empty(3 * weight.size(0) + 1, dtype=torch.float64)
+
+
+def _fake_store_backward(*arguments: Any) -> list[Tensor]:
+    weight: Any = operands_from(*arguments[:3]).projection
+    (outputs, inputs), input_coefficients, (own_moments, sums) = (
+        weight.shape[:2],
+        arguments[4],
+        arguments[10:12],
+    )
+    found = _fake_backward(*arguments)
+    if own_moments is not None and not sums:
+        found.append(weight.new_empty((outputs + inputs) * (inputs + 8) + inputs // 2, dtype=torch.float32))
+        found.append(own_moments.new_empty(2 * outputs + 1))
+    if input_coefficients is not None and arguments[-1][0]:
+        found.append(weight.new_empty(inputs, _INPUT_NORM_PARTS, 2, dtype=torch.float64))
+    return found
+
+
+_FAKES: Any = {
+    **dict.fromkeys(("_conv1x1_train", "_conv1x1_evaluate"), _fake_forward),
+    "_conv1x1_backward": _fake_backward,
+    "_conv1x1_moments": _fake_moments,
+    "_conv1x1_store": lambda *arguments: _fake_forward(*arguments[:3], arguments[-1])[::2],
+    "_conv1x1_store_backward": _fake_store_backward,
+    "_conv1x1_input_norm_backward": fake_steps,
+}
+conv1x1_kernels = lazy_extension("conv1x1", _FAKES)

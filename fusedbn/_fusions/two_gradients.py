@@ -8,11 +8,11 @@ import operator
 
 from torch import fx
 
-from fusedbn._fusions.conv1x1 import recomputes
 from fusedbn._graph.nodes import nodes_in, operation, tensor
 from fusedbn._graph.operations import FOR_ANY_FORMAT, FOR_SHAPE_ALONE, OPAQUE
 from fusedbn._graph.site import FusedCall
 from fusedbn._norm import normalize
+from fusedbn._norm.projection import recomputes
 
 CONSUMERS = {"twice": normalize}
 

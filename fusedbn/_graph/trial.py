@@ -31,7 +31,7 @@ class _Recorder(TorchFunctionMode):
         name = operator_name(function) or ""
         if name.startswith(f"{NAMESPACE}::"):
             self.operators.append(name)
-        if name == f"{NAMESPACE}::normalize":
+        if name in (f"{NAMESPACE}::normalize", f"{NAMESPACE}::_conv1x1_store"):
             self.projects |= Operands(*args[0]).projection is not None
         return function(*args, **(kwargs or {}))
 

@@ -10,6 +10,7 @@ from fusedbn._norm import portable
 from fusedbn._norm.ensembles import as_one_layer
 from fusedbn._norm.kernels import layer_kernels
 from fusedbn._norm.on_cpu import cpu_serves, normalize_on_cpu
+from fusedbn._norm.projection import projects_in_steps, store_projected
 from fusedbn._norm.recomputation import are_numbers, moving
 from fusedbn._norm.source import Source, check_source, takes_steps_apart
 from fusedbn._norm.store import store_in_steps
@@ -26,6 +27,8 @@ from fusedbn.extensions.loader import OPS
 def normalize(operands: Operands, source: Source, twice: bool = False) -> Any:
     """With `twice`, the result under two names, whose gradients the kernels add. Neither may be changed."""
     check_source(source)
+    if projects_in_steps(operands, source):
+        return store_projected(operands, source, twice)
     if takes_steps_apart(source):
         output = store_in_steps(operands, source)
     elif kernels_serve(operands.input, layer_kernels):

@@ -47,6 +47,7 @@ class Source(NamedTuple):
     exchange: Exchange | None = None  # in training: the batch is that of all ranks
     moments: Tensor | None = None  # in training: the input's, if its producer has taken them
     mailbox: Sequence[Tensor] = ()  # that producer's, if it takes an `Unfinished` gradient
+    input_norm: Any = None  # with a projection: the `Normalized` that its input stands for
 
     def is_renorm(self) -> bool:
         return len(self.limits) > 0  # Older releases of Dynamo cannot trace bool() of a list.

@@ -61,7 +61,7 @@ def normalized(operands: Operands, source: Source) -> Normalized:
 
 
 def _coefficients(operands: Operands, source: Source) -> Tensor:
-    running, _, eps, limits, exchange, given, _ = source
+    running, _, eps, limits, exchange, given = source[:6]
     if not source.training:
         return OPS._finish_running.default(*arguments_of(operands), *running[:2], eps, limits)
     if not takes_steps_apart(source):  # both steps in one launch

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from fusedbn._fusions import conv1x1, depthwise, narrowing, stem
+from fusedbn._fusions import conv1x1, depthwise, narrowing, stem, widening
 from fusedbn._fusions.catalogue import CONSUMERS, LOADERS, PRODUCERS
 from fusedbn._fusions.deferred import input_of
 from fusedbn._fusions.gate import gated
@@ -64,6 +64,14 @@ def narrowed(run, y):
     return [operands.input if operands.projection is None else F.conv2d(operands.input, operands.projection)]
 
 
+def widened(run, y):
+    weight = run.leaf((40, SHAPE[1], 1, 1))
+    operands, source = run.layer(input_of(y), channels=40)
+    if run.exact:
+        return [stock_norm(F.conv2d(y, weight), operands, source)]
+    return [normalize(*convolved_after(y, operands, source, weight, Geometry(1, 0, 1, 1)))]
+
+
 FUSIONS = {
     "store": Fusion("", adds=True),
     "store with a mask": Fusion("", adds=True, activation="relu"),
@@ -111,6 +119,9 @@ FUSIONS = {
         lambda run, y: [*narrowed(run, gated(y, gate_of(run, SHAPE[1]), for_convolution=True)), y.mean],
         loader=narrowing,
     ),
+    "into a widening convolution": Fusion(
+        "_conv1x1_store", {"defer_for": "convolution"}, widened, widened, loader=widening
+    ),
     "stem": Fusion("", convolution=(stem, (SHAPE[1], 3, 3, 3), 1)),
 }
 
@@ -145,7 +156,7 @@ def stock_norm(x, operands, source):
         return F.batch_norm(whole, mean, spread, weight, bias, source.training, momentum, EPS)[: len(x)]
     if not source.training:
         return F.batch_norm(x, mean, spread.square() - EPS, weight, bias, eps=EPS)
-    variance, center = torch.var_mean(x.detach(), (0, 2, 3), correction=0)
+    variance, center = torch.var_mean(x.detach().to(mean.dtype), (0, 2, 3), correction=0)
     std, (rmax, dmax) = (variance + EPS).sqrt(), source.limits
     r, d = (std / spread).clamp(1 / rmax, rmax), ((center - mean) / spread).clamp(-dmax, dmax)
     mean.lerp_(center, momentum), spread.lerp_(std, momentum)
@@ -212,9 +223,11 @@ def test_a_combination(name, kind, dtype, kernels, monkeypatch):
         assert actual.shape == expected.shape and error <= bound, (place, error)
 
     used = {operator.name().partition("::")[2] for operator, _ in calls.found}
-    is_served = dtype.itemsize <= {"_depthwise": 4, "_narrowing": 2}.get(fusion.operator, 8)
+    is_served = dtype.itemsize <= {"_depthwise": 4, "_narrowing": 2, "_conv1x1_store": 2}.get(
+        fusion.operator, 8
+    )
     assert not fusion.operator or not is_served or used & set(fusion.operator.split())
-    is_never_stored = name in ("1x1 convolution", "stem") and dtype.itemsize == 2 and "renorm" not in kind
-    assert ("_conv1x1_backward" in used) == (is_never_stored and kind != "synchronised")
+    is_never_stored = name in ("1x1 convolution", "stem") and dtype.itemsize == 2
+    assert not is_never_stored or used & {"_conv1x1_backward", "_conv1x1_store_backward"}
     for operator, arguments in calls.found:
         torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))

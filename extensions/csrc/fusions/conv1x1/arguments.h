@@ -23,8 +23,12 @@ struct Product {
   const void* weight;   // contiguous
   bool float32_weight;  // then it is rounded as it is read, as autocast would round it
   Plan channels;        // what the layer's per-channel step reads: the number of channels and their count
+  // If the shape normalises: the coefficients and the activation of the norm before the input.
+  const float* input_stats;
+  Activation input_activation;
 };
 
+// Without partials it takes no moments, and without y it stops after them.
 struct ForwardWork {
   Product product;
   Forward layer;
@@ -36,13 +40,20 @@ struct BackwardWork {
   Product product;
   Backward layer;  // dx is the input's gradient, and dresidual the gradient before the activation
   Tiling sums, input_gradient;
-  float *partials, *totals;  // the sums of each stripe and of all; null if no gradient needs them
-  char* packed;              // null without dx
+  // The sums of each stripe and of all. Both are null if no gradient needs them, and the first if an earlier
+  // call has taken them.
+  float *partials, *totals;
+  char* packed;  // null without dx
   void* dweight;
   // What the second pass reads: dy, or with a mask, a residual or a second dy the filtered gradient that the
   // first wrote.
   const void* gradient;
   bool filters_again;
+  // For a synchronised norm, whose first call stops after the sums: this rank's moments, and room for the
+  // input's pivots.
+  const double* own_moments;
+  void* pivots;
+  Sums<double>* input_norm_sums;  // with dx, kInputNormParts for each channel of a norm before the input
 
   // The rows of the sums: the outputs, then for the covariance the inputs.
   constexpr int sums_rows() const {
@@ -54,5 +65,8 @@ template <class T, int Depth>
 void launch_kernels(const ForwardWork& work, void* stream);
 template <class T, int Depth>
 void launch_kernels(const BackwardWork& work, void* stream);
+// Adds up `input_norm_sums`, and finishes each channel of that norm.
+template <class T>
+void launch_input_norm(const Backward& layer, const Plan& channels, const Sums<double>* parts, void* stream);
 
 }  // namespace fusedbn::conv1x1

@@ -1,10 +1,12 @@
 // The layer's operators for operands with a projection: a 1x1 convolution whose output is never stored.
+// The layer's autograd calls those that take a direction at once, and fusedbn/_norm/projection.py the steps.
 #include <ATen/ops/empty.h>
 
 #include "fusions/conv1x1/arguments.h"
 #include "ops/core.h"
 #include "ops/layer.h"
 #include "ops/library.h"
+#include "ops/steps.h"
 
 namespace fusedbn::conv1x1 {
 namespace {
@@ -38,10 +40,18 @@ Input describe_rows(const Tensor& input) {
   return rows;
 }
 
+// With coefficients, the input is that of the norm before the convolution.
+#define FUSEDBN_INPUT_NORM ", Tensor? input_coefficients, int input_activation, float input_parameter"
+struct NormBefore {
+  OptionalTensor coefficients;
+  int64_t activation = kIdentity;
+  double parameter = 0;
+};
+
 // The input and the weight, in memory that the kernels can read.
 class Factors {
  public:
-  explicit Factors(const Operands& operands) : input_(operands.input()) {
+  explicit Factors(const Operands& operands, const NormBefore& before = {}) : input_(operands.input()) {
     TORCH_CHECK(operands.has(kProjection), "the projection's weight must be a tensor");
     weight_ = *operands[kProjection];
     const auto type = input_.scalar_type();
@@ -57,7 +67,16 @@ class Factors {
                     inputs <= std::ranges::max(kDepths) && outputs < (1 << 22) && rows <= kMaxRows,
                 "the kernels take no input of shape ", input_.sizes(), " with a weight of shape ",
                 weight_.sizes());
-    shape = {int(rows), int(inputs), int(outputs)};
+    shape = {.rows = int(rows),
+             .inputs = int(inputs),
+             .outputs = int(outputs),
+             .normalizes = present(before.coefficients)};
+    if (!shape.normalizes) return;
+    TORCH_CHECK_VALUE(before.activation >= 0 && before.activation < kActivationKinds, "unknown activation ",
+                      before.activation);
+    check_buffer("input_coefficients", *before.coefficients, input_, at::kFloat, kStatsRows * inputs);
+    input_stats_ = dense_and_aligned(*before.coefficients, at::kFloat);
+    input_activation_ = {int(before.activation), before.parameter};
   }
 
   Shape shape;
@@ -83,7 +102,9 @@ class Factors {
             describe_rows(input_),
             weight_.const_data_ptr(),
             weight_.scalar_type() == at::kFloat,
-            {.channels = shape.outputs, .count = count_of(shape.rows)}};
+            {.channels = shape.outputs, .count = count_of(shape.rows)},
+            shape.normalizes ? input_stats_.const_data_ptr<float>() : nullptr,
+            input_activation_};
   }
 
   template <size_t Index = 0, class Work>
@@ -98,7 +119,36 @@ class Factors {
   }
 
  private:
-  Tensor input_, weight_;
+  Tensor input_, weight_, input_stats_;
+  Activation input_activation_;
+};
+
+// Asks for the first pass. The caller keeps the result until the launch.
+Tensor add_moments(ForwardWork& work, const Factors& factors, const Tensor& input) {
+  work.moments = factors.tiling(kMoments);
+  const Tensor partials =
+      at::empty({factors.shape.outputs, work.moments.stripes, 2}, input.options().dtype(at::kDouble));
+  work.partials = static_cast<Sums<double>*>(partials.data_ptr());
+  return partials;
+}
+
+void run(ForwardWork& work, Factors& factors) {
+  work.product = factors.product();
+  work.layer.x = work.product.input.data;  // the per-channel step reads one value, and y has none yet
+  factors.launch(work);
+}
+
+// What both operators with an output start with.
+struct Output {
+  Tensor y, mask;
+  Call call;
+
+  Output(Factors& factors, const Operands& operands, bool for_backward)
+      : y(factors.new_rows(factors.shape.outputs)), call(y, rows_format(y)) {
+    factors.shape.side = operands.has(kResidual) ? Side::kResidual : Side::kNone;
+    mask =
+        call.new_tensor({for_backward && operands.saves_mask() ? factors.shape.mask_bytes() : 0}, at::kByte);
+  }
 };
 
 template <bool Training>
@@ -106,36 +156,59 @@ ForwardResults forward(const OperandList& list, int64_t activation, double param
                        const OptionalTensor& running_mean, const OptionalTensor& running_var,
                        const OptionalTensor& counter, std::optional<double> momentum, double eps,
                        at::ArrayRef<double> limits) {
-  TORCH_CHECK_VALUE(limits.empty(), "Batch Renormalization takes no projection");
   const Operands operands(list, activation, parameter);
   Factors factors(operands);
-  factors.shape.side = operands.has(kResidual) ? Side::kResidual : Side::kNone;
-  const Tensor y = factors.new_rows(factors.shape.outputs);
-  Call call(y, rows_format(y));
+  auto [y, mask, call] = Output(factors, operands, for_backward);
   if (Training) check_batch_size(y);
   const Tensor stats = call.new_stats(Training || for_backward);
-  const Tensor mask =
-      call.new_tensor({for_backward && operands.saves_mask() ? factors.shape.mask_bytes() : 0}, at::kByte);
   ForwardWork work = {.layer = call.forward_arguments(operands, {y, stats, mask}, Training, eps),
                       .output = factors.tiling(kOutput)};
-  Tensor partials;
-  if (Training) {
-    work.moments = factors.tiling(kMoments);
-    partials = call.new_tensor({factors.shape.outputs, work.moments.stripes, 2}, at::kDouble);
-    work.partials = static_cast<Sums<double>*>(partials.data_ptr());
-  }
+  const Tensor partials = Training ? add_moments(work, factors, y) : Tensor();
+  bind_limits(work.layer, limits);
   call.bind_running_stats(work.layer, {running_mean, running_var, counter, momentum});
-  work.product = factors.product();
-  work.layer.x = work.product.input.data;  // the per-channel step reads one value, and y has none yet
-  factors.launch(work);
+  run(work, factors);
   return {y, Training && !for_backward ? call.new_stats(false) : stats, mask};
 }
 
-std::vector<Tensor> backward(const OperandList& list, int64_t activation, double parameter,
-                             const Tensor& grad, const OptionalTensor& second_grad, const Tensor& stats,
-                             const OptionalTensor& mask, bool training, double eps, c10::List<bool> wanted) {
+Tensor moments(const OperandList& list, int64_t activation, double parameter,
+               const OptionalTensor& input_coefficients, int64_t input_activation, double input_parameter) {
   const Operands operands(list, activation, parameter);
-  Factors factors(operands);
+  Factors factors(operands, {input_coefficients, input_activation, input_parameter});
+  const c10::DeviceGuard guard(operands.input().device());
+  const Tensor result =
+      at::empty({3 * factors.shape.outputs + 1}, operands.input().options().dtype(at::kDouble));
+  ForwardWork work = {.layer = {.training = true, .own_moments = result.data_ptr<double>()}};
+  const Tensor partials = add_moments(work, factors, result);
+  run(work, factors);
+  return result;
+}
+
+// Gives y, and for backward any mask.
+std::tuple<Tensor, Tensor> store(const OperandList& list, int64_t activation, double parameter,
+                                 const Tensor& coefficients, const OptionalTensor& input_coefficients,
+                                 int64_t input_activation, double input_parameter, bool for_backward) {
+  const Operands operands(list, activation, parameter);
+  Factors factors(operands, {input_coefficients, input_activation, input_parameter});
+  auto [y, mask, call] = Output(factors, operands, for_backward);
+  ForwardWork work = {.layer = call.forward_arguments(operands, {y, call.new_stats(false), mask}, true, 0),
+                      .output = factors.tiling(kOutput)};
+  work.layer.stats = call.saved_stats("coefficients", coefficients);
+  run(work, factors);
+  return {y, mask};
+}
+
+// With `own_moments` the norm is synchronised. A first call then stops before the gradients of the input and
+// the weight, and ends its results with the `sums`: this rank's products, and the totals that the ranks add
+// up. Given those, a second call goes on. After a norm, the input's gradient is that of the norm's result,
+// and the results end with the parts of that norm's two sums.
+std::vector<Tensor> store_backward(const OperandList& list, int64_t activation, double parameter,
+                                   const Tensor& stats, const OptionalTensor& input_coefficients,
+                                   int64_t input_activation, double input_parameter, const Tensor& grad,
+                                   const OptionalTensor& second_grad, const OptionalTensor& mask,
+                                   const OptionalTensor& own_moments, at::TensorList sums, bool training,
+                                   double eps, c10::List<bool> wanted) {
+  const Operands operands(list, activation, parameter);
+  Factors factors(operands, {input_coefficients, input_activation, input_parameter});
   Shape& shape = factors.shape;
   shape.side = present(mask) ? Side::kMask : operands.has(kResidual) ? Side::kResidual : Side::kNone;
   shape.recomputes = activation != kIdentity && !present(mask);
@@ -143,6 +216,12 @@ std::vector<Tensor> backward(const OperandList& list, int64_t activation, double
   shape.two_gradients = present(second_grad) && !shape.recomputes;  // recomputing leaves no registers for it
   const bool has_side = shape.side != Side::kNone || shape.two_gradients;
   TORCH_CHECK(wanted.size() == kOperands && (!wanted[kResidual] || has_side), "invalid gradient flags");
+  const bool resumes = !sums.empty(), stops = present(own_moments) && !resumes;
+  const int64_t last_gradients = wanted.get(kInput) + wanted.get(kProjection);
+  TORCH_CHECK(!stops || (training && last_gradients == 0), "invalid gradient flags");
+  TORCH_CHECK(!resumes || (training && present(own_moments) && sums.size() == 2 && !has_side &&
+                           std::count(wanted.begin(), wanted.end(), true) == last_gradients),
+              "invalid gradient flags");
   TORCH_CHECK(grad.dim() == operands.input().dim() && grad.size(1) == shape.outputs &&
                   grad.numel() == int64_t(shape.rows) * shape.outputs,
               "grad_out does not have the output's shape: ", grad.sizes());
@@ -172,14 +251,63 @@ std::vector<Tensor> backward(const OperandList& list, int64_t activation, double
   if (wanted[kResidual]) results.push_back(filtered);
   if (wanted[kProjection])
     work.dweight = results.emplace_back(new_weight_gradient(*operands[kProjection])).data_ptr();
-  if (training || has_side || results.size() > size_t(wanted.get(kInput))) {
-    partials = call.new_tensor({work.sums.stripes, work.sums_rows(), sums_pitch(shape.inputs)}, at::kFloat);
-    totals = call.new_tensor({work.sums_rows(), sums_pitch(shape.inputs)}, at::kFloat);
-    work.partials = partials.data_ptr<float>();
-    work.totals = totals.data_ptr<float>();
+  const int64_t sums_size = int64_t(work.sums_rows()) * sums_pitch(shape.inputs);
+  const int64_t with_pivots = sums_size + shape.inputs / 2, totals_size = 2 * shape.outputs + 1;
+  if (resumes) {
+    work.totals = static_cast<float*>(call.saved_buffer("products", sums[0], at::kFloat, with_pivots));
+    work.layer.totals = static_cast<double*>(call.saved_buffer("totals", sums[1], at::kDouble, totals_size));
+  } else if (training || has_side || results.size() > size_t(wanted.get(kInput))) {
+    work.partials =
+        (partials = call.new_tensor({work.sums.stripes, sums_size}, at::kFloat)).data_ptr<float>();
+    work.totals = (totals = call.new_tensor({with_pivots}, at::kFloat)).data_ptr<float>();
+  }
+  if (stops) {
+    results.push_back(totals);
+    work.layer.totals = results.emplace_back(call.new_tensor({totals_size}, at::kDouble)).data_ptr<double>();
+  }
+  if (present(own_moments)) {
+    work.own_moments =
+        static_cast<double*>(call.saved_buffer("moments", *own_moments, at::kDouble, 3 * shape.outputs + 1));
+    work.pivots = work.totals + sums_size;
+  }
+  if (shape.normalizes && wanted[kInput]) {
+    results.push_back(call.new_tensor({shape.inputs, kInputNormParts, 2}, at::kDouble));
+    work.input_norm_sums = static_cast<Sums<double>*>(results.back().data_ptr());
   }
   factors.launch(work);
   return results;
+}
+
+std::vector<Tensor> backward(const OperandList& list, int64_t activation, double parameter,
+                             const Tensor& grad, const OptionalTensor& second_grad, const Tensor& stats,
+                             const OptionalTensor& mask, bool training, double eps, c10::List<bool> wanted) {
+  return store_backward(list, activation, parameter, stats, {}, kIdentity, 0, grad, second_grad, mask, {}, {},
+                        training, eps, wanted);
+}
+
+// The steps of the norm before the convolution. The first has only to add up the `parts`.
+std::vector<Tensor> input_norm_backward(const OperandList& list, int64_t activation, double parameter,
+                                        const Tensor& coefficients, const Tensor& grad, const Tensor& parts,
+                                        at::TensorList sums, bool training, double eps,
+                                        c10::List<bool> wanted) {
+  const Operands operands(list, activation, parameter);
+  const Tensor& input = operands.input();
+  Call call(input);
+  TORCH_CHECK(input.scalar_type() == at::kHalf || input.scalar_type() == at::kBFloat16,
+              "the kernels take no ", input.scalar_type(), " input");
+  BackwardSteps steps(call, operands,
+                      call.backward_arguments(operands, grad, coefficients, {}, training, eps), sums, wanted);
+  if (!steps.resumes) {
+    const int channels = int(input.size(1));
+    const void* const given =
+        call.saved_buffer("parts", parts, at::kDouble, int64_t(channels) * kInputNormParts * 2);
+    const auto finish =
+        input.scalar_type() == at::kHalf ? launch_input_norm<Half> : launch_input_norm<BFloat16>;
+    finish(steps.layer, {.channels = channels, .count = count_of(double(input.numel() / channels))},
+           static_cast<const Sums<double>*>(given), current_stream(input.device()));
+  }
+  if (!steps.stops()) call.run(steps.layer, kApply);
+  return steps.results();
 }
 
 }  // namespace
@@ -188,12 +316,22 @@ FUSEDBN_LIBRARY(library) {
   library.def("_conv1x1_train" FUSEDBN_FORWARD_SCHEMA(FUSEDBN_MOVED_STATS));
   library.def("_conv1x1_evaluate" FUSEDBN_FORWARD_SCHEMA(FUSEDBN_FROZEN_STATS));
   library.def("_conv1x1_backward" FUSEDBN_BACKWARD_SCHEMA);
+  library.def("_conv1x1_moments(" FUSEDBN_OPERANDS FUSEDBN_INPUT_NORM ") -> Tensor");
+  library.def("_conv1x1_store" FUSEDBN_NORMALIZED FUSEDBN_INPUT_NORM
+              ", bool for_backward) -> (Tensor, Tensor)");
+  library.def("_conv1x1_store_backward" FUSEDBN_NORMALIZED FUSEDBN_INPUT_NORM
+              ", Tensor grad, Tensor? second_grad, Tensor? mask, Tensor? own_moments" FUSEDBN_STEPS);
+  library.def("_conv1x1_input_norm_backward" FUSEDBN_NORMALIZED ", Tensor grad, Tensor parts" FUSEDBN_STEPS);
 }
 
 FUSEDBN_LIBRARY_IMPL(FUSEDBN_BACKEND, library) {
   library.impl("_conv1x1_train", forward<true>);
   library.impl("_conv1x1_evaluate", forward<false>);
   library.impl("_conv1x1_backward", backward);
+  library.impl("_conv1x1_moments", moments);
+  library.impl("_conv1x1_store", store);
+  library.impl("_conv1x1_store_backward", store_backward);
+  library.impl("_conv1x1_input_norm_backward", input_norm_backward);
 }
 
 }  // namespace fusedbn::conv1x1

@@ -174,10 +174,14 @@ __global__ void __launch_bounds__(32 * resident_warps(kGradientSums, Depth), 1)
   ring.start(fill, [&] {
     if (thread_index() < kOnesBytes / 4)
       reinterpret_cast<uint32_t*>(ones)[thread_index()] = round_pair(T{}, 1, 1);
+    if (shape.normalizes) {
+      fill_input_table<Depth>(product, tiling);
+      block_barrier();
+    }
     FUSEDBN_NO_UNROLL
     for (int own = (tiling.threads >> 5) - 1 - role.band; own < Depth / kSliceChannels;
          own += tiling.threads >> 5) {
-      choose_pivots<T>(pivots, product, Lane(), own);
+      choose_pivots<T>(pivots, product, tiling, Lane(), own);
     }
     if (shape.recomputes && role.filters(tiling)) {
       load_band<T>(weights, product, Lane(), role.first_channel);
@@ -186,6 +190,8 @@ __global__ void __launch_bounds__(32 * resident_warps(kGradientSums, Depth), 1)
   });
   block_barrier();
   const bool pivoted = any_pivot<Depth>(pivots, Lane());
+  if (work.pivots && block_index() == 0 && thread_index() < shape.inputs / kChunkChannels)
+    static_cast<Chunk*>(work.pivots)[thread_index()] = pivots[thread_index()];
   if (pivoted && shape.recomputes && role.filters(tiling)) {
     const Lane lane;
     const FloatPair lacking = project_pivots<T>(weights, pivots, lane);
@@ -194,13 +200,18 @@ __global__ void __launch_bounds__(32 * resident_warps(kGradientSums, Depth), 1)
   }
 
   BandSums<T, Depth> sums;
-  const bool filters = role.filters(tiling);
+  const bool filters = role.filters(tiling), prepares = shape.normalizes || pivoted;
   const int own_offset = recomputed(role.offset + band_offset(Lane(), role.first_channel >> 4));
   const auto add_tiles = [&](auto recomputes) {
     for (int tile = place.stripe; tile < tiling.tiles; tile += tiling.stripes) {
-      const int first_row = first_row_of<false>(tiling, tile), rows = rows_in_tile(tiling, shape, first_row);
       char* const stage = ring.wait();
-      if (pivoted) subtract_pivots<T, Depth>(stage, tiling, own_warp(), rows, pivots);
+      if (prepares) {
+        const int rows = rows_in_tile(tiling, shape, first_row_of<false>(tiling, recomputed(tile)));
+        block_barrier();
+        if (shape.normalizes) normalize_tile<T, Depth>(stage, tiling, product, rows);
+        if (any_pivot<Depth>(pivots, fresh_lane())) subtract_pivots<T, Depth>(stage, tiling, rows, pivots);
+      }
+      const int first_row = first_row_of<false>(tiling, tile), rows = rows_in_tile(tiling, shape, first_row);
       if (!recomputes && (shape.side == Side::kMask || shape.two_gradients))
         complete_gradient<T>(stage, work, first_row);
       publish_to_warp_groups();

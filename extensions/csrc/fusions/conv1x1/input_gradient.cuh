@@ -3,10 +3,11 @@
 //
 // A warp keeps one group of the input in registers, and the sums for it. Each stage of the ring brings it one
 // slice of its own rows: first the input's, then the gradient's. The packed weights stay in shared memory if
-// they fit, and then no warp waits for the block. Otherwise they come with the stages.
+// they fit, and then no warp waits for the block. Otherwise they come with the stages. For the sums of a norm
+// before the input, the input's slices come once more at the end.
 #pragma once
 
-#include "fusions/conv1x1/product.cuh"
+#include "fusions/conv1x1/input_norm.cuh"
 
 namespace fusedbn::conv1x1 {
 
@@ -83,14 +84,33 @@ struct GroupGradient {
     wait_for_products(sums);
   }
 
-  FUSEDBN_INLINE void store(const DenseRows& to, const Lane& lane, int first_row) const {
+  FUSEDBN_INLINE void store(const DenseRows& to, const Lane& lane, int first_row,
+                            Chunk (&stored)[kInputSlices][2]) const {
     FUSEDBN_UNROLL
     for (int slice = 0; slice < kInputSlices; ++slice) {
-      const auto chunk = [&](int half) { return exchanged(row_of<T>(sums[slice], half).rounded(), lane); };
-      store_group(to, lane, first_row, slice, {chunk(0), chunk(1)});
+      FUSEDBN_UNROLL
+      for (int half = 0; half < 2; ++half)
+        stored[slice][half] = exchanged(row_of<T>(sums[slice], half).rounded(), lane);
+      store_group(to, lane, first_row, slice, stored[slice]);
     }
   }
 };
+
+// Of the gradient as it is stored, so that a constant one cancels. `rows` of the group exist.
+// Registers have no index, so it takes the first two chunks of `stored`, and moves the others up.
+template <class T, int Slices>
+FUSEDBN_INLINE void add_input_norm_sums(const BackwardWork& work, char* group, int rows, int slice,
+                                        Chunk (&stored)[Slices][2]) {
+  const Lane lane = fresh_lane();
+  float sums[2 * kChunkChannels] = {};
+  FUSEDBN_NO_UNROLL
+  for (int half = 0; half < 2 && lane.row + 8 * half < rows; ++half, stored[0][0] = stored[0][1]) {
+    InputNorm<T>(work.product, work.input_gradient, slice).add_sums(sums, lane.in(group, half), stored[0][0]);
+  }
+  InputNormSums<Slices * kSliceChannels>::add(work.input_gradient, lane, slice, sums);
+  FUSEDBN_UNROLL
+  for (int i = 0; i < 2 * Slices - 2; ++i) stored[i / 2][i % 2] = stored[i / 2 + 1][i % 2];
+}
 
 template <class T, int Depth>
 __global__ void __launch_bounds__(32 * resident_warps(kInputGradient, Depth), 1)
@@ -119,21 +139,26 @@ __global__ void __launch_bounds__(32 * resident_warps(kInputGradient, Depth), 1)
     const Lane lane = fresh_lane();
     const int first_row = first_row_of<true>(tiling, tile) + own_row;
     char* const group = stage + own_row * kSliceRowBytes;
-    if (slice < 0) {
+    if (slice < 0 || slice >= slices) {
       with_input_rows(work.product, [&](const auto& rows) {
-        start_group<1>(group, 0, lane, rows, first_row, slice + input_slices);
+        start_group<1>(group, 0, lane, rows, first_row, slice < 0 ? slice + input_slices : slice - slices);
       });
     } else {
       start_group<1>(group, 0, lane, DenseRows(work.gradient, shape.outputs, shape.rows), first_row, slice);
       if (tiling.streams_weights) start_packed(stage + tiling.side_offset, slice, packed_bytes(Depth));
     }
-    if (++slice == slices) slice = -input_slices, tile += tiling.stripes;
+    if (++slice == slices + (shape.normalizes ? input_slices : 0))
+      slice = -input_slices, tile += tiling.stripes;
   };
   wait_for_previous_kernel();
   char* const kept = shared_memory() + tiling.ring_bytes;
   if (!tiling.streams_weights) start_packed(kept, 0, slices * packed_bytes(Depth));
   Ring ring = {tiling};
-  ring.start(fill, [] {});
+  ring.start(fill, [&] {
+    if (!shape.normalizes) return;
+    fill_input_table<Depth>(work.product, tiling);
+    InputNormSums<Depth>::clear(tiling);
+  });
   if (!tiling.streams_weights) {
     wait_until_pending(tiling.stages - 2);
     publish_to_warp_groups();
@@ -152,9 +177,10 @@ __global__ void __launch_bounds__(32 * resident_warps(kInputGradient, Depth), 1)
     GroupGradient<T, Depth> gradient = {};
     FUSEDBN_NO_UNROLL
     for (int slice = 0; slice < input_slices; ++slice) {
-      const char* const stage = next_stage();
+      char* const group = next_stage() + own_row * kSliceRowBytes;
+      if (shape.normalizes) InputNorm<T>(work.product, tiling, slice).apply(group, kGroupRows);
       warp_barrier();
-      gradient.take_input(fresh_lane(), stage + own_row * kSliceRowBytes, slice);
+      gradient.take_input(fresh_lane(), group, slice);
       ring.refill(fill);
     }
     warp_barrier();  // from here on a thread reads only what it copied itself
@@ -167,9 +193,17 @@ __global__ void __launch_bounds__(32 * resident_warps(kInputGradient, Depth), 1)
       gradient.add_slice(lane, stage + own_row * kSliceRowBytes, packed, layer, work.filters_again,
                          [&] { ring.refill(fill); });
     }
-    gradient.store({layer.dx, shape.inputs, shape.rows}, fresh_lane(),
-                   first_row_of<true>(tiling, tile) + own_row);
+    const int first_row = first_row_of<true>(tiling, tile) + own_row;
+    Chunk stored[Depth / kSliceChannels][2];
+    gradient.store({layer.dx, shape.inputs, shape.rows}, fresh_lane(), first_row, stored);
+    FUSEDBN_NO_UNROLL
+    for (int slice = 0; slice < input_slices && shape.normalizes; ++slice) {
+      char* const group = next_stage() + own_row * kSliceRowBytes;
+      ring.refill(fill);
+      add_input_norm_sums<T>(work, group, shape.rows - first_row, slice, stored);
+    }
   }
+  if (shape.normalizes) InputNormSums<Depth>::store(tiling, work.input_norm_sums, shape.inputs);
 }
 
 }  // namespace fusedbn::conv1x1

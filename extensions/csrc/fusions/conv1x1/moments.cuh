@@ -1,7 +1,7 @@
 // Forward's first pass computes z for its moments alone. A warp takes one band.
 #pragma once
 
-#include "fusions/conv1x1/product.cuh"
+#include "fusions/conv1x1/input_norm.cuh"
 #include "kernels/channel.cuh"
 #include "kernels/reduce.cuh"
 
@@ -39,7 +39,10 @@ __global__ void __launch_bounds__(32 * resident_warps(kMoments, Depth), 1)
   wait_for_previous_kernel();
   Ring ring = {tiling};
   Factor weights[Depth / kSliceChannels];
-  ring.start(fill, [&] { load_band<T>(weights, product, lane, first_output); });
+  ring.start(fill, [&] {
+    if (product.shape.normalizes) fill_input_table<Depth>(product, tiling);
+    load_band<T>(weights, product, lane, first_output);
+  });
 
   ThreadMoments moments[2] = {};
   int count = 0;
@@ -59,10 +62,14 @@ __global__ void __launch_bounds__(32 * resident_warps(kMoments, Depth), 1)
     rows >= kBandRows ? add_where([](int) { return true; }) : add_where([&](int row) { return row < rows; });
   };
   for (int tile = place.stripe; tile < tiling.tiles; tile += tiling.stripes) {
-    const char* const stage = ring.wait();
+    char* const stage = ring.wait();
+    const int rows = rows_in_tile(tiling, product.shape, first_row_of<false>(tiling, tile));
+    if (product.shape.normalizes) {
+      block_barrier();
+      normalize_tile<T, Depth>(stage, tiling, product, rows);
+    }
     publish_to_warp_groups();
     block_barrier();
-    const int rows = product.shape.rows - first_row_of<false>(tiling, tile);
     // While one of them is added up, the tensor cores compute the other.
     Sums16x32 even[1], odd[1];
     const auto start = [&](Sums16x32(&z)[1], int row) {
@@ -100,22 +107,22 @@ __global__ void __launch_bounds__(32 * resident_warps(kMoments, Depth), 1)
 
 constexpr int kFinishThreads = 128;
 
-// A warp finishes one channel, as the layer does: it saves the statistics and moves the running ones.
+// A warp finishes one channel, as the layer does, from `count` parts of its two sums.
 // The depth only gives each compiled unit a kernel of its own.
-template <class T, int Depth>
+template <class T, int Depth, class Direction>
 __global__ void __launch_bounds__(kFinishThreads, 1)
-    finish_moments_kernel(const __grid_constant__ Forward layer, const __grid_constant__ Plan plan,
-                          const Sums<double>* const partials, const int count) {
+    finish_channels_kernel(const __grid_constant__ Direction layer, const __grid_constant__ Plan plan,
+                           const Sums<double>* const partials, const int count) {
   const int index = block_index() * (kFinishThreads / 32) + thread_index() / 32, member = thread_index() % 32;
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (index >= plan.channels) return;
-  const auto loading = Channel<T, Forward>::Loading::start(layer, plan, index);
+  const auto loading = Channel<T, Direction>::Loading::start(layer, plan, index);
   const Sums<double> total =
       sum_over_group(sum_share(partials + int64_t(index) * count, count, member, 32), 32);
   if (member > 0) return;
-  Channel<T, Forward> channel = loading.get(layer, plan);
-  channel.pivot = 0;
+  Channel<T, Direction> channel = loading.get(layer, plan);
+  if constexpr (std::is_same_v<Direction, Forward>) channel.pivot = 0;
   channel.finish(layer, plan, index, true, total);
 }
 

@@ -1,7 +1,7 @@
 // Forward's last pass, and eval's only one: z, and from it the output.
 #pragma once
 
-#include "fusions/conv1x1/product.cuh"
+#include "fusions/conv1x1/input_norm.cuh"
 #include "kernels/channel.cuh"
 
 namespace fusedbn::conv1x1 {
@@ -49,7 +49,7 @@ FUSEDBN_INLINE Coefficients<float> output_coefficients(const Forward& layer, con
 template <class T, int Depth>
 __global__ void __launch_bounds__(32 * resident_warps(kOutput, Depth), 1)
     output_kernel(const __grid_constant__ Product product, const __grid_constant__ Tiling tiling,
-                  const __grid_constant__ Forward layer) {
+                  const __grid_constant__ Forward layer, const bool follows_moments) {
   const OutputPlace place(tiling);
   const Lane lane;
   const int rows = product.shape.rows, outputs = product.shape.outputs;
@@ -66,8 +66,8 @@ __global__ void __launch_bounds__(32 * resident_warps(kOutput, Depth), 1)
     }
     tile += tiling.stripes;
   };
-  // In training, the kernel before this one writes only statistics, and has waited for everything earlier.
-  if (!layer.training) wait_for_previous_kernel();
+  // The kernel that finishes the moments writes only statistics, and has waited for everything earlier.
+  if (!follows_moments) wait_for_previous_kernel();
   Ring ring = {tiling};
   Chunk weights[Depth / kSliceChannels][4];
   const auto output_of = [&](int fragment) {
@@ -77,6 +77,7 @@ __global__ void __launch_bounds__(32 * resident_warps(kOutput, Depth), 1)
   wait_for_previous_kernel();
   char* const table =
       shared_memory() + tiling.ring_bytes + place.own_slice * kOutputConstants * kConstantBytes;
+  if (product.shape.normalizes) fill_input_table<Depth>(product, tiling);
   if (place.row_warp == 0) {
     const int channel = place.slice * kSliceChannels + lane.index;
     Coefficients<float> coefficients = {};
@@ -101,6 +102,10 @@ __global__ void __launch_bounds__(32 * resident_warps(kOutput, Depth), 1)
     block_barrier();
     ring.refill(fill);
     const int first_row = first_row_of<true>(tiling, tile);
+    if (product.shape.normalizes) {
+      normalize_tile<T, Depth>(stage, tiling, product, rows_in_tile(tiling, product.shape, first_row));
+      block_barrier();
+    }
     const int end = place.slice < slices ? rows_in_tile(tiling, product.shape, first_row) : 0;
     FUSEDBN_NO_UNROLL
     for (int row = place.row_warp * kGroupRows; row < end; row += tiling.row_warps * kGroupRows) {

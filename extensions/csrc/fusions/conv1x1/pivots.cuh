@@ -2,22 +2,29 @@
 // pass. That is exact, and keeps a large mean out of the sums. No gradient depends on the pivots.
 #pragma once
 
-#include "fusions/conv1x1/product.cuh"
+#include "fusions/conv1x1/input_norm.cuh"
 
 namespace fusedbn::conv1x1 {
 
 // A warp chooses for one slice, from 16 rows. Every block comes to the same result.
 template <class T>
-FUSEDBN_INLINE void choose_pivots(Chunk* pivots, const Product& product, const Lane& lane, int slice) {
+FUSEDBN_INLINE void choose_pivots(Chunk* pivots, const Product& product, const Tiling& tiling,
+                                  const Lane& lane, int slice) {
   const InputRows<false> input(product);
   const int chunk = slice * kSliceChunks + lane.chunk;
   const bool wanted = product.shape.covariance && chunk < input.chunks;
   const auto sample = [&](uint32_t index) {
     // Steps of the golden ratio, which no period of the data keeps in step with.
     const char* const row = input.at(multiply_high(0x9e3779b9u * index, input.rows));
-    return Values<T>(reinterpret_cast<const Chunk*>(row)[wanted ? chunk : 0]);
+    return reinterpret_cast<const Chunk*>(row)[wanted ? chunk : 0];
   };
-  Values<T> first = sample(1), others[2] = {sample(2 + lane.row), sample(10 + lane.row)};
+  Chunk samples[3] = {sample(1), sample(2 + lane.row), sample(10 + lane.row)};
+  FUSEDBN_NO_UNROLL
+  for (int turn = 0; turn < 3 && product.shape.normalizes; ++turn) {  // registers have no index
+    const Chunk next = InputNorm<T>(product, tiling, slice).applied(samples[0]);
+    samples[0] = samples[1], samples[1] = samples[2], samples[2] = next;
+  }
+  Values<T> first(samples[0]), others[2] = {Values<T>(samples[1]), Values<T>(samples[2])};
   uint32_t close = wanted ? 0xff : 0;
   FUSEDBN_UNROLL
   for (int i = 0; i < 2 * kChunkChannels; ++i) {
@@ -37,25 +44,19 @@ FUSEDBN_INLINE bool any_pivot(const Chunk* pivots, const Lane& lane) {
   return bits != 0;
 }
 
-// From the chunks that this thread copied. Rows past the end stay zero.
+// Rows past the end stay zero.
 template <class T, int Depth>
-FUSEDBN_INLINE void subtract_pivots(char* tile, const Tiling& tiling, int warp, int rows,
-                                    const Chunk* pivots) {
-  const Lane lane = fresh_lane();
-  const Share share = share_of_input(tiling, warp);
-  FUSEDBN_NO_UNROLL
-  for (int first = share.first; first < share.end; first += share.step) {
+FUSEDBN_INLINE void subtract_pivots(char* tile, const Tiling& tiling, int rows, const Chunk* pivots) {
+  for_own_groups<Depth>(tile, tiling, rows, [&](char* group, int slice, int rows_left) {
+    const Lane lane = fresh_lane();
     FUSEDBN_NO_UNROLL
-    for (int i = 0; i < 2 * Depth / kSliceChannels; ++i) {
-      const int slice = i >> 1, half = i & 1;
-      if (first + lane.row + 8 * half >= rows) continue;
-      Chunk& chunk = lane.in(tile + slice * slice_bytes(tiling.rows) + first * kSliceRowBytes, half);
-      Values<T> values(chunk), pivot(pivots[slice * kSliceChunks + lane.chunk]);
+    for (int half = 0; half < 2 && lane.row + 8 * half < rows_left; ++half) {
+      Values<T> values(lane.in(group, half)), pivot(pivots[slice * kSliceChunks + lane.chunk]);
       FUSEDBN_UNROLL
       for (int channel = 0; channel < kChunkChannels; ++channel) values[channel] -= pivot[channel];
-      chunk = values.rounded();
+      lane.in(group, half) = values.rounded();
     }
-  }
+  });
 }
 
 // What z lacks once they are subtracted, for this thread's upper and lower channel of a band.

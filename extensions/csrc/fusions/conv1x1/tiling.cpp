@@ -112,13 +112,15 @@ void lay_out_shared(Tiling& tiling, Kernel kernel, const Shape& shape) {
   tiling.second_offset = tiling.side_offset + beside[kernel];
   tiling.stage_bytes = tiling.second_offset + (kernel == kGradientSums && shape.two_gradients ? wide : 0);
   tiling.ring_bytes = tiling.stages * tiling.stage_bytes;
-  tiling.shared_bytes = tiling.ring_bytes + after_ring[kernel];
+  tiling.shared_bytes = tiling.input_table_offset = tiling.ring_bytes + after_ring[kernel];
+  const int floats = kInputConstants + (kernel == kInputGradient ? 2 * tiling.row_warps : 0);
+  if (shape.normalizes) tiling.shared_bytes += floats * depth * int(sizeof(float));
 }
 
 // Gives up one thing that takes shared memory, the least useful first. False if nothing is left.
-bool shrink(TilingChoice& choice, const Tiling& tiling, Kernel kernel) {
+bool shrink(TilingChoice& choice, const Tiling& tiling, Kernel kernel, const Shape& shape) {
   if (kernel == kInputGradient) {
-    if (choice.stages > 6) return --choice.stages;
+    if (choice.stages > (shape.normalizes ? 5 : 6)) return --choice.stages;
     if (choice.sharing > 1) return --choice.sharing;
     if (!tiling.streams_weights) return choice.slices = 0, choice.stages = kMaxStages;
     return choice.stages > 2 && --choice.stages;
@@ -152,12 +154,14 @@ Tiling make_tiling(Kernel kernel, const Shape& shape, const DeviceLimits& limits
     const int room =
         std::min(limits.shared_per_block, limits.shared_per_sm / choice.sharing - kReservedBytes);
     if (tiling.shared_bytes <= room) break;
-    if (!shrink(choice, tiling, kernel)) throw std::runtime_error("this GPU has too little shared memory");
+    if (!shrink(choice, tiling, kernel, shape))
+      throw std::runtime_error("this GPU has too little shared memory");
   }
   tiling.by_blocks_across = make_divider(tiling.blocks_across);
   tiling.by_sms = make_divider(limits.sms);
   tiling.tiles = int(ceil_div(shape.rows, tiling.rows));
-  const int stripes = at_most(limits.sms * choice.sharing / tiling.blocks_across, tiling.tiles);
+  int stripes = at_most(limits.sms * choice.sharing / tiling.blocks_across, tiling.tiles);
+  if (kernel == kInputGradient && shape.normalizes) stripes = std::min(stripes, kInputNormParts);
   // No more stripes than shorten the longest.
   tiling.stripes = int(ceil_div(tiling.tiles, ceil_div(tiling.tiles, stripes)));
   return tiling;

@@ -48,6 +48,9 @@ enum OutputConstant {
 // z the centred offset. The rest is padding.
 enum PackedConstant { kSlope = kOutputShift + 1, kOffset, kCenteredOffset, kPackedConstants = 8 };
 constexpr int kConstantBytes = kSliceChannels * sizeof(float);
+constexpr int kInputConstants = kOutputShift + 1;  // the first three, for a norm before the input
+// The input gradient leaves that norm this many parts of its sums, whatever the GPU.
+constexpr int kInputNormParts = 256;
 
 // A slice's weights and constants, as the input gradient's kernel copies them to shared memory.
 // Their size keeps the next slice aligned to 512 bytes, as Hopper's tensor cores need.
@@ -68,6 +71,7 @@ struct Shape {
   bool recomputes;     // backward computes the activation's argument again
   bool covariance;     // backward also sums the input's own products, as training needs
   bool two_gradients;  // backward adds a second dy
+  bool normalizes;     // the input is another norm's, which is yet to be applied
 
   int depth() const;  // 0 if there are too many inputs
   constexpr int slices() const { return (outputs + kSliceChannels - 1) >> 5; }
@@ -93,6 +97,7 @@ struct Tiling {
   int wide_offset, side_offset, second_offset, stage_bytes;
   bool streams_weights;  // the input gradient has no room for all of them at once
   int ring_bytes, shared_bytes;
+  int input_table_offset;  // in shared memory, of what a norm before the input needs
 
   LaunchShape launch_shape() const { return {stripes * blocks_across, threads, shared_bytes, 1, false}; }
 };

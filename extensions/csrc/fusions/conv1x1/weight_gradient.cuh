@@ -62,6 +62,7 @@ struct FinishedChannels {
   float centered[kBlockChannels][Depth];  // g^T (a - mean)
   float input_means[Depth];
   float scale[kBlockChannels], along_z[kBlockChannels], z_sum[kBlockChannels];
+  float dz_sum[kBlockChannels];  // over the scale. It is zero but on one rank of several.
 };
 
 // This thread's share of a channel's weights, which it also packs. A channel past the last has zeros.
@@ -100,8 +101,8 @@ FUSEDBN_INLINE void finish_channel(const BackwardWork& work, FinishedChannels<De
   const int inputs = product.shape.inputs, pitch = sums_pitch(inputs), member = thread_index() & 31;
   const int own = thread_index() >> 5, channel = block_index() * kBlockChannels + own;
   const bool exists = channel < product.shape.outputs, has_sums = exists && work.totals;
-  // The kernel before this one writes only the totals, and has waited for everything earlier.
-  if (!work.totals) wait_for_previous_kernel();
+  // The kernel that adds the stripes writes only the totals, and has waited for everything earlier.
+  if (!work.partials) wait_for_previous_kernel();
   const auto loading = Channel<T, Backward>::Loading::start(layer, product.channels, exists ? channel : 0);
   float weights[Depth / 32], products[Depth / 32] = {};
   pack_weights<T, Depth>(work, channel, weights);
@@ -137,12 +138,22 @@ FUSEDBN_INLINE void finish_channel(const BackwardWork& work, FinishedChannels<De
   if (member > 0) return;
 
   Coefficients<float> result = {};
+  finished.dz_sum[own] = 0;
   if (exists) {
-    // The layer's step takes the sum of g (z - center). In training, the dot is about the exact mean.
+    // The layer's step takes the sum of g (z - center). In training, the dot is about these rows' exact mean.
     const Channel<T, Backward> saved = loading.get(layer, product.channels);
-    const double to_center = layer.training ? saved.stats[kMeanLow] : -saved.stats[kMean];
-    const double dot = to_center == 0 ? dots.first : dots.first + g_sum * to_center;
-    result = saved.finish(layer, product.channels, channel, true, {g_sum, dot});
+    double to_center = layer.training ? saved.stats[kMeanLow] : -saved.stats[kMean];
+    if (work.own_moments)
+      to_center = (work.own_moments[channel] - saved.stats[kMean]) +
+                  work.own_moments[product.shape.outputs + channel];
+    if (work.own_moments && !work.partials) {  // the ranks have added up their sums
+      result = saved.given(layer, product.channels, channel, true);
+      finished.dz_sum[own] =
+          float(g_sum - product.channels.count.value * (result.grad_mean + result.along_x * to_center));
+    } else {
+      const double dot = to_center == 0 ? dots.first : dots.first + g_sum * to_center;
+      result = saved.finish(layer, product.channels, channel, true, {g_sum, dot});
+    }
   }
   finished.scale[own] = result.scale;
   finished.along_z[own] = result.along_x;
@@ -193,7 +204,8 @@ FUSEDBN_INLINE void multiply_by_input_sums(const BackwardWork& work, FinishedCha
   for (int own = 0; own < kBlockChannels; ++own) finished.with_input[part][own][first_input / 4] = sums[own];
 }
 
-// dW = scale * (g^T (a - mean) - along_z * W (a - mean)^T (a - mean)). A warp takes its channel again.
+// dW = scale * (g^T (a - mean) - along_z * W (a - mean)^T (a - mean) + dz_sum * mean). A warp takes its
+// channel again.
 template <class T, int Depth>
 FUSEDBN_INLINE void write_weight_gradient(const BackwardWork& work, const FinishedChannels<Depth>& finished) {
   const Shape& shape = work.product.shape;
@@ -206,6 +218,10 @@ FUSEDBN_INLINE void write_weight_gradient(const BackwardWork& work, const Finish
       FUSEDBN_UNROLL
       for (const auto& part : finished.with_input) with_z += part[own][input >> 2].values[input & 3];
       gradient -= finished.along_z[own] * with_z;
+    }
+    if (work.pivots) {
+      const float pivot = to_real(static_cast<const T*>(work.pivots)[input]);
+      gradient += finished.dz_sum[own] * (finished.input_means[input] + pivot);
     }
     gradient *= finished.scale[own];
     const int index = (block_index() * kBlockChannels + own) * shape.inputs + input;

@@ -42,7 +42,12 @@ VARIANTS |= {
         for scalar in _SCALARS[:3]
         for window in (3, 5, 7)  # kWindows in its tiling.h
     ],
-    "fusions/narrowing/launch.cu": _SCALARS[:2],
+    "fusions/stem/launch.cu": _SCALARS[:2],
+    "fusions/stored1x1/launch.cu": [
+        f"{scalar} -DFUSEDBN_SLICES={slices}"
+        for scalar in _SCALARS[:2]
+        for slices in (1, 2, 3, 4, 6, 8)  # kSlices in its tiling.h
+    ],
     "fusions/conv1x1/launch.cu": [
         f"{scalar} -DFUSEDBN_DEPTH={depth}"
         for scalar in _SCALARS[:2]

@@ -1,9 +1,8 @@
-"""Times the depthwise and narrowing kernels beside cuDNN's. Needs a GPU. See docs/mobile.md.
+"""Times the depthwise kernels beside cuDNN's. Needs a GPU. See docs/mobile.md.
 
 python tools/sweep_mobile.py halves    each norm's half inside the kernels, against cuDNN and a whole layer
 python tools/sweep_mobile.py tilings   for extensions/csrc/fusions/depthwise/tiling.cpp
 python tools/sweep_mobile.py routes    for is_faster() in fusedbn/_fusions/depthwise.py
-python tools/sweep_mobile.py narrowing for is_faster() in fusedbn/_fusions/narrowing.py
 """
 
 import argparse
@@ -17,12 +16,12 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from fusedbn import functional, fused
+from fusedbn import functional
 from fusedbn._bench.suites.grids import DEPTHWISE_SIZES
 from fusedbn._bench.timing.timers import graph_times
 from fusedbn._fusions import depthwise
@@ -143,29 +142,6 @@ def sweep_routes(problem: Problem) -> float:
     return min(gains.values())
 
 
-def sweep_narrowing(size: tuple[int, int, int, int]) -> float:
-    """Two norms with the convolution between them, with a gate and without. Gives the least gain."""
-    batch, side, inputs, outputs = size
-    samples = Problem(side, inputs, 1, 1, batch).draw()[1]
-    grad = samples[0][0][:, :outputs].contiguous(memory_format=torch.channels_last)
-    conv = nn.Conv2d(inputs, outputs, 1, bias=False, device="cuda", dtype=grad.dtype)
-    first, second = (nn.BatchNorm2d(channels, device="cuda") for channels in (inputs, outputs))
-
-    def step(ours: bool, has_gate: bool, sample: Any) -> Any:
-        x = sample[0].detach().requires_grad_()
-        use = "mean" if has_gate else "convolution" if ours else None
-        y = fused.batch_norm(x, first, activation="silu", defer_for=use)
-        if has_gate:
-            y = fused.gated(y, fused.plane_mean(y, 4, True), for_convolution=ours)
-        return torch.autograd.grad(fused.batch_norm(y, second, product=conv), [x, conv.weight], grad)
-
-    routes = list(itertools.product((True, False), repeat=2))
-    times = medians({route: functools.partial(step, *route) for route in routes}, samples)
-    gains = {gate: round(times[False, gate] / times[True, gate], 2) for gate in (False, True)}
-    print(*size, times[True, False], "gains by gate:", gains, flush=True)
-    return min(gains.values())
-
-
 def route_problems() -> list[Problem]:
     sizes = [(96, 16), (56, 96), (32, 72), (19, 256), (8, 768), (4, 512)]
     stencils = [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1)]
@@ -175,20 +151,10 @@ def route_problems() -> list[Problem]:
 
 def main() -> None:
     layers = [Problem(*size) for size in DEPTHWISE_SIZES]
-    widths = [
-        (112, 32, 16),
-        (56, 144, 24),
-        (28, 240, 40),
-        (14, 192, 64),
-        (14, 384, 64),
-        (7, 448, 64),
-        (32, 64, 64),
-    ]
     sweeps: dict[str, tuple[Callable[[Any], float], list[Any]]] = {
         "halves": (time_halves, layers),
         "tilings": (sweep_tilings, layers),
         "routes": (sweep_routes, route_problems()),
-        "narrowing": (sweep_narrowing, [(batch, *size) for batch in (128, 32, 4) for size in widths]),
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sweep", choices=sweeps)

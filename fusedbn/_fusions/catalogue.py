@@ -23,11 +23,12 @@ _NAMES = [
     "average_pool",
     "plane_mean",
     "gate",
-    "narrowing",
     "widening",
+    "stored1x1",
     "second_norm",
     "deferred",
     "inductor",
+    "shortcut",
     "two_gradients",  # last, since it needs a result's users as the others leave them
 ]
 FUSIONS = [importlib.import_module(f"fusedbn._fusions.{name}") for name in _NAMES]

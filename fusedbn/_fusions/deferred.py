@@ -34,6 +34,8 @@ class Deferred(NamedTuple):
     mean: Tensor | None = None  # of each plane, as a matrix
     normalized: Normalized | None = None
     gate: Tensor | None = None  # that a convolution is yet to apply
+    # For a stored ReLU whose users must filter its gradient: its second name, once a convolution gives one.
+    second_name: list[Tensor] | None = None
 
     def new_empty(self, *size: Any, **options: Any) -> Tensor:
         """Drop-path makes its mask so, from the result that it multiplies."""

@@ -33,11 +33,12 @@ from fusedbn._norm import Normalized, Operands, Source, layer_kernels, why_store
 from fusedbn._norm.consumer import Consumer, Steps, Tensors, consume, total_of
 from fusedbn._norm.recompute import gradients_of
 from fusedbn._norm.source import Unfinished, new_mailbox
+from fusedbn._norm.value import as_it_is
 from fusedbn._ops.activations import NO_ACTIVATION, Activation, comes_first
 from fusedbn._ops.checks import needs_gradient, per_dimension
 from fusedbn._ops.dispatch import kernels_serve, lazy_extension
 from fusedbn._ops.fakes import fake_steps, new_rows, new_weight_gradient
-from fusedbn._ops.operands import Running, replaced
+from fusedbn._ops.operands import replaced
 from fusedbn._ops.wide_math import batch_dims
 from fusedbn._torch import suggest_memory_format
 from fusedbn.extensions.loader import OPS
@@ -45,7 +46,6 @@ from fusedbn.extensions.loader import OPS
 # The limits of tiling.h and binding.cpp in csrc/fusions/depthwise/.
 _WINDOWS = (3, 5, 7)
 _MAX_ROWS, _MAX_CHANNELS, _MAX_ROW_ELEMENTS = 2**29, 2**19, 2**29
-_NO_STATISTICS = Source(Running(None, None, None, 0.0), False, 0.0)
 
 
 class Stencil(NamedTuple):
@@ -190,7 +190,7 @@ class _Depthwise(Consumer):
         if isinstance(input, Deferred) and input.normalized is not None and input.value.dtype == dtype:
             value = input.normalized
         else:
-            value = Normalized(Operands(stored_after_all(input).to(dtype)), _NO_STATISTICS, None)  # type: ignore[arg-type]
+            value = as_it_is(stored_after_all(input).to(dtype))
         return consume(self, value, weight.to(dtype), None if bias is None else bias.to(dtype))
 
     def forward(self, value: Normalized, for_backward: bool, *others: Any) -> tuple[Tensors, Tensors]:

@@ -98,6 +98,8 @@ def stored_after_all(held: Deferred | Tensor) -> Tensor:
     """What was deferred for a convolution that cannot load it."""
     if not isinstance(held, Deferred):
         return held
+    if held.second_name is not None:
+        return held.value.relu()  # for its backward
     if held.gate is not None:
         return _product(held, held.gate, None)
     return held.value if held.normalized is None else stored(held.normalized)

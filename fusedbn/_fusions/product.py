@@ -19,7 +19,7 @@ _MODULES |= {f"conv_transpose{rank}d": getattr(nn, f"ConvTranspose{rank}d") for 
 _GEOMETRY = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 _TRANSPOSED_GEOMETRY = {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
 
-# Called from Python, the depthwise and narrowing kernels cost the host about 0.2 ms more than cuDNN and a
+# Called from Python, the depthwise and stored 1x1 kernels cost the host about 0.2 ms more than cuDNN and a
 # layer do. A smaller input does not win that back.
 FEWEST_ELEMENTS_UNTRACED = 2**25
 
@@ -44,7 +44,7 @@ class Convolution(NamedTuple):
     dtype: torch.dtype
 
 
-def convolve(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+def convolve(input: Tensor, weight: Tensor, bias: Tensor | None = None, *settings: Any) -> Tensor:
     """By PyTorch."""
     return (F.conv1d, F.conv2d, F.conv3d)[weight.dim() - 3](input, weight, bias, *settings)
 

@@ -1,9 +1,10 @@
 """A network's first convolution has too few channels for tensor cores. These are the same sums with more.
 
 The input and the weight are rearranged. Their extra elements are zeros, and autograd does the rest.
+An input that needs no gradient is rearranged by a kernel.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,14 +13,17 @@ from torch.nn import functional as F
 from fusedbn._fusions import conv1x1
 from fusedbn._fusions.product import Convolution, Produced
 from fusedbn._norm import Operands, Source
-from fusedbn._ops.checks import per_dimension, smaller
+from fusedbn._ops.checks import needs_gradient, per_dimension, smaller
+from fusedbn._ops.dispatch import lazy_extension
 from fusedbn._ops.operands import replaced
 from fusedbn._torch import suggest_memory_format
+from fusedbn.extensions.loader import OPS
 
 # Rearranging takes a few launches, which a smaller result does not pay for.
 FEWEST_ROWS = 200_000
 MOST_CHANNELS = 4
-_MOST_IN_A_PATCH = 32
+_MOST_IN_A_PATCH, _BLOCK_CHANNELS = 32, 16
+_MAX_SIDE = 2**24  # the limit of csrc/fusions/stem/binding.cpp
 
 
 def produce(convolution: Convolution, operands: Operands, source: Source) -> Produced | None:
@@ -60,41 +64,54 @@ class Stem(NamedTuple):
 
     def suits_patches(self) -> bool:
         """They must be no larger than the result. Their gradient would cost more than they save."""
-        wants_gradient = self.input.requires_grad and torch.is_grad_enabled()
-        return self._patch_size() <= min(_MOST_IN_A_PATCH, self.shape[1]) and not wants_gradient
+        return self._patch_size() <= min(_MOST_IN_A_PATCH, self.shape[1]) and self._kernel_gathers()
 
     def as_patches(self) -> tuple[Tensor, Tensor]:
         """For a 1x1 convolution, whose channels are each position's whole window."""
-        windows = self._padded(list(self.weight.shape[2:]), 0)
-        for i in range(2):
-            windows = windows.unfold(1 + i, self.weight.size(2 + i), self.strides[i])
-        patches, weight = windows.permute(0, 1, 2, 4, 5, 3).flatten(3), self.weight.movedim(1, -1).flatten(1)
-        zeros = (0, self._patch_size() - weight.size(1))
-        return F.pad(patches, zeros).movedim(-1, 1), F.pad(weight, zeros)[:, :, None, None]
+        weight, shape = self.weight.movedim(1, -1).flatten(1), [self._patch_size(), *self.shape[2:]]
+        patches = self._gathered(self.input, list(self.weight.shape[2:]), shape)
+        return patches, F.pad(weight, (0, shape[0] - weight.size(1)))[:, :, None, None]
 
     def suits_blocks(self) -> bool:
         return self.strides == [2, 2] and min(self.weight.shape[2:]) >= 5
 
     def as_blocks(self) -> tuple[Tensor, Tensor]:
         """For a convolution of stride 1 and half the size, whose 16 channels are 2x2 pixels."""
-        even = [size + size % 2 for size in self.weight.shape[2:]]
-        more = MOST_CHANNELS - self.weight.size(1)
-        zeros = (0, more, 0, even[1] - self.weight.size(3), 0, even[0] - self.weight.size(2))
-        return _in_blocks(self._padded(even, more)), _in_blocks(F.pad(self.weight.movedim(1, -1), zeros))
+        window = [(size + 1) // 2 for size in self.weight.shape[2:]]
+        plane = [self.shape[2 + i] - 1 + window[i] for i in range(2)]
+        # Pixels that no window reads are left out: a zero would not cancel a NaN.
+        ends = [2 * (self.shape[2 + i] - 1) - self.paddings[i] + self.weight.size(2 + i) for i in range(2)]
+        read = self.input[
+            :, :, : smaller(ends[0], self.input.size(2)), : smaller(ends[1], self.input.size(3))
+        ]
+        weight = _in_blocks(self.weight, [0, 0], window)
+        if self._kernel_gathers():
+            return self._gathered(read, [2, 2], [_BLOCK_CHANNELS, *plane]), weight
+        return _in_blocks(read.to(self.dtype), self.paddings, plane), weight
 
     def _patch_size(self) -> int:
         return (self.weight.numel() // self.weight.size(0) + 7) // 8 * 8
 
-    def _padded(self, window: list[int], more_channels: int) -> Tensor:
-        """With the channels last. Pixels that no window reads are left out: a zero would not cancel a NaN."""
-        read, zeros = [], [0, more_channels]
-        for i in (1, 0):
-            start = (self.shape[2 + i] - 1) * self.strides[i] - self.paddings[i]  # of the last window
-            read.append(smaller(start + self.weight.size(2 + i), self.input.size(2 + i)))
-            zeros += [self.paddings[i], start + window[i] - read[-1]]
-        return F.pad(self.input[:, :, : read[1], : read[0]].movedim(1, -1).to(self.dtype), zeros)
+    def _kernel_gathers(self) -> bool:
+        fits = self.input.size(2) <= _MAX_SIDE and self.input.size(3) <= _MAX_SIDE
+        return fits and not needs_gradient(self.input) and stem_kernels()
+
+    def _gathered(self, image: Tensor, window: list[int], shape: list[int]) -> Tensor:
+        image = image if image.dtype == torch.float32 else image.to(self.dtype)
+        geometry = window, self.strides, self.paddings
+        return OPS._patches.default(image, *geometry, [self.shape[0], *shape], self.dtype)
 
 
-def _in_blocks(pixels: Tensor) -> Tensor:
-    blocks = pixels.unflatten(1, (-1, 2)).unflatten(3, (-1, 2)).transpose(2, 3)
-    return blocks.flatten(3).contiguous().movedim(-1, 1)
+def _in_blocks(image: Tensor, paddings: list[int], plane: list[int]) -> Tensor:
+    zeros = [0, 0]
+    for i in (1, 0):
+        zeros += [paddings[i], 2 * plane[i] - paddings[i] - image.size(2 + i)]
+    blocks = F.pad(image.movedim(1, -1), zeros).unflatten(1, (-1, 2)).unflatten(3, (-1, 2)).transpose(2, 3)
+    return F.pad(blocks.flatten(3), (0, _BLOCK_CHANNELS - 4 * image.size(1))).contiguous().movedim(-1, 1)
+
+
+def _fake_patches(image: Tensor, *rest: Any) -> Tensor:
+    return torch.empty(rest[-2], dtype=rest[-1], device=image.device, memory_format=torch.channels_last)
+
+
+stem_kernels = lazy_extension("stem", {"_patches": _fake_patches})

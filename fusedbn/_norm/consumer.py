@@ -10,7 +10,7 @@ from torch import Tensor
 from fusedbn._norm.recompute import gradients_of, recompute
 from fusedbn._norm.source import Source, Unfinished, takes_steps_apart
 from fusedbn._norm.value import Normalized
-from fusedbn._ops.activations import Activation
+from fusedbn._ops.activations import Activation, in_backward
 from fusedbn._ops.checks import needs_gradient
 from fusedbn._ops.compiling import is_compiling
 from fusedbn._ops.operands import FOLDED, ONLY_INPUT, Operands, in_places
@@ -51,11 +51,16 @@ class Steps(NamedTuple):
     def may_hand_over(self) -> bool:
         return len(self.value.source.mailbox) > 0 and self.wanted[0] and not self.wanted[FOLDED]
 
-    def hand_over(self, operator: Callable, own: Tensors, grad: Tensor, *gated: Any) -> Unfinished:
-        """Takes the first step alone, and gives what to send to the producer's mailbox."""
-        totals = Steps(self.value, [False, *self.wanted[1:]], self.gradients).run(operator, *own)[-1]
+    def run_first(self, operator: Callable[..., list[Tensor]], *own: Any) -> list[Tensor]:
+        """Takes the first step alone. Gives the sums, which end with the totals of all ranks."""
+        sums = Steps(self.value, [False, *self.wanted[1:]], self.gradients).run(operator, *own)
         if self.value.source.exchange is not None:
-            self.value.source.exchange.add_up(totals)
+            self.value.source.exchange.add_up(sums[-1])
+        return sums
+
+    def hand_over(self, operator: Callable, own: Tensors, grad: Tensor, *gated: Any) -> Unfinished:
+        """The same, but it gives what to send to the producer's mailbox."""
+        totals = self.run_first(operator, *own)[-1]
         return Unfinished(grad, self.value.coefficients, totals, *(gated or (None, None)))
 
 
@@ -112,7 +117,7 @@ class _Consume(torch.autograd.Function):
             pre_bias = pre_bias.clone()
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(input, weight, pre_scale, coefficients, *saved)
-        ctx.consumer, ctx.activation, ctx.source = consumer, activation, source
+        ctx.consumer, ctx.activation, ctx.source = consumer, in_backward(activation), source
         ctx.bias, ctx.pre_bias = bias, pre_bias
         return tuple(outputs)
 

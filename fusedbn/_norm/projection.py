@@ -12,13 +12,12 @@ from torch import Tensor
 from fusedbn._norm.consumer import Consumer, Steps, Tensors, consume, total_of
 from fusedbn._norm.recompute import differentiable_backward
 from fusedbn._norm.source import Source
-from fusedbn._norm.value import Normalized, normalized
-from fusedbn._ops.activations import NO_ACTIVATION
+from fusedbn._norm.value import Normalized, as_it_is, normalized
+from fusedbn._ops.activations import NO_ACTIVATION, in_backward
 from fusedbn._ops.checks import check_operands, needs_gradient
 from fusedbn._ops.operands import (
     FOLDED,
     Operands,
-    Running,
     arguments_of,
     in_places,
     replaced,
@@ -27,7 +26,6 @@ from fusedbn._ops.operands import (
 )
 from fusedbn.extensions.loader import OPS
 
-_NO_STATISTICS = Source(Running(None, None, None, 0.0), False, 0.0)
 _NAMES = Operands._fields[:-1]
 _LAST = ("input", "projection")  # whose gradients need the sums of all ranks
 
@@ -38,7 +36,7 @@ def projects_in_steps(operands: Operands, source: Source) -> bool:
 
 def recomputes(operands: Operands) -> bool:
     """Whether backward computes the activation's argument again, for want of a mask."""
-    return operands.activation != NO_ACTIVATION and not saves_mask(operands)
+    return in_backward(operands.activation) != NO_ACTIVATION and not saves_mask(operands)
 
 
 def store_projected(operands: Operands, source: Source, twice: bool) -> Any:
@@ -48,7 +46,7 @@ def store_projected(operands: Operands, source: Source, twice: bool) -> Any:
     if source.exchange is not None:  # before any rank waits
         product = input.new_empty(()).expand(input.size(0), weight.size(0), *input.shape[2:])
         check_operands(replaced(operands, input=product), source.running, True, source.is_renorm())
-    value = source.input_norm or Normalized(Operands(input), _NO_STATISTICS, None)  # type: ignore[arg-type]
+    value = source.input_norm or as_it_is(input)
     operands = replaced(operands, projection=weight.to(input.dtype))
     with torch.set_grad_enabled(False):
         own = None
@@ -105,7 +103,7 @@ class _Projection(Consumer):
             saved[3:],
         )
         grad, second, *_ = *[grad for grad in grads if grad is not None], None
-        if second is not None and mask is None and self.activation != NO_ACTIVATION:
+        if second is not None and mask is None and operands.activation != NO_ACTIVATION:
             grad, second = grad + second, None  # Recomputing leaves the kernel no registers for it.
         writes_filtered = mask is not None or second is not None or operands.residual is not None
         names = [name for name, want in zip(_NAMES, self.wanted, strict=True) if want and name != "residual"]
@@ -148,4 +146,4 @@ class _Projection(Consumer):
 
     def _operands(self, input: Tensor, saved: Tensors) -> Operands:
         weight, residual, projection = saved[:3]
-        return Operands(input, weight, *self.biases, residual, projection, None, self.activation)
+        return Operands(input, weight, *self.biases, residual, projection, None, in_backward(self.activation))

@@ -10,7 +10,7 @@ from fusedbn._norm.consumer import Consumer, Steps, Tensors, consume
 from fusedbn._norm.kernels import layer_kernels
 from fusedbn._norm.source import Source
 from fusedbn._norm.value import Normalized, normalized
-from fusedbn._ops.activations import NO_ACTIVATION
+from fusedbn._ops.activations import NO_ACTIVATION, in_backward
 from fusedbn._ops.dispatch import kernels_serve
 from fusedbn._ops.operands import Coefficients, Operands, arguments_of, replaced, saves_mask
 from fusedbn._ops.wide_math import batch_dims, input_gradient, per_channel, widen
@@ -34,7 +34,7 @@ class _Store(Consumer):
         residual, theirs = others[:2]
         operands = replaced(value.operands, residual=residual, residual_coefficients=theirs)
         output, mask = OPS._store.default(*arguments_of(operands), value.coefficients, for_backward)
-        if residual is None or operands.activation == NO_ACTIVATION or not for_backward:
+        if residual is None or in_backward(operands.activation) == NO_ACTIVATION or not for_backward:
             return [output], [None, None]
         # PyTorch's operators do not keep the residual, so the caller may go on to change it.
         return [output], [mask, None] if saves_mask(operands) else [None, residual.clone()]

@@ -14,7 +14,7 @@ from fusedbn._norm.source import Source, check_source, takes_steps_apart
 from fusedbn._ops.activations import comes_first
 from fusedbn._ops.checks import check_buffers_are_constant, check_operands
 from fusedbn._ops.dispatch import kernels_serve
-from fusedbn._ops.operands import FOLDED, Operands, arguments_of, in_places, replaced
+from fusedbn._ops.operands import FOLDED, Operands, Running, arguments_of, in_places, replaced
 from fusedbn._ops.wide_math import widen
 from fusedbn.extensions.loader import OPS
 
@@ -24,7 +24,7 @@ class Normalized(NamedTuple):
 
     Either the coefficients have a gradient, which leads back through `finish` to the parameters and the
     moments. Or they have none, and the consumer's own backward takes those steps too, which saves a pass.
-    A consumer that also takes a plain tensor is given None for them.
+    A plain tensor has None for them.
     """
 
     operands: Operands
@@ -34,6 +34,11 @@ class Normalized(NamedTuple):
     def arguments(self) -> tuple[Any, ...]:
         """The four that the operators of every consumer start with. Torch 2.10 cannot trace a property."""
         return *arguments_of(self.operands), self.coefficients
+
+
+def as_it_is(input: Tensor) -> Normalized:
+    """For a consumer that also takes a plain tensor."""
+    return Normalized(Operands(input), Source(Running(None, None, None, 0.0), False, 0.0), None)  # type: ignore[arg-type]
 
 
 def why_stored(operands: Operands) -> str | None:

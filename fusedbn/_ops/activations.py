@@ -28,6 +28,8 @@ _KINDS: tuple[tuple[Any, Any, float, Callable[[Tensor, float, bool], Tensor]], .
     ("sigmoid", None, 0.0, lambda z, _, inplace: torch.sigmoid(z)),
 )
 NO_ACTIVATION, RELU, _GELU_TANH = (0, 0.0), (1, 0.0), (9, 0.0)
+# A ReLU whose result's user filters the gradient, so that the norm's backward need not.
+RELU_FILTERED_BY_USER = 1, 1.0
 SATURATING = {"tanh": (10, 0.0), "sigmoid": (11, 0.0)}  # Only the backend fuses these two.
 _BY_NAME = {name: (kind, usual) for kind, (name, module, usual, _) in enumerate(_KINDS) if module}
 _NAMES = {kind: name for kind, (name, *_) in enumerate(_KINDS) if name}
@@ -82,6 +84,10 @@ def put_first(activation: Activation) -> Activation | None:
     """What an operator is given to apply it before the normalisation, if the kernels have that."""
     is_known = _NAMES.get(activation[0]) in _MAY_COME_FIRST and activation[0] != _GELU_TANH[0]
     return (activation[0] + _COMES_FIRST, activation[1]) if is_known else None
+
+
+def in_backward(activation: Activation) -> Activation:
+    return NO_ACTIVATION if activation == RELU_FILTERED_BY_USER else activation
 
 
 def comes_first(activation: Activation) -> bool:

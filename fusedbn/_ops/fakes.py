@@ -37,8 +37,9 @@ def new_gradient(operands: Operands, name: str, channels: int) -> Tensor:
     return new_real(operands.input, channels) if like is None else like.new_empty(like.shape)
 
 
-def new_weight_gradient(weight: Tensor) -> Tensor:
-    return torch.empty_like(weight) if weight.is_contiguous() else weight.new_empty(weight.shape)
+def new_weight_gradient(weight: Tensor, wide: bool = False) -> Tensor:
+    memory_format = torch.preserve_format if weight.is_contiguous() else torch.contiguous_format
+    return torch.empty_like(weight, dtype=torch.float32 if wide else None, memory_format=memory_format)
 
 
 def fake_gradients(*arguments: Any) -> list[Tensor]:

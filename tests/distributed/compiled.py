@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusedbn
-from fusedbn._fusions import conv1x1, depthwise, inductor, narrowing, product
+from fusedbn._fusions import conv1x1, depthwise, inductor, product, shortcut, stored1x1
 from tests.convert.helpers import randomise
 from tests.graph.support import Compiled, widest
 
@@ -77,7 +77,7 @@ class WithActivation(nn.BatchNorm2d):
 def choosing(fuses):
     """Whether this rank takes the kernels whose use depends on its sizes."""
     with contextlib.ExitStack() as stack:
-        for fusion in (conv1x1, depthwise, narrowing):
+        for fusion in (conv1x1, depthwise, shortcut, stored1x1):
             stack.enter_context(mock.patch.object(fusion, "is_faster", lambda *_: fuses))
         stack.enter_context(mock.patch.object(product, "FEWEST_ELEMENTS_UNTRACED", 0))
         stack.enter_context(mock.patch.object(inductor, "FEWEST_ELEMENTS", 0))

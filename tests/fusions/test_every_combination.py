@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from fusedbn._fusions import conv1x1, depthwise, narrowing, stem, widening
+from fusedbn._fusions import conv1x1, depthwise, product, shortcut, stem, stored1x1, widening
 from fusedbn._fusions.catalogue import CONSUMERS, LOADERS, PRODUCERS
 from fusedbn._fusions.deferred import input_of
 from fusedbn._fusions.gate import gated
@@ -109,15 +109,25 @@ FUSIONS = {
         ],
         loader=depthwise,
     ),
-    "into a narrowing convolution": Fusion(
-        "_narrowing", {"defer_for": "convolution"}, narrowed, narrowed, loader=narrowing
+    "into a stored 1x1": Fusion(
+        "_stored1x1", {"defer_for": "convolution"}, narrowed, narrowed, loader=stored1x1
     ),
-    "squeeze-excite into a narrowing convolution": Fusion(
-        "_narrowing",
+    "squeeze-excite into a stored 1x1": Fusion(
+        "_stored1x1",
         {"defer_for": "mean"},
         lambda run, y: [*narrowed(run, y * gate_of(run, SHAPE[1])), y.mean((2, 3))],
         lambda run, y: [*narrowed(run, gated(y, gate_of(run, SHAPE[1]), for_convolution=True)), y.mean],
-        loader=narrowing,
+        loader=stored1x1,
+    ),
+    "stored 1x1": Fusion("_stored1x1", convolution=(stored1x1, (SHAPE[1], 264, 1, 1), 0)),
+    "beside a shortcut": Fusion(
+        "_stored1x1_plain_backward",
+        {"with_shortcut": True},
+        lambda run, y: [*narrowed(run, y), y],
+        lambda run, y: [*narrowed(run, y), shortcut.second_name(y)],
+        "relu",
+        adds=True,
+        loader=shortcut,
     ),
     "into a widening convolution": Fusion(
         "_conv1x1_store", {"defer_for": "convolution"}, widened, widened, loader=widening
@@ -205,7 +215,9 @@ class Calls(TorchDispatchMode):
 @pytest.mark.parametrize("name", FUSIONS)
 def test_a_combination(name, kind, dtype, kernels, monkeypatch):
     monkeypatch.setattr(stem, "FEWEST_ROWS", 0)
-    monkeypatch.setattr(depthwise, "is_faster", lambda *_: True)
+    monkeypatch.setattr(product, "FEWEST_ELEMENTS_UNTRACED", 0)
+    for rule in ("depthwise.is_faster", "stored1x1.is_faster", "stored1x1.measuring_pays"):
+        monkeypatch.setattr(f"fusedbn._fusions.{rule}", lambda *_: True)
     fusion, results, calls = FUSIONS[name], [], Calls()
     for exact in (False, True):
         run = Run(kernels, dtype, exact)
@@ -223,8 +235,8 @@ def test_a_combination(name, kind, dtype, kernels, monkeypatch):
         assert actual.shape == expected.shape and error <= bound, (place, error)
 
     used = {operator.name().partition("::")[2] for operator, _ in calls.found}
-    is_served = dtype.itemsize <= {"_depthwise": 4, "_narrowing": 2, "_conv1x1_store": 2}.get(
-        fusion.operator, 8
+    is_served = dtype.itemsize <= (
+        2 if "1x1" in fusion.operator else 4 if "depthwise" in fusion.operator else 8
     )
     assert not fusion.operator or not is_served or used & set(fusion.operator.split())
     is_never_stored = name in ("1x1 convolution", "stem") and dtype.itemsize == 2

@@ -33,7 +33,7 @@ def assert_as_accurate(chain, device, dtype, **settings):
     with Calls() as calls:
         ours = results_of(chain, device, dtype, "ours", **settings)
     used = [operator.name().partition("::")[2] for operator, _ in calls.found]
-    assert chain.operator in used and f"{chain.operator}_backward" in used
+    assert chain.operator in used and getattr(chain, "backward", f"{chain.operator}_backward") in used
     theirs, exact = (results_of(chain, device, dtype, side, **settings) for side in ("stock", "exact"))
     for place, (own, peer, truth) in enumerate(zip(ours, theirs, exact, strict=True)):
         errors = [
@@ -41,7 +41,5 @@ def assert_as_accurate(chain, device, dtype, **settings):
         ]
         assert own.shape == peer.shape and own.dtype == peer.dtype
         assert errors[0] <= 2 * errors[1] + torch.finfo(dtype).eps, (place, errors)
-    assert ours[0].is_contiguous(
-        memory_format=torch.channels_last if ours[0].dim() == 4 else torch.contiguous_format
-    )
+    assert (ours[0] if ours[0].dim() == 3 else ours[0].movedim(1, -1)).is_contiguous()
     return used

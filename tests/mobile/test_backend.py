@@ -1,4 +1,4 @@
-"""What the backend makes of depthwise and narrowing convolutions."""
+"""What the backend makes of depthwise and stored 1x1 convolutions."""
 
 import pytest
 import torch
@@ -165,6 +165,40 @@ def test_an_inverted_residual_block(form, gate, kernels):
         f"conv + bn + silu{' + mean + gate' * gate} + the 1x1 convolution after it",
         "conv + bn + add",
     ]
+
+
+class Bottlenecks(nn.Module):
+    """A block's end, and the next block. `between` may do something to the first one's result."""
+
+    def __init__(self, between):
+        super().__init__()
+        self.first, self.second, self.third = (nn.BatchNorm2d(C) for _ in range(3))
+        self.narrow, self.wide = nn.Conv2d(C, C, 1, bias=False), nn.Conv2d(C, C, 3, padding=1)
+        self.between = between
+
+    def forward(self, x):
+        x = x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
+        y = F.relu(self.first(x) + x)
+        z = self.wide(F.silu(self.second(self.narrow(y))))
+        return self.third(z) + self.between(y)
+
+
+@pytest.mark.parametrize(
+    ("form", "between", "is_taken"),
+    [
+        ("alone", lambda y: y, True),
+        ("traced", lambda y: y * y.sigmoid(), True),
+        ("inductor", lambda y: y, True),
+        ("alone", lambda y: y.detach(), False),
+    ],
+)
+def test_the_convolution_beside_a_shortcut_adds_its_gradient(form, between, is_taken, kernels):
+    stock, model = twins(Bottlenecks(between), kernels, torch.float32)
+    compiled = Compiled(model, form)
+    assert_as_accurate(stock, compiled, images(kernels))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        assert_as_accurate(stock, compiled, images(kernels))
+    assert any("_stored1x1_plain_backward" in event.name for event in profile.events()) == is_taken
 
 
 def test_the_function_under_another_backend(kernels):

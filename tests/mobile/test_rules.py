@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fusedbn._fusions.depthwise import is_faster, stencil_of
-from fusedbn._fusions.narrowing import is_faster as narrowing_is_faster
 from fusedbn._fusions.product import Geometry
+from fusedbn._fusions.stored1x1 import is_faster as stored_is_faster
 
 
 @pytest.mark.parametrize(
@@ -31,8 +31,14 @@ def test_depthwise(shape, stride, trains, is_taken, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("side", "channels", "follows_depthwise", "is_taken"),
-    [(56, 144, False, True), (14, 384, False, False), (14, 384, True, True), (7, 448, True, False)],
+    ("rows", "inputs", "outputs", "normalizes", "is_taken"),
+    [
+        (128 * 56**2, 144, 24, True, True),
+        (128 * 7**2, 960, 160, True, True),
+        (128 * 7**2, 960, 320, True, False),
+        (4 * 7**2, 960, 160, True, False),
+        (256 * 14**2, 1024, 512, False, False),
+    ],
 )
-def test_narrowing(side, channels, follows_depthwise, is_taken):
-    assert narrowing_is_faster(side**2, 128 * channels * side**2, follows_depthwise) == is_taken
+def test_stored_1x1(rows, inputs, outputs, normalizes, is_taken):
+    assert stored_is_faster(rows, inputs, outputs, normalizes) == is_taken

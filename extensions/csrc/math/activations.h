@@ -32,9 +32,12 @@ constexpr bool may_come_first(int kind) {
 
 struct Activation {
   int kind = kIdentity;
-  double parameter = 0;  // the slope or alpha; for a kind that is rectifiable, 1 if a ReLU follows it
+  // The slope or alpha. For a kind that is rectifiable, 1 if a ReLU follows it. For a ReLU, 1 if its result's
+  // user filters the gradient.
+  double parameter = 0;
 
   constexpr bool comes_first() const { return kind >= kComesFirst; }
+  constexpr Activation in_backward() const { return kind == kRelu && parameter != 0 ? Activation{} : *this; }
 };
 
 // These keep their argument's sign, so a ReLU after them is open where that is positive.

@@ -34,6 +34,14 @@ FUSEDBN_INLINE Moments moments_about(double center, Sums<W> sums, const Count& c
   return {count.value, mean.high, mean.low, squares < 0 ? 0 : isfinite(squares) ? squares : double(NAN)};
 }
 
+// Into a row of moments: all channels' means, their low parts, their squares, and then the count.
+FUSEDBN_INLINE void store_as_row(const Moments& moments, double* row, int64_t channels, int channel) {
+  row[channel] = moments.mean;
+  row[channels + channel] = moments.mean_low;
+  row[2 * channels + channel] = moments.squares;
+  if (channel == 0) row[3 * channels] = moments.count;
+}
+
 // Chan's merge: by the difference of the means.
 FUSEDBN_INLINE Moments pool(const Moments& a, const Moments& b) {
   if (b.count == 0) return a;

@@ -129,8 +129,9 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
     saved[kStats] = stats;
     if (operands.saves_mask()) saved[kMask] = mask;
     context->save_for_backward(std::move(saved));
-    context->saved_data["settings"] = std::make_tuple(
-        layer.training, layer.eps, int64_t(operands.activation.kind), operands.activation.parameter, given);
+    const Activation activation = operands.activation.in_backward();
+    context->saved_data["settings"] =
+        std::make_tuple(layer.training, layer.eps, int64_t(activation.kind), activation.parameter, given);
     return layer.twice ? variable_list{y, y.detach()} : variable_list{y};
   }
 

@@ -72,8 +72,9 @@ Tensor dense_and_aligned(const Tensor& tensor, at::ScalarType type, at::MemoryFo
   return at::empty(tensor.sizes(), tensor.options().dtype(type), format).copy_(tensor);
 }
 
-Tensor new_weight_gradient(const Tensor& weight) {
-  return weight.is_contiguous() ? at::empty_like(weight) : at::empty(weight.sizes(), weight.options());
+Tensor new_weight_gradient(const Tensor& weight, bool wide) {
+  const auto options = wide ? weight.options().dtype(at::kFloat) : weight.options();
+  return weight.is_contiguous() ? at::empty_like(weight, options) : at::empty(weight.sizes(), options);
 }
 
 std::optional<at::MemoryFormat> format_of_mask(const Tensor& input, const OptionalTensor& mask) {

@@ -73,7 +73,8 @@ Tensor dense_and_aligned(const Tensor& tensor, at::ScalarType type,
                          at::MemoryFormat format = at::MemoryFormat::Contiguous);
 
 // For a convolution's weight: dense, and with the weight's own strides where that has no other order.
-Tensor new_weight_gradient(const Tensor& weight);
+// It is float32 if `wide`, for a weight that autocast has rounded.
+Tensor new_weight_gradient(const Tensor& weight, bool wide = false);
 
 // Calls `use` with a value of the kernels' type for these elements.
 template <class Use>

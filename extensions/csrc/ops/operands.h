@@ -50,8 +50,10 @@ struct Operands {
   bool has(int operand) const { return present(tensors[operand]); }
   const Tensor& input() const { return *tensors[kInput]; }
   // A ReLU after a residual saves a bit for each element, in place of the residual.
-  bool saves_mask() const { return activation.kind == kRelu && has(kResidual); }
-  bool derivative_needs_no_residual() const { return activation.kind == kIdentity || saves_mask(); }
+  bool saves_mask() const { return activation.in_backward().kind == kRelu && has(kResidual); }
+  bool derivative_needs_no_residual() const {
+    return activation.in_backward().kind == kIdentity || saves_mask();
+  }
 };
 
 struct RunningStats {

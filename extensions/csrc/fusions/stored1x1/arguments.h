@@ -1,0 +1,54 @@
+// What the operators of a 1x1 convolution whose result is stored hand to its kernels. Plain C++.
+#pragma once
+
+#include "fusions/gate/arguments.h"
+#include "fusions/stored1x1/tiling.h"
+
+namespace fusedbn::stored1x1 {
+
+// z = (activation(scale * (x - mean) + shift) * gate) times the weight's transpose.
+struct Product {
+  Shape shape;
+  Tiling tiling;
+  const void *x, *weight;
+  const void* stats;  // null: x is convolved as it is
+  Activation activation;
+  const void* gate;  // [samples, inputs]; null counts as 1
+};
+
+struct ForwardWork : Product {
+  Divider by_positions;
+  void* z;
+  Sums<double>* partials;  // [outputs, stripes]; null if no moments are wanted
+  double* moments;
+};
+
+struct BackwardWork : Product {
+  const void* dz;
+  // Without `stats`, x may be a ReLU's result. Then this is the gradient of its other use, and dy is the
+  // whole gradient before that ReLU.
+  const void* shortcut;
+  void* dy;  // of the convolution's input, or null
+  ChannelVector dweight;
+  float* partial_weights;  // [stripes, weight_sums()], as the threads hold them
+  float* partial_sums;     // [stripes + samples, kPlaneSums, inputs]: a stripe's for a sample are in the row
+                           // of their sum
+  // With a gate, backward gives what a gate's first pass does. Without, it takes the norm's first step.
+  void* dgate;
+  float* plane_sums;
+  Backward layer;
+  Plan channels;
+
+  constexpr int weight_sums() const {
+    return int(ceil_div(shape.inputs, kBandChannels)) * kBandChannels * tiling.slices * kSliceChannels;
+  }
+};
+
+// For this many slices of the outputs at a time.
+template <class T, int Slices>
+struct Kernels {
+  static void launch(const ForwardWork& work, void* stream);
+  static void launch(const BackwardWork& work, void* stream);
+};
+
+}  // namespace fusedbn::stored1x1

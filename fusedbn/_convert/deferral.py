@@ -101,13 +101,13 @@ class Run:
             call = layer_calls.FunctionalCall(*args, **kwargs)
             if synchronise.takes_over(layer, call):
                 return self.start(layer, functools.partial(call.pooled, layer), input)
-            if self.may_use_kernels(layer, input, *call[:4]):
+            if self.may_use_kernels(layer, call.training, input, *call[:4]):
                 return self.start(layer, call.local, input)
         return self.call_unknown(callee, input, *args, **kwargs)
 
     def is_frozen_norm(self, layer: nn.Module, input: Any, *state: Any) -> bool:
         """Whether `frozen_norm` gives what the layer's own arithmetic would."""
-        if conversion_of(layer) is None or not self.may_use_kernels(layer, input, *state[:4]):
+        if conversion_of(layer) is None or not self.may_use_kernels(layer, False, input, *state[:4]):
             return False
         if layer_calls.suits_frozen_norm(input, *state):
             return True
@@ -267,7 +267,7 @@ class Run:
         if stands_in and not is_fx_leaf:
             syncs = conversion.synchronised or function in stock_callables.SYNC_FORWARDS
             pools = syncs and synchronise.pools(layer)  # Every rank must then take the same path.
-            if not pools and not self.may_use_kernels(layer, input, layer.running_mean):
+            if not pools and not self.may_use_kernels(layer, layer.training, input, layer.running_mean):
                 stock = functools.partial(layer_calls.stock_forward, layer, function)
                 return self.call_opaque(ANOTHER_NORM, stock, input, residual, activation)
             function = (SyncBatchNorm if syncs else BatchNorm2d).forward  # for any class and any rank
@@ -283,7 +283,9 @@ class Run:
         self.flush(cause)
         return function(*self.values(args, cause), **kwargs)
 
-    def may_use_kernels(self, layer: nn.Module, input: Any, *state: Any) -> bool:
+    def may_use_kernels(self, layer: nn.Module, training: bool, input: Any, *state: Any) -> bool:
+        if not training and torch.compiler.is_dynamo_compiling():
+            return False  # Inductor needs no input for backward, and the backend fuses the rest itself.
         reason = layer_calls.why_stock(self.tensor_type, input, *state)
         if reason is not None:
             self.note_stock(layer, reason)

@@ -62,13 +62,13 @@ def _step(node: fx.Node) -> tuple[fx.Node, tuple[str, Any]] | None:
         if isinstance(factor, int | float):
             folds = 1 / _LARGEST < abs(factor) < _LARGEST or (factor == 0 and name != "div")
         else:
-            folds = name != "div" and _is_per_channel(factor, node)  # a divisor may hold a zero
+            folds = name != "div" and is_per_channel(factor, node)  # a divisor may hold a zero
         if folds and source is not factor and tensor(source) is not None:
             return source, (name, factor)
     return None
 
 
-def _is_per_channel(factor: Any, node: fx.Node) -> bool:
+def is_per_channel(factor: Any, node: fx.Node) -> bool:
     vector, result = tensor(factor), example(node)
     if vector is None or vector.device != result.device or not vector.is_floating_point():
         return False

@@ -11,6 +11,7 @@ import importlib
 
 # In the order in which the data meets them. Where two could serve, the earlier one does.
 _NAMES = [
+    "frozen",
     "pool_first",
     "conv1x1",
     "depthwise",

@@ -14,6 +14,7 @@ from fusedbn._graph.cuda_graphs import run_as_cuda_graphs
 from fusedbn._graph.eager import run_as_it_is
 from fusedbn._graph.nodes import graphs_in
 from fusedbn._graph.operations import OPERATION
+from fusedbn._graph.out_of_reach import out_of_reach
 from fusedbn._graph.rewrite import MUST_STAY_CONTIGUOUS, Fusions, Settings, rewrite
 from fusedbn._ops.compiling import source_digest
 from fusedbn._report import Outcome, Report
@@ -61,6 +62,7 @@ class _Backend:
             outcomes = rewrite(module, inputs, settings)
             compiled = run_as_cuda_graphs(module, inputs, trees) if trees else run_as_it_is(module, inputs)
             self.resets += [trees.reset_cudagraph_trees] if trees else []
+        outcomes += out_of_reach(module)
         if report is not None and outcomes:  # Only now: Inductor may ask Dynamo to trace again.
             report(Report(tuple(outcomes)))
         return compiled

@@ -15,6 +15,7 @@ from fusedbn._ops.checks import check_operands
 from fusedbn._ops.dispatch import kernels_serve
 from fusedbn._ops.operands import Operands, Running, operands_from
 
+NORM_KIND = "fusedbn_norm"  # in the `meta` of a BatchNorm that stands for other nodes: its kind
 _BUFFERS = ("running_mean", "running_var")
 _DEFAULTS = {"weight": None, "bias": None, "training": False, "momentum": 0.1, "eps": 1e-5}
 _BUILTIN = ("input", "weight", "bias", *_BUFFERS, "training", "momentum", "eps", "cudnn_enabled")
@@ -77,6 +78,12 @@ def _from_own_layer(node: fx.Node, memory: Memory) -> Site:
     state = given.weight, given.bias, running, bool(training), _setting("eps", eps)
     site = Site(memory, (node,), given.input, *state, residual=given.residual, activation=given.activation)
     return site.joined(limits=tuple(_setting("limit", limit) for limit in limits), group=group_of(node))  # type: ignore[union-attr]
+
+
+def kind_of(node: fx.Node, site: Site) -> str:
+    """As the report calls it."""
+    kind = "Sync" * bool(site.group) + ("BatchRenorm" if site.limits else "BatchNorm")
+    return node.meta.get(NORM_KIND, kind)
 
 
 def layer_name(node: fx.Node) -> str:

@@ -9,7 +9,7 @@ from torch import fx
 from fusedbn._graph import layout, layout_choice
 from fusedbn._graph.effects import Memory, storages, tidy
 from fusedbn._graph.nodes import describe, graphs_in, operation, sees_functions
-from fusedbn._graph.norms import is_batch_norm, layer_name, start
+from fusedbn._graph.norms import is_batch_norm, kind_of, layer_name, start
 from fusedbn._graph.operations import CHECKPOINT, FUSED, OWN_LAYER
 from fusedbn._graph.site import FusedCall, Mismatch, Site
 from fusedbn._graph.trial import Trial, try_out
@@ -24,6 +24,8 @@ MUST_STAY_CONTIGUOUS = "fusedbn_must_stay_contiguous"
 class Fusions(NamedTuple):
     """The function that takes a site's place, and the fusions. Each is a module with any of these hooks:
 
+    - `recognise(graph, inductor)` turns another spelling into a BatchNorm, and gives the outcomes of the
+      layers that it leaves.
     - `prepare(graph, inductor)` changes the graph before any site is started.
     - `wants_channels_last(node)` says whether it could fuse this node only in that memory format.
     - `after(site)` and `before(site)` give a site with one more step, or None. They need not ask whether the
@@ -62,6 +64,8 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -
     if any(_is_foreign(node) for part in graphs_in(module) for node in part.graph.nodes):
         settings = settings._replace(has_foreign_backward=True)
     outcomes: list[Outcome | FusedCall] = []
+    for recognise in hooks("recognise") if settings.needs_kernels else ():
+        outcomes += recognise(graph, settings.inductor)
     if any(map(is_batch_norm, graph.nodes)):
         tidy(graph)
         for prepare in hooks("prepare"):
@@ -147,6 +151,7 @@ def _fuse(node: fx.Node, memory: Memory, settings: Settings, moves: bool, copied
         if cause := why_inductor(site, trial, moves, site.last in copied):
             return Outcome(name, reason=f"{_LEFT}: {cause}")
     outcome = _outcome(name, site, trial, "; ".join(filter(None, [refusal or upstream_reason, reason])))
+    outcome = dataclasses.replace(outcome, norm=kind_of(node, site))
     flags = {"traced": settings.traced, "recomputed": settings.checkpointed}
     call = memory.replace(site.members, FUSED, function, **site.arguments(), **flags)
     return FusedCall(memory, call, outcome, settings.inductor, settings.needs_kernels)
@@ -185,5 +190,4 @@ def _outcome(name: str, site: Site, trial: Trial, reason: str) -> Outcome:
     first = () if site.first_activation == NO_ACTIVATION else (name_of(site.first_activation),)
     steps: dict[str, Any] = {"before": product + kinds(site.before) + first, "after": kinds(site.after)}
     steps |= trial._asdict()
-    steps["norm"] = "Sync" * bool(site.group) + ("BatchRenorm" if site.limits else "BatchNorm")
     return Outcome(name, site.residual is not None, activation, reason or None, fused=True, **steps)

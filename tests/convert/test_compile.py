@@ -65,7 +65,7 @@ MODELS = {
     "recognised by their code": (
         lambda: nn.Sequential(blocks.Frozen(), blocks.OwnActivation(), blocks.Gated(blocks.Skippable(0.0))),
         False,
-        sites(leaky_relu=1, add_silu=1),
+        sites(add_silu=1),  # The frozen layer is left to the compiler.
     ),
 }
 

@@ -1,7 +1,7 @@
 """Where a norm's statistics come from."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor

@@ -1,7 +1,8 @@
 """A depthwise convolution, which is the consumer of the norm before it and the producer of the one after it.
 
 Either norm may be missing. Backward is one kernel, to which the norm after it hands its second step.
-The 2-D kernels take channels-last tensors, and the 1-D kernels planar ones.
+The 2-D kernels take channels-last tensors, and the 1-D kernels planar ones. The operators of a 1-D 1x1
+convolution have the same form, so it is served here too.
 """
 
 from collections.abc import Callable, Sequence
@@ -36,6 +37,7 @@ from fusedbn._norm.source import Unfinished, new_mailbox
 from fusedbn._norm.value import as_it_is
 from fusedbn._ops.activations import NO_ACTIVATION, Activation, comes_first
 from fusedbn._ops.checks import needs_gradient, per_dimension
+from fusedbn._ops.compiling import is_compiling
 from fusedbn._ops.dispatch import kernels_serve, lazy_extension
 from fusedbn._ops.fakes import fake_steps, new_rows, new_weight_gradient
 from fusedbn._ops.operands import replaced
@@ -49,6 +51,7 @@ _MAX_ROWS, _MAX_CHANNELS, _MAX_ROW_ELEMENTS = 2**29, 2**19, 2**29
 
 
 class Stencil(NamedTuple):
+    operator: str
     stride: int
     padding: list[int]
 
@@ -56,7 +59,9 @@ class Stencil(NamedTuple):
 def stencil_of(input: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype) -> Stencil | None:
     """None unless the kernels take this convolution, once its input has their memory format."""
     (stride, padding, dilation, groups), channels, window = geometry, input.size(1), weight.size(-1)
-    rank = input.dim() - 2
+    rank, trains = input.dim() - 2, needs_gradient(input, weight)
+    if rank == 1 and groups == 1:
+        return Stencil("_planar1x1", 1, [0]) if conv1d.takes_1x1(input, weight, geometry, dtype) else None
     if groups != channels or rank not in (1, 2) or weight.shape != (channels, 1, *[window] * rank):
         return None
     strides = per_dimension(stride, rank)
@@ -72,14 +77,14 @@ def stencil_of(input: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.d
     )
     if not suits:
         return None
-    stencil, trains = Stencil(strides[0], paddings), needs_gradient(input, weight)
+    stencil = Stencil("_depthwise1d" if rank == 1 else "_depthwise", strides[0], paddings)
     if rank == 1:
         return stencil if conv1d.takes_depthwise(input, window, paddings[0], trains) else None
     return stencil if _takes_image(input, window, stencil, dtype, trains) else None
 
 
 def _takes_image(input: Tensor, window: int, stencil: Stencil, dtype: torch.dtype, trains: bool) -> bool:
-    (samples, channels, height, width), (stride, padding) = input.shape, stencil
+    (samples, channels, height, width), (_, stride, padding) = input.shape, stencil
     padded = width + 2 * padding[1]
     return (
         window in _WINDOWS
@@ -123,6 +128,12 @@ def produce(
     input, (weight, geometry, _, dtype) = operands.input, convolution
     if (stencil := stencil_of(input, weight, geometry, dtype)) is None or not _serves(input):
         return None
+    if (
+        stencil.operator == "_planar1x1"
+        and before is None
+        and not is_worth_the_host(input.numel(), is_compiling())
+    ):
+        return None
     bias, is_scaled = None, operands.pre_scale is not None
     if source.exchange is not None and not is_scaled:  # Such a norm folds nothing, and would add it itself.
         bias, operands = operands.pre_bias, replaced(operands, pre_bias=None)
@@ -149,16 +160,17 @@ def match(call: FusedCall) -> None:
     user, weight, geometry = found
     if not _will_have_format(user) or stencil_of(call.output, weight, geometry, call.output.dtype) is None:
         return
+    kind = "1x1" if geometry.groups == 1 and call.output.dim() == 3 else "depthwise"
     if call.output.dim() == 3:
-        call.require("a depthwise convolution", why_stored(call.operands), conv1d_kernels)
+        call.require(f"a {kind} convolution", why_stored(call.operands), conv1d_kernels)
     else:
         require_planes(call, "a depthwise convolution", depthwise_kernels)
     call.require_free_path([user])
-    call.extend(defer, "the depthwise convolution after it", defer_for="convolution")
+    call.extend(defer, f"the {kind} convolution after it", defer_for="convolution")
 
 
 def replace_alone(node: fx.Node, memory: Memory, traced: bool) -> None:
-    """A depthwise convolution that no fused norm follows."""
+    """A convolution that no fused norm follows."""
     if operation(node) == FUSED or (found := convolution_at(node)) is None or not _will_have_format(node):
         return
     input, (weight, bias, settings) = found
@@ -183,7 +195,8 @@ class _Depthwise(Consumer):
     """`after` is the activation of the norm after it, if that norm may hand over its second step."""
 
     def __init__(self, stencil: Stencil, has_bias: bool, measures: bool, after: Activation | None) -> None:
-        self.stencil, self.has_bias, self.measures, self.after = stencil, has_bias, measures, after
+        self.operator, self.settings = stencil.operator, (stencil.stride, stencil.padding)
+        self.has_bias, self.measures, self.after = has_bias, measures, after
 
     def run(self, input: Deferred | Tensor, weight: Tensor, bias: Tensor | None, dtype: Any) -> Tensors:
         """Casts as autocast would. Gives z, its moments, and any mailbox."""
@@ -195,8 +208,9 @@ class _Depthwise(Consumer):
 
     def forward(self, value: Normalized, for_backward: bool, *others: Any) -> tuple[Tensors, Tensors]:
         weight, bias = others
-        operator = OPS._depthwise1d if weight.dim() == 3 else OPS._depthwise
-        z, moments = operator.default(*value.arguments(), weight, *self.stencil, bias, self.measures)
+        z, moments = getattr(OPS, self.operator).default(
+            *value.arguments(), weight, *self.settings, bias, self.measures
+        )
         if self.after is None or not for_backward:
             return [z, moments], [weight, None]
         return [z, moments, *new_mailbox(z)], [weight, z]
@@ -208,8 +222,9 @@ class _Depthwise(Consumer):
         else:
             dz = self._whole_gradient(z, dz, sent)
             after = None, *NO_ACTIVATION, dz, None, None, None, None
-        operator = OPS._depthwise1d_backward if weight.dim() == 3 else OPS._depthwise_backward
-        dweight = steps.run(operator.default, weight, *self.stencil, *after)[0]
+        dweight = steps.run(
+            getattr(OPS, f"{self.operator}_backward").default, weight, *self.settings, *after
+        )[0]
         return dweight, dz.sum(batch_dims(dz)) if self.has_bias else None
 
     def portable_backward(self, y: Tensor, saved: Tensors, *grads: Any) -> Tensors:
@@ -217,7 +232,7 @@ class _Depthwise(Consumer):
         dz = self._whole_gradient(z, dz, sent)
 
         def by_aten(y: Tensor, weight: Tensor) -> Tensor:
-            return convolve(y, weight, None, *self.stencil, 1, y.size(1))
+            return convolve(y, weight, None, *self.settings, 1, y.size(1) // weight.size(1))
 
         return *gradients_of(by_aten, [y, weight], [True, True], dz), dz.sum(batch_dims(dz))
 
@@ -236,8 +251,8 @@ def _fake_forward(tensors: list[Any], *rest: Any) -> tuple[Tensor, Tensor]:
     plane = [
         (input.size(2 + i) + 2 * padding[i] - weight.size(-1)) // stride + 1 for i in range(len(padding))
     ]
-    moments = input.new_empty(3 * input.size(1) + 1 if measures else 0, dtype=torch.float64)
-    return _new_result(input, (*input.shape[:2], *plane)), moments
+    moments = input.new_empty(3 * weight.size(0) + 1 if measures else 0, dtype=torch.float64)
+    return _new_result(input, (input.size(0), weight.size(0), *plane)), moments
 
 
 def _fake_backward(*arguments: Any) -> list[Tensor]:
@@ -255,4 +270,4 @@ def _fakes(*operators: str) -> dict[str, Any]:
 
 
 depthwise_kernels = lazy_extension("depthwise", _fakes("_depthwise"))
-conv1d_kernels = lazy_extension("conv1d", _fakes("_depthwise1d"))
+conv1d_kernels = lazy_extension("conv1d", _fakes("_depthwise1d", "_planar1x1"))

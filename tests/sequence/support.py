@@ -28,16 +28,24 @@ class Chain(NamedTuple):
     bias: bool = False
     training: bool = True
     prepare: object = None  # changes the input and the weight
-    operator: str = "_depthwise1d"
+    outputs: int | None = None  # of a 1x1 convolution, in place of the depthwise one
+
+    @property
+    def operator(self):
+        return "_planar1x1" if self.outputs else "_depthwise1d"
 
     def __call__(self, run):
-        channels, padding = self.shape[1], self.window // 2 if self.padding is None else self.padding
-        y, weight = run.leaf(self.shape, shift=1.0), run.leaf((channels, 1, self.window))
+        inputs, window = (self.shape[1], 1) if self.outputs else (1, self.window)
+        channels, padding = (
+            self.outputs or self.shape[1],
+            window // 2 if self.padding is None else self.padding,
+        )
+        y, weight = run.leaf(self.shape, shift=1.0), run.leaf((channels, inputs, window))
         weight.data.div_(4)
         if self.prepare:
             self.prepare(y.data, weight.data)
         bias = run.leaf((channels,)) if self.bias else None
-        geometry = Geometry(self.stride, padding, 1, channels)
+        geometry = Geometry(self.stride, padding, 1, self.shape[1] // inputs)
         if self.before is not False:
             layer = norm_of(run, y, self.before, self.training)
             y = stock(*layer) if run.is_stock else defer(*layer, "convolution")
@@ -46,7 +54,11 @@ class Chain(NamedTuple):
             return [y if self.after is False else stock(*norm_of(run, y, self.after, self.training))]
         if self.after is False:
             return [convolved_alone(y, weight, bias, geometry)]
-        layer = *norm_of(run, input_of(y), self.after, self.training, pre_bias=bias), weight, geometry
+        layer = (
+            *norm_of(run, input_of(y), self.after, self.training, channels=channels, pre_bias=bias),
+            weight,
+            geometry,
+        )
         return [normalize(*(convolved(*layer) if self.before is False else convolved_after(y, *layer)))]
 
 

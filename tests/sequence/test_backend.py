@@ -105,7 +105,26 @@ def test_a_conformers_module_under_autocast(form, kernels):
     stock, model = twins(block(conformer), kernels, torch.float32)
     compiled = Compiled(model, form)
     used = operators_of(lambda: assert_as_accurate(stock, compiled, sequences(kernels)))
-    assert "_depthwise1d_backward" in used
+    assert {"_depthwise1d_backward", "_planar1x1_backward"} <= used and "_store_backward" not in used
+    assert compiled.patterns == ["conv + bn + silu + the 1x1 convolution after it"]
+
+
+@pytest.mark.parametrize(
+    ("function", "patterns"),
+    [
+        (lambda m, x: m.other(F.relu(m.conv(m.bn(F.relu(m.conv(x)))))), ["conv + relu + bn"] * 2),
+        (
+            lambda m, x: F.silu(m.other(m.conv(m.depthwise(F.silu(m.bn(m.conv(m.depthwise(x)))))))),
+            [f"conv + bn + silu + {HELD}", "conv + bn + silu"],
+        ),
+    ],
+    ids=["ECAPA-TDNN", "MatchboxNet"],
+)
+def test_other_blocks_under_autocast(function, patterns, kernels):
+    stock, model = twins(block(function), kernels, torch.float32)
+    compiled = Compiled(model, "traced")
+    used = operators_of(lambda: assert_as_accurate(stock, compiled, sequences(kernels)))
+    assert "_planar1x1_backward" in used and compiled.patterns == patterns
 
 
 def test_the_function_under_another_backend(kernels):

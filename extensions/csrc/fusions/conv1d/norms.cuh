@@ -14,7 +14,8 @@ FUSEDBN_INLINE Norm applying(const void* stats, int64_t channels, int channel) {
 }
 
 template <class T>
-FUSEDBN_INLINE Norm for_second_step(const Backward& layer, const Plan& channels, int channel) {
+FUSEDBN_INLINE Norm for_second_step(const Backward& layer, int count, int channel) {
+  const Plan channels = {.channels = count};
   const auto loading = Channel<T, Backward>::Loading::start(layer, channels, channel);
   return loading.get(layer, channels).given(layer, channels, channel, false);
 }
@@ -62,6 +63,19 @@ FUSEDBN_INLINE void add_sums(float& sum, float& dot, const Strip& a, const Strip
   for (int place = 1; place < kStrip; ++place)
     own_sum += a[place], own_dot = fma(a[place], b[place], own_dot);
   sum += own_sum, dot += own_dot;
+}
+
+// Stores the gradient of a norm's result as that before its activation, and adds it to the norm's two sums.
+template <class T>
+FUSEDBN_INLINE void take_first_step(const Backward& layer, const Norm& norm, const Span& span, Strip dy,
+                                    Strip x, float& sum, float& dot) {
+  const bool normalizes = layer.stats[0].data;
+  if (normalizes) dy = filtered<T>(dy, x = centered(x, norm), norm, layer.activation);
+  dy = store<T>(layer.dx, span, dy);
+  if (!normalizes) return;
+  // The sums are of the gradient as it is stored, or a constant one would not cancel in the second step.
+  span.fill_outside(dy, 0), span.fill_outside(x, 0);
+  add_sums(sum, dot, dy, x);
 }
 
 // Each thread sums about one of the first values that it sees, so that little cancels in float32.

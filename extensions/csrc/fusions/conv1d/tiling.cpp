@@ -25,13 +25,13 @@ int best_steps(int all_steps, int channels, int sms, int resident) {
 
 }  // namespace
 
-Tiling make_tiling(const Shape& shape, bool backward, const DeviceLimits& limits, const Choice& forced) {
+Tiling make_tiling(const Shape& shape, bool backward, int resident, const DeviceLimits& limits,
+                   const Choice& forced) {
   const int columns = backward ? shape.input : shape.output, source = backward ? shape.output : shape.input;
   const int width = backward ? kStrip : kStrip / shape.stride, halo = ceil_div(shape.window - 1, kStrip);
   const int latest_start = width - std::gcd(columns, width);  // of a plane within its first slot
   const int slots_in_row = ceil_div(latest_start + columns, width) + halo;
   const int slots = shape.samples * slots_in_row - halo, advance = kThreads - halo;
-  const int resident = resident_blocks(backward, shape.window, shape.element_bytes);
   const int steps = forced.slots > 0
                         ? std::min(forced.slots, kMostSteps)
                         : best_steps(ceil_div(slots, advance), shape.channels, limits.sms, resident);

@@ -26,6 +26,7 @@ FUSEDBN_INLINE Strip joined(const Quad low, const Quad high) {
 }
 
 struct Slot {
+  int sample;
   int64_t plane;
   int first;  // position of the result; far outside the plane if the batch has no such slot
 };
@@ -48,7 +49,7 @@ struct Walk {
     const int64_t plane = int64_t(sample) * tiling.channels + channel;
     const int early = uint32_t(plane) * tiling.columns & (tiling.width - 1);
     const int first = (index - sample * tiling.by_slots_in_row.divisor) * tiling.width - early;
-    return {plane, sample < tiling.rows ? first : -(1 << 29)};
+    return {sample, plane, sample < tiling.rows ? first : -(1 << 29)};
   }
 
   // A step's last threads only load what the others' windows reach.
@@ -98,6 +99,15 @@ struct Walk {
     }
     own = source_ahead(whole);  // Reading it again is cheaper than a move from each way out of the loop.
     take(whole, MostTaps / kStrip * kStrip, tiling.window & (kStrip - 1));
+  }
+
+  // Calls `use(slot)` for each of the thread's slots, where no window reaches beyond its own.
+  template <class Use>
+  FUSEDBN_INLINE void each_slot(const Use& use) const {
+    const int first = part * tiling.slots_in_part, end = clamp(first + tiling.slots_in_part, 0, tiling.slots);
+    FUSEDBN_NO_UNROLL
+    for (int index = first + thread_index(); index < end; index += kThreads) use(slot_at(index));
+    let_next_kernel_start();
   }
 
   // `load(slot)` starts a slot's loads, and `fill_tables()` runs while the first are in flight.

@@ -39,6 +39,8 @@ struct Convolution {
     return {shape.samples, shape.channels, shape.output[0], shape.output[1]};
   }
 
+  int taps() const { return shape.window * shape.window; }
+
   Tiling tiling(const Tensor& x, bool backward, bool reads_result) const {
     return make_tiling(shape, backward, reads_result, planning_limits(x.device()), forced_choice());
   }

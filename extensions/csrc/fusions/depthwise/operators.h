@@ -1,7 +1,8 @@
 // The operators of fusedbn/_fusions/depthwise.py, for one dimension or for two.
 //
 // A `Convolution` is made from the input, the weight, the stride and the padding, and refuses those that its
-// kernels do not take. It gives their memory format and tiling and the result's sizes, and launches them.
+// kernels do not take. It gives their memory format and tiling and the result's sizes, and launches them. Its
+// `taps` are the weights of a channel whose gradients the kernels add up.
 #pragma once
 
 #include <ATen/ops/empty.h>
@@ -47,7 +48,7 @@ std::tuple<Tensor, Tensor> forward(const OperandList& list, int64_t activation, 
   const Convolution convolution(operands.input(), weight, stride, padding);
   Call call(operands.input(), Convolution::kFormat);
   const Tensor& x = call.dense_input();
-  const int channels = int(x.size(1));
+  const int64_t channels = weight.size(0);
   const Tensor z = at::empty(convolution.result_sizes(), x.options(), Convolution::kFormat);
   const Tensor moments = call.new_tensor({measures ? 3 * channels + 1 : 0}, at::kDouble);
   ForwardWorkOf<typename Convolution::Tiling> work = {
@@ -123,7 +124,7 @@ std::vector<Tensor> backward(const OperandList& list, int64_t activation, double
     work.after = after.backward_arguments({alone, after_activation, after_parameter}, {}, *after_coefficients,
                                           {}, true, 0);
     work.after.totals =
-        static_cast<double*>(call.saved_buffer("totals", *after_totals, at::kDouble, 2 * channels + 1));
+        static_cast<double*>(call.saved_buffer("totals", *after_totals, at::kDouble, 2 * grad.size(1) + 1));
   }
   work.after.dy = after.x();
   work.after.x = after.like_input("z", z);
@@ -140,7 +141,7 @@ std::vector<Tensor> backward(const OperandList& list, int64_t activation, double
     work.share = 1.f / float(grad.numel() / planes);
   }
   const Tensor partials =
-      call.new_tensor({weight.numel() / channels + 2, channels, work.tiling.teams()}, at::kFloat);
+      call.new_tensor({convolution.taps() + 2, channels, work.tiling.teams()}, at::kFloat);
   work.partials = partials.data_ptr<float>();
   launch_for(x, convolution, work);
   if (normalizes && !steps.stops()) take_second_step(filtered);

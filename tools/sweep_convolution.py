@@ -1,7 +1,8 @@
-"""Times the choices behind conv_batch_norm's two sets of rules. Needs a GPU. See docs/convolution.md.
+"""Times the choices behind conv_batch_norm's rules. Needs a GPU. See docs/convolution.md.
 
 python tools/sweep_convolution.py tilings   for extensions/csrc/fusions/conv1x1/tiling.cpp
 python tools/sweep_convolution.py routes    for is_faster() in fusedbn/_fusions/conv1x1.py
+python tools/sweep_convolution.py inputs    for is_faster() in fusedbn/_fusions/widening.py
 """
 
 import argparse
@@ -15,11 +16,11 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from fusedbn import functional
+from fusedbn import functional, fused
 from fusedbn._bench.timing.timers import graph_times
 from fusedbn._fusions import conv1x1
 from fusedbn._norm.kernels import layer_kernels
@@ -135,11 +136,11 @@ def sweep_routes(problem: Problem) -> Iterator[dict[str, Any]]:
     gamma, beta, mean = torch.randn(3, problem.outputs, device="cuda")
     variance = torch.ones_like(mean)
 
-    def step(fused: bool, training: bool, sample: Sample) -> Any:
+    def step(never_stored: bool, training: bool, sample: Sample) -> Any:
         given = (sample.x, sample.weight, gamma, beta, sample.residual)
         leaves = [tensor.detach().requires_grad_(training) for tensor in given if tensor is not None]
         with (
-            mock.patch.object(conv1x1, "is_faster", lambda *_: fused),
+            mock.patch.object(conv1x1, "is_faster", lambda *_: never_stored),
             torch.autocast("cuda", torch.bfloat16, cache_enabled=False),
         ):
             y = functional.conv_batch_norm(
@@ -161,9 +162,37 @@ def sweep_routes(problem: Problem) -> Iterator[dict[str, Any]]:
     yield {**problem._asdict(), "times": [[*route, time] for route, time in times.items()]}
 
 
+def input_problems() -> Iterator[Problem]:
+    for elements, inputs in itertools.product((49 * 2**16, 49 * 2**18, 49 * 2**20), (32, 64, 128, 256)):
+        yield Problem(elements // inputs, inputs, 4 * inputs, "relu", True)
+
+
+def sweep_inputs(problem: Problem) -> Iterator[dict[str, Any]]:
+    """A bottleneck's last two norms: the first applied as the kernels load, against its stored result."""
+    first, second = (nn.BatchNorm2d(width, device="cuda") for width in (problem.inputs, problem.outputs))
+
+    def step(use: str | None, sample: Sample) -> Any:
+        x, weight, residual = (tensor.detach().requires_grad_() for tensor in sample[:3])  # type: ignore[union-attr]
+        with (
+            mock.patch.object(conv1x1, "is_faster", lambda *_: True),
+            torch.autocast("cuda", torch.bfloat16, cache_enabled=False),
+        ):
+            held = fused.batch_norm(x, first, activation=problem.activation, defer_for=use)
+            product = weight, None, (1, 0, 1, 1)
+            y = fused.batch_norm(held, second, product=product, residual=residual, activation="relu")
+        return torch.autograd.grad(y, [x, weight, residual], sample.dy)
+
+    uses = (None, "convolution")
+    stored, loaded = medians(
+        {use: functools.partial(step, use) for use in uses}, draw_samples(problem)
+    ).values()
+    print(*problem, "stored:", stored, "applied as it loads:", loaded, flush=True)
+    yield {**problem._asdict(), "times": [stored, loaded]}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("rules", choices=["tilings", "routes"])
+    parser.add_argument("rules", choices=["tilings", "routes", "inputs"])
     parser.add_argument("--json", type=Path, help="where to write every time")
     arguments = parser.parse_args()
     if not (torch.cuda.is_available() and layer_kernels() and conv1x1.conv1x1_kernels()):
@@ -172,6 +201,8 @@ def main() -> None:
         load_extension("inspection")
         OPS._force_plan([-1] * 9, [])
         found = [row for problem in _TILING_PROBLEMS for row in sweep_tilings(problem)]
+    elif arguments.rules == "inputs":
+        found = [row for problem in input_problems() for row in sweep_inputs(problem)]
     else:
         torch.backends.cudnn.benchmark = True
         found = [row for problem in route_problems() for row in sweep_routes(problem)]

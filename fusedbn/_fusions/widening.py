@@ -8,7 +8,7 @@ from fusedbn._fusions import conv1x1
 from fusedbn._fusions.deferred import Deferred, defer
 from fusedbn._fusions.planes import require_planes
 from fusedbn._fusions.product import Convolution, Geometry, Produced, convolution_after
-from fusedbn._graph.nodes import example, usual_size
+from fusedbn._graph.nodes import usual_size
 from fusedbn._graph.site import FusedCall
 from fusedbn._norm import Operands, Source
 from fusedbn._ops.checks import per_dimension
@@ -21,6 +21,7 @@ def _takes(weight: Tensor, geometry: Geometry) -> bool:
 
 
 def is_faster(rows: int, inputs: int) -> bool:
+    """From `python tools/sweep_convolution.py inputs`."""
     return inputs <= 128 and rows * inputs >= 2**22
 
 
@@ -31,10 +32,8 @@ def match(call: FusedCall) -> None:
     after = call.others.get(user)
     if after is None or after.outcome.stores_product or not _takes(weight, geometry):
         return
-    # A depthwise convolution takes the norm's last pass too, if the 1x1 convolution is stored.
-    follows_depthwise = call["product"] is not None and example(call["product"][0]).size(1) == 1
     rows = usual_size(math.prod([output.size(0), *output.shape[2:]]))
-    if follows_depthwise or output.dtype != after.output.dtype or not is_faster(rows, weight.size(1)):
+    if output.dtype != after.output.dtype or not is_faster(rows, weight.size(1)):
         return
     require_planes(call, "a 1x1 convolution", conv1x1.conv1x1_kernels)
     call.require_free_path([user])
@@ -43,7 +42,7 @@ def match(call: FusedCall) -> None:
 
 def load(held: Deferred, convolution: Convolution, operands: Operands, source: Source) -> Produced | None:
     value, (weight, geometry, _, dtype) = held.normalized, convolution
-    if value is None or held.gate is not None or len(value.source.mailbox) > 0 or held.value.dtype != dtype:
+    if value is None or held.gate is not None or held.value.dtype != dtype:
         return None
     if operands.pre_scale is not None or not _takes(weight, geometry):
         return None

@@ -63,14 +63,24 @@ def store_projected(operands: Operands, source: Source, twice: bool) -> Any:
         operands = replaced(operands, **{name: t.clone() for name, t in kept.items() if t is not None})
         value = value if source.input_norm else replaced(value, operands=Operands(input.clone()))
     consumer = _Projection(operands, source, twice, trained[0])
-    outputs = consume(
-        consumer, value, *operands[1:-1], coefficients, None if source.exchange is None else own
-    )
+    statistics = coefficients, None if source.exchange is None else own
+    outputs = consume(consumer, value, *operands[1:-1], *statistics, *value.source.mailbox)
     return tuple(outputs) if twice else outputs[0]
 
 
 def _input_norm(value: Normalized) -> tuple[Any, ...]:
     return value.coefficients, *value.operands.activation
+
+
+def _through_input_norm(steps: Steps, grad: Tensor, sums: Tensors) -> Tensors:
+    """Gives any `Unfinished`, for that norm's own producer."""
+    if steps.value.coefficients is None:
+        steps.gradients[0] = grad
+    elif steps.may_hand_over():
+        return steps.hand_over(OPS._conv1x1_input_norm_backward.default, [grad, *sums], grad)
+    else:
+        steps.run(OPS._conv1x1_input_norm_backward.default, grad, *sums)
+    return ()
 
 
 def _only(names: Any) -> list[bool]:
@@ -88,7 +98,7 @@ class _Projection(Consumer):
         self.wanted = [wants_input, *[needs_gradient(tensor) for tensor in tensors_of(operands)[1:]]]
 
     def forward(self, value: Normalized, for_backward: bool, *others: Any) -> tuple[Tensors, Tensors]:
-        *tensors, coefficients, own_moments = others
+        *tensors, coefficients, own_moments = others[: len(_NAMES) + 1]
         operands = Operands(value.operands.input, *tensors, activation=self.activation)  # type: ignore[misc]
         leading = *arguments_of(operands), coefficients, *_input_norm(value)
         output, mask = OPS._conv1x1_store.default(*leading, for_backward)
@@ -98,10 +108,8 @@ class _Projection(Consumer):
         return [output, output.detach()] if self.twice else [output], [*kept, coefficients, own_moments]
 
     def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
-        operands, (mask, coefficients, own_moments) = (
-            self._operands(steps.value.operands.input, saved),
-            saved[3:],
-        )
+        operands = self._operands(steps.value.operands.input, saved)
+        mask, coefficients, own_moments = saved[3:]
         grad, second, *_ = *[grad for grad in grads if grad is not None], None
         if second is not None and mask is None and operands.activation != NO_ACTIVATION:
             grad, second = grad + second, None  # Recomputing leaves the kernel no registers for it.
@@ -126,11 +134,8 @@ class _Projection(Consumer):
             if writes_filtered:
                 operands = replaced(operands, residual=None, activation=NO_ACTIVATION)
             rest = run(operands, (gradients["residual"], None, None), rest, last)
-        if steps.value.coefficients is None:
-            steps.gradients[0] = gradients.get("input")
-        elif self.wanted[0]:
-            steps.run(OPS._conv1x1_input_norm_backward.default, gradients["input"], *rest)
-        return [gradients.get(name) for name in _NAMES[1:]]
+        sent = _through_input_norm(steps, gradients["input"], rest) if self.wanted[0] else ()
+        return *[gradients.get(name) for name in _NAMES[1:]], None, None, *sent
 
     def portable_backward(self, y: Tensor, saved: Tensors, *grads: Any) -> Tensors:
         if self.exchange is not None:

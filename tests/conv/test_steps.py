@@ -49,6 +49,7 @@ class Chain(NamedTuple):
     source: str = "batch"
     twice: bool = False
     mean: float = 1.0
+    depthwise: bool = False  # before all the rest
     log: list | None = None
     operator: str = "_conv1x1_store"
 
@@ -74,7 +75,10 @@ class Chain(NamedTuple):
         x, weight = run.leaf(self.shape, shift=self.mean), run.leaf((self.outputs, inputs, 1, 1))
         weight.data.div_(4)
         if self.before is not False:
+            stencil = (run.leaf((inputs, 1, 3, 3)), Geometry(1, 1, 1, inputs)) if self.depthwise else None
+            x = F.conv2d(x, stencil[0], None, *stencil[1]) if stencil and run.is_stock else x
             layer = self.layer(run, x, self.before, inputs)
+            layer = convolved(*layer, *stencil) if stencil and not run.is_stock else layer
             layer[0].bias.data.add_(self.mean - 1)
             x = stock(*layer) if run.is_stock else defer(*layer, "convolution")
         added = {"residual": run.leaf((batch, self.outputs, *plane))} if self.residual else {}
@@ -132,6 +136,16 @@ def test_the_norm_before_has_one_pass_in_each_direction(fused):
     used = assert_as_accurate(Chain(), fused, torch.bfloat16)
     forward = ["_measure", "_conv1x1_moments", "_finish", "_conv1x1_store"]
     assert used == [*forward, "_conv1x1_store_backward", "_conv1x1_input_norm_backward"]
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_after_a_depthwise_convolution_it_has_none(order, fused, monkeypatch):
+    monkeypatch.setattr("fusedbn._fusions.depthwise.is_faster", lambda *_: True)
+    used = assert_as_accurate(
+        Chain(before="silu", after=None, depthwise=True), fused, torch.float16, order=order
+    )
+    assert used[:2] == ["_depthwise", "_finish"]
+    assert order == 2 or used[-2:] == ["_conv1x1_input_norm_backward", "_depthwise_backward"]
 
 
 @pytest.mark.parametrize("before", [False, "relu"])

@@ -53,7 +53,7 @@ def store_projected(operands: Operands, source: Source, twice: bool) -> Any:
         if source.training:
             own = OPS._conv1x1_moments.default(*arguments_of(operands), *_input_norm(value))
         # Finishing reads nothing of the product but its type and its channels.
-        alike = Operands(input.new_empty(2, weight.size(0)), *operands[1:FOLDED])
+        alike = Operands(input.new_empty(2, weight.size(0)), *operands[1:FOLDED])  # type: ignore[arg-type]
         coefficients = normalized(alike, replaced(source, moments=own)).coefficients
 
     trained = needs_gradient(*value.operands[:FOLDED]), needs_gradient(weight)

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusedbn
-from fusedbn._fusions import conv1x1, depthwise, inductor, product, shortcut, stored1x1
+from fusedbn._fusions import conv1x1, depthwise, inductor, product, shortcut, stored1x1, widening
 from tests.convert.helpers import randomise
 from tests.graph.support import Compiled, widest
 
@@ -31,20 +31,24 @@ class EveryFusion(nn.Module):
         super().__init__()
         self.stem = nn.Sequential(*unit(3, activation=nn.ELU, bias=True), nn.MaxPool2d(3, 1, 1))
         self.body, self.shortcut = unit(3), unit()
-        self.widen, self.depthwise = unit(3, activation=nn.SiLU), unit(3, C, nn.SiLU)
+        self.first = nn.Sequential(unit(), unit(3, activation=nn.SiLU))
+        self.depthwise = unit(3, C, nn.SiLU)
         self.excite, self.narrow = nn.Conv2d(C, C, 1), unit()
         self.transition = nn.Sequential(nn.SyncBatchNorm(C), nn.SiLU(), nn.AvgPool2d(2))
+        self.widen = nn.Sequential(
+            unit(3, activation=nn.SiLU), nn.Conv2d(C, 2 * C, 1, bias=False), nn.BatchNorm2d(2 * C)
+        )
 
     def forward(self, x):
         x = self.stem(x)
-        x = self.body(x) + self.shortcut(x)
-        y = self.depthwise(self.widen(x))
+        x = (self.body(x) + self.shortcut(x)).relu()
+        y = self.depthwise(self.first(x))
         y = y * self.excite(y.mean((2, 3), keepdim=True)).sigmoid()
-        return self.transition(self.narrow(y) + x)
+        return self.widen(self.transition(self.narrow(y) + x))
 
 
 PATTERNS = ("max-pool", "the BatchNorm that adds it", "mean + gate", "average pool")
-PATTERNS_IN_16_BITS = ("never stored", "the depthwise convolution after it", "the 1x1 convolution after it")
+PATTERNS_IN_16_BITS = ("never stored", "the depthwise", "gate + the 1x1", "silu + the 1x1")
 
 
 class Branches(nn.Module):
@@ -77,8 +81,9 @@ class WithActivation(nn.BatchNorm2d):
 def choosing(fuses):
     """Whether this rank takes the kernels whose use depends on its sizes."""
     with contextlib.ExitStack() as stack:
-        for fusion in (conv1x1, depthwise, shortcut, stored1x1):
+        for fusion in (conv1x1, depthwise, shortcut, stored1x1, widening):
             stack.enter_context(mock.patch.object(fusion, "is_faster", lambda *_: fuses))
+        stack.enter_context(mock.patch.object(stored1x1, "measuring_pays", lambda *_: fuses))
         stack.enter_context(mock.patch.object(product, "FEWEST_ELEMENTS_UNTRACED", 0))
         stack.enter_context(mock.patch.object(inductor, "FEWEST_ELEMENTS", 0))
         yield
@@ -150,7 +155,7 @@ def _make_local(layer):
 
 def every_fusion(device, form, wrap, dtype=None):
     compiled = pooled_steps(device, EveryFusion(), form, [[3, 2, 5]] * 2, wrap, dtype)
-    assert len(compiled.sites) == 7 and all("SyncBatchNorm" in site.pattern for site in compiled.sites)
+    assert len(compiled.sites) == 10 and all("SyncBatchNorm" in site.pattern for site in compiled.sites)
     found = " ".join(site.pattern for site in compiled.sites)
     wanted = PATTERNS + PATTERNS_IN_16_BITS * (dtype is not None and dist.get_rank() != 1)
     assert wrap is under_ddp or not [pattern for pattern in wanted if pattern not in found], found

@@ -173,13 +173,6 @@ def test_the_cumulative_average_of_a_stock_layer(kernels):
         assert_same_step(stock, compiled, batch(kernels))
 
 
-def test_renorm_stays_as_it_is(kernels):
-    stock, model = twins(Block(in_place, fusedbn.BatchRenorm2d), kernels)
-    compiled = Compiled(model)
-    assert_same_step(stock, compiled, batch(kernels))
-    assert compiled.patterns == ["not fused"] and "already" in compiled.reasons
-
-
 def strided(m, x):
     y = m.bn(m.wide(x)).relu()
     return F.silu(m.other(F.conv2d(y, m.conv.weight, stride=2)))

@@ -56,10 +56,12 @@ class Stencil(NamedTuple):
     padding: list[int]
 
 
-def stencil_of(input: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype) -> Stencil | None:
+def stencil_of(
+    input: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype, trains: bool = False
+) -> Stencil | None:
     """None unless the kernels take this convolution, once its input has their memory format."""
     (stride, padding, dilation, groups), channels, window = geometry, input.size(1), weight.size(-1)
-    rank, trains = input.dim() - 2, needs_gradient(input, weight)
+    rank, trains = input.dim() - 2, trains or needs_gradient(input, weight)
     if rank == 1 and groups == 1:
         return Stencil("_planar1x1", 1, [0]) if conv1d.takes_1x1(input, weight, geometry, dtype) else None
     if groups != channels or rank not in (1, 2) or weight.shape != (channels, 1, *[window] * rank):
@@ -126,6 +128,8 @@ def produce(
 ) -> Produced | None:
     """With `before`, the input is what that stands for."""
     input, (weight, geometry, _, dtype) = operands.input, convolution
+    if is_compiling() and stencil_of(input, weight, geometry, dtype, trains=True) is not None:
+        _serves(input)  # The backend's trial has no gradients, but must load what a cached graph will call.
     if (stencil := stencil_of(input, weight, geometry, dtype)) is None or not _serves(input):
         return None
     if (

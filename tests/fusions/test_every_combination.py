@@ -41,6 +41,7 @@ class Fusion(NamedTuple):
     adds: bool = False
     convolution: tuple | None = None  # the producer, the weight's shape and the padding
     loader: object = None
+    plane: tuple = SHAPE[2:]
 
 
 def gate_of(run, channels):
@@ -70,6 +71,16 @@ def widened(run, y):
     if run.exact:
         return [stock_norm(F.conv2d(y, weight), operands, source)]
     return [normalize(*convolved_after(y, operands, source, weight, Geometry(1, 0, 1, 1)))]
+
+
+def into_1d(operator, shape, padding):
+    def finish(run, y):
+        convolve = (
+            product.convolve if run.exact else lambda *given: depthwise.convolved_alone(*given[:3], given[3:])
+        )
+        return [convolve(y, run.leaf(shape), None, 1, padding, 1, SHAPE[1] // shape[1])]
+
+    return Fusion(operator, {"defer_for": "convolution"}, finish, finish, loader=depthwise, plane=(29,))
 
 
 FUSIONS = {
@@ -109,6 +120,10 @@ FUSIONS = {
         ],
         loader=depthwise,
     ),
+    "1-D depthwise": Fusion("_depthwise1d", convolution=(depthwise, (SHAPE[1], 1, 9), 4), plane=(29,)),
+    "into a 1-D depthwise": into_1d("_depthwise1d", (SHAPE[1], 1, 9), 4),
+    "1-D 1x1": Fusion("_planar1x1", convolution=(depthwise, (SHAPE[1], 16, 1), 0), plane=(29,)),
+    "into a 1-D 1x1": into_1d("_planar1x1", (16, SHAPE[1], 1), 0),
     "into a stored 1x1": Fusion(
         "_stored1x1", {"defer_for": "convolution"}, narrowed, narrowed, loader=stored1x1
     ),
@@ -166,7 +181,7 @@ def stock_norm(x, operands, source):
         return F.batch_norm(whole, mean, spread, weight, bias, source.training, momentum, EPS)[: len(x)]
     if not source.training:
         return F.batch_norm(x, mean, spread.square() - EPS, weight, bias, eps=EPS)
-    variance, center = torch.var_mean(x.detach().to(mean.dtype), (0, 2, 3), correction=0)
+    variance, center = torch.var_mean(x.detach().to(mean.dtype), (0, *range(2, x.dim())), correction=0)
     std, (rmax, dmax) = (variance + EPS).sqrt(), source.limits
     r, d = (std / spread).clamp(1 / rmax, rmax), ((center - mean) / spread).clamp(-dmax, dmax)
     mean.lerp_(center, momentum), spread.lerp_(std, momentum)
@@ -176,16 +191,18 @@ def stock_norm(x, operands, source):
 def outputs_of(run, fusion, kind):
     _, shape, padding = fusion.convolution or (None, None, None)
     groups = SHAPE[1] if shape and shape[1] == 1 else 1
-    x = run.leaf((SHAPE[0], shape[1] * groups, *SHAPE[2:]) if shape else SHAPE, shift=1.0)
+    x = run.leaf((SHAPE[0], shape[1] * groups if shape else SHAPE[1], *fusion.plane), shift=1.0)
     residual = run.leaf(SHAPE) if fusion.adds else None
     operands, source = run.layer(x, fusion.activation, SHAPE[1], "running" not in kind, residual=residual)
     if "renorm" in kind:
         source = source._replace(limits=LIMITS)
     if kind == "synchronised":
-        source = source._replace(exchange=WithAnotherRank(run.draw((2, *SHAPE[1:]), shift=-1.0)))
+        source = source._replace(exchange=WithAnotherRank(run.draw((2, SHAPE[1], *fusion.plane), shift=-1.0)))
     weight = run.leaf(shape) if shape else None
     if run.exact:
-        z = stock_norm(F.conv2d(x, weight, padding=padding, groups=groups) if shape else x, operands, source)
+        z = stock_norm(
+            product.convolve(x, weight, None, 1, padding, 1, groups) if shape else x, operands, source
+        )
         return fusion.stock(run, add_and_activate(z, residual, operands.activation))
     if shape:
         operands, source = convolved(operands, source, weight, Geometry(1, padding, 1, groups))
@@ -218,6 +235,8 @@ def test_a_combination(name, kind, dtype, kernels, monkeypatch):
     monkeypatch.setattr(product, "FEWEST_ELEMENTS_UNTRACED", 0)
     for rule in ("depthwise.is_faster", "stored1x1.is_faster", "stored1x1.measuring_pays"):
         monkeypatch.setattr(f"fusedbn._fusions.{rule}", lambda *_: True)
+    for rule in ("depthwise_is_faster", "one_by_one_is_faster"):
+        monkeypatch.setattr(f"fusedbn._fusions.conv1d.{rule}", lambda *_: True)
     fusion, results, calls = FUSIONS[name], [], Calls()
     for exact in (False, True):
         run = Run(kernels, dtype, exact)

@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from fusedbn import functional
+from fusedbn._fusions import conv1d, depthwise
 from tests.fusions.test_every_combination import Calls
 from tests.graph.support import Block, C, Compiled, assert_as_accurate, assert_same_step, batch, twins
 
@@ -79,6 +80,19 @@ def test_a_varying_batch_and_length_compile_once(kernels):
         assert check(block(between, stride=2, padding=7), kernels, "traced", dynamic=True)[1]
 
 
+@pytest.mark.launches_nothing
+def test_kernels_that_only_training_takes_are_loaded_before_the_graph_is_traced(kernels, monkeypatch):
+    """A graph from Inductor's cache is never traced."""
+    asked = []
+    monkeypatch.setattr(conv1d, "depthwise_is_faster", lambda *sizes: sizes[-1])
+    monkeypatch.setattr(
+        depthwise, "conv1d_kernels", lambda load=depthwise.conv1d_kernels: asked.append(1) or load()
+    )
+    compiled = Compiled(block(lambda m, x: m.bn(m.depthwise(x))).to(kernels), "traced")
+    compiled.compiler = lambda module, inputs: lambda *_: [torch.tensor(len(asked))]
+    assert compiled(sequences(kernels)) > 0
+
+
 def test_eval_mode(kernels):
     assert check(block(between).eval(), kernels)[1]
 
@@ -100,7 +114,7 @@ def test_other_convolutions_stay_with_pytorch(settings, kernels):
     assert not is_ours and compiled.patterns[0] == "bn + relu"
 
 
-@pytest.mark.parametrize("form", ["alone", "traced"])
+@pytest.mark.parametrize("form", ["alone", "traced", pytest.param("inductor", marks=pytest.mark.gpu)])
 def test_a_conformers_module_under_autocast(form, kernels):
     stock, model = twins(block(conformer), kernels, torch.float32)
     compiled = Compiled(model, form)

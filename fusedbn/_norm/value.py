@@ -13,8 +13,9 @@ from fusedbn._norm.recompute import gradients_of, refinish
 from fusedbn._norm.source import Source, check_source, takes_steps_apart
 from fusedbn._ops.activations import comes_first
 from fusedbn._ops.checks import check_buffers_are_constant, check_operands
+from fusedbn._ops.compiling import is_compiling
 from fusedbn._ops.dispatch import kernels_serve
-from fusedbn._ops.operands import FOLDED, Operands, Running, arguments_of, in_places, replaced
+from fusedbn._ops.operands import FOLDED, Operands, Running, Running, arguments_of, in_places, replaced
 from fusedbn._ops.wide_math import widen
 from fusedbn.extensions.loader import OPS
 
@@ -69,6 +70,11 @@ def _coefficients(operands: Operands, source: Source) -> Tensor:
     running, _, eps, limits, exchange, given = source[:6]
     if not source.training:
         return OPS._finish_running.default(*arguments_of(operands), *running[:2], eps, limits)
+    if running.mean is None and running.counter is None and is_compiling():
+        # Inductor fails on an operator with one result that could change buffers, and is given none.
+        mean, spread = (operands.input.new_zeros(operands.input.size(1)) for _ in range(2))
+        running = Running(mean, spread, None, 0.0)
+        source = replaced(source, running=running)
     if not takes_steps_apart(source):  # both steps in one launch
         return OPS._measure.default(*arguments_of(operands), *running, eps, limits)
     own = moments(operands.input) if given is None else given

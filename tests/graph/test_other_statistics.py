@@ -231,3 +231,12 @@ def test_a_layer_that_is_out_of_reach_has_a_line_with_the_cure(kernels):
     block = Block(lambda m, x: m.bn(m.conv(x)), lambda size: nn.BatchNorm2d(size, momentum=None))
     (broken := Compiled(block.to(kernels)))(x)
     assert "Cure: call fusedbn.convert(model)" in broken.reasons
+
+
+def test_inductor_takes_a_layer_without_buffers(kernels):
+    block = Block(
+        lambda m, x: F.max_pool2d(m.bn(x), 2), lambda n: nn.BatchNorm2d(n, track_running_stats=False)
+    )
+    stock, model = twins(block, kernels, widest(kernels))
+    assert_same_step(stock, compiled := Compiled(model, "inductor"), rows(kernels))
+    assert compiled.patterns == ["bn + max-pool"]

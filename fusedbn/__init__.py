@@ -11,6 +11,7 @@ from fusedbn._batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from fusedbn._batch_renorm import AnyBatchRenorm, BatchRenorm1d, BatchRenorm2d, BatchRenorm3d, RenormSchedule
 from fusedbn._convert import convert, explain, revert
 from fusedbn._graph.registration import register_backend as _register_backend
+from fusedbn._preview import preview
 from fusedbn._sync import SyncBatchNorm
 
 _released.provide_old_modules()
@@ -33,5 +34,6 @@ __all__ = [
     "explain",
     "functional",
     "fused",
+    "preview",
     "revert",
 ]

@@ -1,6 +1,7 @@
-"""What `explain` and the backend say of each BatchNorm."""
+"""What `explain`, `preview` and the backend say of each BatchNorm."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 
@@ -17,6 +18,11 @@ class Site:
     def pattern(self) -> str:
         return " + ".join(["BatchNorm", *["add"] * self.residual, *filter(None, [self.activation])])
 
+    @property
+    def description(self) -> str:
+        """As it is printed."""
+        return self.pattern
+
 
 @dataclass(frozen=True)
 class Outcome(Site):
@@ -29,6 +35,8 @@ class Outcome(Site):
     stores_product: bool = True
     operators: tuple[str, ...] = ()
     norm: str = "BatchNorm"  # or what it is called with other statistics
+    in_cudnn: bool = False  # PyTorch computes the convolution before it, of which only the bias is fused
+    bytes: int = 0  # of its result. Only `preview` counts them.
 
     @property
     def pattern(self) -> str:
@@ -36,6 +44,10 @@ class Outcome(Site):
         if not self.stores_product:
             parts[0] = f"{parts[0]} (never stored)"
         return " + ".join(filter(None, [*parts, *self.ending])) if self.fused else "not fused"
+
+    @property
+    def description(self) -> str:
+        return self.pattern.replace("conv", "conv (in cuDNN)", 1) if self.in_cudnn else self.pattern
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,10 +57,66 @@ class Report:
     sites: tuple[Site, ...]
 
     def __repr__(self) -> str:
-        rows = [(site.name or "(the model)", site.pattern, site.reason or "") for site in self.sites]
+        rows = [(site.name or "(the model)", site.description, site.reason or "") for site in self.sites]
         if not rows:
             return "The model has no BatchNorm."
         names, patterns = (max(len(row[column]) for row in rows) for column in (0, 1))
         lines = [f"{name:{names}}  {pattern:{patterns}}  {reason}".rstrip() for name, pattern, reason in rows]
-        totals = Counter(site.pattern for site in self.sites).most_common()
+        totals = Counter(site.description for site in self.sites).most_common()
         return "\n".join([*lines, "", ", ".join(f"{count} x {pattern}" for pattern, count in totals)])
+
+
+@dataclass(frozen=True, repr=False)
+class Preview(Report):
+    """What `preview` found. Print it, or read `sites` and `fused_share`."""
+
+    sites: tuple[Outcome, ...]
+    graphs: int = 1
+    in_16_bits: bool = True
+
+    @property
+    def fused_share(self) -> float:
+        """Of the bytes that BatchNorm layers write. A layer's time follows its bytes."""
+        return self._share(site for site in self.sites if site.fused)
+
+    def _share(self, sites: Iterable[Outcome]) -> float:
+        return sum(site.bytes for site in sites) / max(1, sum(site.bytes for site in self.sites))
+
+    def _by_share(self, sites: Iterable[Outcome], label: Callable[[Outcome], str | None]) -> list[str]:
+        groups = defaultdict(list)
+        for site in sites:
+            groups[label(site)].append(site)
+        ordered = sorted(groups.items(), key=lambda item: -self._share(item[1]))
+        return [f"{self._share(group):6.0%} {len(group):4} x {text}" for text, group in ordered]
+
+    def __repr__(self) -> str:
+        if not self.sites:
+            return super().__repr__()
+        fused, left = ([site for site in self.sites if site.fused == wanted] for wanted in (True, False))
+        mebibytes = sum(site.bytes for site in self.sites) / 2**20
+        lines = [
+            *super().__repr__().splitlines()[:-1],
+            f"The backend would fuse {len(fused)} of {len(self.sites)} BatchNorm calls, which hold "
+            f"{self.fused_share:.0%} of their {mebibytes:,.1f} MiB.",
+            *self._by_share(fused, lambda site: site.description),
+        ]
+        if left:
+            lines += ["It would not fuse the others:", *self._by_share(left, lambda site: site.reason)]
+        printed = "\n".join(lines)
+        lines += [meaning for words, meaning in _MEANINGS.items() if words in printed]
+        if self.graphs > 1:
+            lines.append(
+                f"torch.compile cuts the model into {self.graphs} graphs, and nothing is fused across a cut. "
+                "With fullgraph=True, it says where."
+            )
+        if not self.in_16_bits:
+            lines.append('This is without autocast. To see 16 bits, call it under torch.autocast("cpu").')
+        return "\n".join(lines)
+
+
+_MEANINGS = {
+    "in cuDNN": "in cuDNN: the convolution runs as it does without fusedbn, and only its bias is fused.",
+    "never stored": "never stored: the kernels compute the convolution's result wherever they need it.",
+    "two gradients": "two gradients: the result is used twice, and the kernels add up its gradients.",
+    "left to Inductor": "left to Inductor: torch.compile's own kernels are as fast there.",
+}

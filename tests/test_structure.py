@@ -14,7 +14,7 @@ ORDER = [
     ["models", "reference"],
     ["_modelnew"],
     ["__init__"],
-    ["_released", "apex"],
+    ["_preview", "_released", "apex"],
     ["_convert", "_graph.backend"],
     ["layers"],
     ["_fusions"],

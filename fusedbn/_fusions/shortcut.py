@@ -71,7 +71,7 @@ def match(call: FusedCall) -> None:
         return
     call.extend(with_shortcut, "two gradients", reason=call.outcome.reason, with_shortcut=True)
     after = call.others[first]
-    after.outcome = dataclasses.replace(after.outcome, stores_product=True)
+    after.outcome = dataclasses.replace(after.outcome, stores_product=True, in_cudnn=False)
     with node.graph.inserting_after(first):
         second = node.graph.call_function(second_name, (node,))
     second.meta |= {"example_value": output, OPERATION: CONSUMER}

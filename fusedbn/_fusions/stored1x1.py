@@ -136,7 +136,7 @@ def match(call: FusedCall) -> None:
         last.update_kwarg("for_convolution", True)
     call.extend(defer, "the 1x1 convolution after it", defer_for=call["defer_for"] or "convolution")
     after = call.others[user]
-    after.outcome = dataclasses.replace(after.outcome, stores_product=True)
+    after.outcome = dataclasses.replace(after.outcome, stores_product=True, in_cudnn=False)
 
 
 def _may_wait(gate: fx.Node, value: Tensor) -> bool:

@@ -89,7 +89,7 @@ def kind_of(node: fx.Node, site: Site) -> str:
 def layer_name(node: fx.Node) -> str:
     """The layer's name in the model, from the way in which Dynamo reached it, or else its tensors."""
     for path, _ in reversed(node.meta.get("nn_module_stack", {}).values()):
-        names = re.findall(r"\w+", re.sub(r"\b(L|G|getattr|_modules)\b", "", path))
+        names = re.findall(r"\w+", re.sub(r"\b(L|G|getattr|_modules|__dict__)\b", "", path))
         if len(names) > 1 and "conversion" not in names:
             return ".".join(names[1:])
     for source in node.all_input_nodes:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -139,7 +140,7 @@ def _fuse(node: fx.Node, memory: Memory, settings: Settings, moves: bool, copied
             raise Mismatch(obstacle)
         grown, reason = _grow(alone, hooks("after"))
         whole, upstream_reason = _grow(grown[-1], hooks("before")[::-1])  # outwards
-        site, trial, refusal = _largest_that_holds(function, whole, moves)
+        site, trial, refusal = _largest_that_holds(partial(function, traced=settings.traced), whole, moves)
     except Mismatch as mismatch:
         return Outcome(name, reason=str(mismatch))
     if site.activation != NO_ACTIVATION:

@@ -19,16 +19,18 @@ from fusedbn.extensions.toolchain import BuildError
 class Trial(NamedTuple):
     operators: tuple[str, ...]
     stores_product: bool
+    in_cudnn: bool
 
 
 class _Recorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.operators: list[str] = []
-        self.projects = False
+        self.projects = self.convolves = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = operator_name(function) or ""
+        name = operator_name(function) or getattr(function, "stands_for", "")
+        self.convolves |= not name and getattr(function, "__name__", "").startswith("conv")
         if name.startswith(f"{NAMESPACE}::"):
             self.operators.append(name)
         if name in (f"{NAMESPACE}::normalize", f"{NAMESPACE}::_conv1x1_store"):
@@ -49,7 +51,7 @@ def try_out(call: Callable[..., Any], site: Site, to_channels_last: bool) -> Tri
 
 def _fake(node: fx.Node) -> Tensor:
     value = example(node)
-    return value.new_empty_strided(value.shape, value.stride())
+    return value.new_empty_strided(value.shape, value.stride()).requires_grad_(value.requires_grad)
 
 
 def _run(call: Callable[..., Any], site: Site, input: Tensor) -> tuple[Tensor, Trial]:
@@ -58,11 +60,13 @@ def _run(call: Callable[..., Any], site: Site, input: Tensor) -> tuple[Tensor, T
     dtype, factors = site.output.dtype, nodes_in(site.input, site.product) if site.product else []
     casts = any(example(factor).dtype != dtype for factor in factors)
     autocast = torch.autocast(input.device.type, dtype if casts else None, casts, cache_enabled=False)
+    gradients = torch.set_grad_enabled(site.output.requires_grad)  # Some kernels pay only with a backward.
     try:
-        with autocast, as_compiling(), with_symbolic_sizes(), _Recorder() as recorder:
+        with gradients, autocast, as_compiling(), with_symbolic_sizes(), _Recorder() as recorder:
             output = call(**{**arguments, "input": input})
     except BuildError:
         raise
     except (RuntimeError, ValueError) as error:  # PyTorch's own operators have accepted the same tensors
         raise Mismatch(f"the kernels refuse it: {str(error).splitlines()[0]}") from error
-    return output, Trial((*recorder.operators, str(dtype), str(recorder.projects)), not recorder.projects)
+    operators = *recorder.operators, str(dtype), str(recorder.projects)
+    return output, Trial(operators, not recorder.projects, recorder.convolves)

@@ -17,15 +17,16 @@ from fusedbn.extensions.targets import check_gpu
 
 Functions = Mapping[str, Callable[..., Any]]
 
-_outcomes: dict[str | int, bool] = {}  # for each extension, and each GPU
+OUTCOMES: dict[str | int, bool] = {}  # for each extension, and each GPU
+FAKE_KERNELS: dict[str, Functions] = {}  # of each extension, built or not
 # Kept with the operators and not in this module, since an exported file may be run twice in one process.
 _registered: dict[str, torch.library.Library] = vars(OPS).setdefault("_fusedbn_registered", {})
 
 
 def _attempt(subject: str | int, step: Callable[[], None]) -> bool:
     strict = os.environ.get("FUSEDBN_STRICT", "0") not in ("", "0")
-    _outcomes[subject] = attempt_load(step, strict)
-    return _outcomes[subject]
+    OUTCOMES[subject] = attempt_load(step, strict)
+    return OUTCOMES[subject]
 
 
 def lazy_extension(name: str, fakes: Functions, in_python: Functions | None = None) -> Callable[[], bool]:
@@ -34,6 +35,7 @@ def lazy_extension(name: str, fakes: Functions, in_python: Functions | None = No
     `fakes` are the fake kernels of the extension's operators, and `in_python` the operators that it declares
     but leaves to Python.
     """
+    FAKE_KERNELS[name] = fakes
 
     def load() -> None:
         if name in _registered:
@@ -53,14 +55,14 @@ def lazy_extension(name: str, fakes: Functions, in_python: Functions | None = No
 
     @_torch.constant_under_compile  # torch.compile calls it, and does not trace the build
     def is_available() -> bool:
-        return _outcomes[name] if name in _outcomes else _attempt(name, load)
+        return OUTCOMES[name] if name in OUTCOMES else _attempt(name, load)
 
     return is_available
 
 
 @_torch.constant_under_compile
 def _gpu_suits(device: int) -> bool:
-    return _outcomes[device] if device in _outcomes else _attempt(device, lambda: check_gpu(device))
+    return OUTCOMES[device] if device in OUTCOMES else _attempt(device, lambda: check_gpu(device))
 
 
 def is_foreign(input: Tensor) -> bool:

@@ -71,7 +71,7 @@ def test_an_unsupported_gpu_takes_the_portable_path_with_one_warning(machine, ca
         return dispatch.kernels_serve(tensor, lambda: True)
 
     machine.patch.setattr(dispatch, "is_foreign", lambda _: False)
-    machine.patch.setattr(dispatch, "_outcomes", {})
+    machine.patch.setattr(dispatch, "OUTCOMES", {})
     machine.patch.setattr(fallback, "_warned", set())
     machine.has(90, 90)
     UNSUPPORTED[cause](machine)

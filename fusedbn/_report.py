@@ -115,7 +115,7 @@ class Preview(Report):
 
 
 _MEANINGS = {
-    "in cuDNN": "in cuDNN: the convolution runs as it does without fusedbn, and only its bias is fused.",
+    "in cuDNN": "in cuDNN: PyTorch computes the convolution, and only its bias is fused.",
     "never stored": "never stored: the kernels compute the convolution's result wherever they need it.",
     "two gradients": "two gradients: the result is used twice, and the kernels add up its gradients.",
     "left to Inductor": "left to Inductor: torch.compile's own kernels are as fast there.",

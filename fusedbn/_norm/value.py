@@ -15,7 +15,7 @@ from fusedbn._ops.activations import comes_first
 from fusedbn._ops.checks import check_buffers_are_constant, check_operands
 from fusedbn._ops.compiling import is_compiling
 from fusedbn._ops.dispatch import kernels_serve
-from fusedbn._ops.operands import FOLDED, Operands, Running, Running, arguments_of, in_places, replaced
+from fusedbn._ops.operands import FOLDED, Operands, Running, arguments_of, in_places, replaced
 from fusedbn._ops.wide_math import widen
 from fusedbn.extensions.loader import OPS
 

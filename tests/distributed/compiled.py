@@ -101,8 +101,14 @@ def results_of(model, run, x, dy, dtype):
 
 def under_ddp(model):
     """With a bucket for every few parameters, whose collectives come between the layers'."""
-    dist._DEFAULT_FIRST_BUCKET_BYTES = 2**12  # The process ends with its scenarios.
+    torch._dynamo.config.optimize_ddp, dist._DEFAULT_FIRST_BUCKET_BYTES = True, 2**12
     return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=2**-8)
+
+
+def under_ddp_uncut(model):
+    """Each gradient has a collective of its own, and the graph is not cut for it."""
+    torch._dynamo.config.optimize_ddp = False
+    return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=2**-20)
 
 
 def under_fsdp(model):
@@ -116,7 +122,9 @@ def pooled_steps(device, stock, form, batches, wrap=None, dtype=None, buffers=Tr
     """`batches` holds every rank's size for each step. Gives the compiled model."""
     torch.compiler.reset()
     ranks, rank = dist.get_world_size(), dist.get_rank()
-    wide = torch.float32 if dtype else widest(device)
+    wide = (
+        torch.float32 if dtype or isinstance(stock, Branches) else widest(device)
+    )  # as a depthwise kernel needs
     stock = randomise(stock).to(device, wide, memory_format=torch.channels_last)
     model = fusedbn.convert(copy.deepcopy(stock), sync=True)
     stock = stock.apply(_make_local)
@@ -133,7 +141,7 @@ def pooled_steps(device, stock, form, batches, wrap=None, dtype=None, buffers=Tr
         dy = torch.randn_like(copy.deepcopy(stock)(x))
         expected = results_of(exact, exact, x.double(), dy, None)
         rounded = results_of(stock, stock, x, dy, dtype)
-        with choosing(fuses=rank != 1):
+        with choosing(fuses=rank != 0):
             part = [whole.split(sizes)[rank].clone() for whole in (x, dy)]
             actual = results_of(model, run, *part, dtype)
         for name, _ in model.named_parameters():  # A wrapper has averaged them.
@@ -157,19 +165,19 @@ def every_fusion(device, form, wrap, dtype=None):
     compiled = pooled_steps(device, EveryFusion(), form, [[3, 2, 5]] * 2, wrap, dtype)
     assert len(compiled.sites) == 10 and all("SyncBatchNorm" in site.pattern for site in compiled.sites)
     found = " ".join(site.pattern for site in compiled.sites)
-    wanted = PATTERNS + PATTERNS_IN_16_BITS * (dtype is not None and dist.get_rank() != 1)
+    wanted = PATTERNS + PATTERNS_IN_16_BITS * (dtype is not None and dist.get_rank() != 0)
     assert wrap is under_ddp or not [pattern for pattern in wanted if pattern not in found], found
 
 
 def changing_sizes(device, form):
     """A rank is empty at first, and then each compiles again at another step."""
-    pooled_steps(device, Branches(), form, [[2, 3, 0], [4, 3, 0], [4, 0, 2]], under_ddp, None)
+    pooled_steps(device, Branches(), form, [[0, 3, 2], [0, 3, 4], [2, 0, 4]], under_ddp, None)
 
 
 def checkpointed(device, form):
     """Only a real checkpoint moves the buffers again, as it does in PyTorch."""
     model = Branches(functools.partial(checkpoint, use_reentrant=False))
-    pooled_steps(device, model, form, [[2, 3, 0]], buffers=form == "alone")
+    pooled_steps(device, model, form, [[0, 2, 3]], buffers=form == "alone")
 
 
 def subclass_and_subgroup(device):
@@ -187,7 +195,7 @@ def scenarios_in(form):
     return {
         f"ddp, {form}": functools.partial(every_fusion, form=form, wrap=under_ddp),
         f"ddp, 16 bits, {form}": functools.partial(every_fusion, form=form, wrap=under_ddp, dtype=half),
-        f"one graph, {form}": functools.partial(every_fusion, form=form, wrap=None, dtype=half),
+        f"one graph, {form}": functools.partial(every_fusion, form=form, wrap=under_ddp_uncut, dtype=half),
         f"fsdp, {form}": functools.partial(every_fusion, form=form, wrap=under_fsdp),
         f"fsdp, 16 bits, {form}": functools.partial(every_fusion, form=form, wrap=under_fsdp, dtype=half),
         f"changing sizes, {form}": functools.partial(changing_sizes, form=form),

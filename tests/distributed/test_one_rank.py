@@ -36,6 +36,17 @@ def test_a_step_with_nccl_collectives_is_replayed(form, kernels, process_group, 
     torch.compiler.reset()  # NCCL waits for its graphs to be freed before it shuts down.
 
 
+def test_the_compiler_merges_no_collectives(process_group, monkeypatch):
+    """Another rank's graph may differ so that it could not."""
+    monkeypatch.setattr(_sync, "exchange_within", lambda _: GroupExchange(dist.group.WORLD, 1))
+    block = Block(lambda m, x: m.bn(x) * m.other(x), fusedbn.SyncBatchNorm)
+    compiled, x = torch.compile(block, backend="aot_eager", fullgraph=True), torch.randn(2, C, 3, 3)
+    compiled(x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        compiled(x)
+    assert [event.name for event in profile.events()].count("gloo:all_gather") == 2
+
+
 def test_a_group_that_is_made_later_is_noticed(request):
     graphs = []
     layer = torch.compile(fusedbn.SyncBatchNorm(2), backend=lambda graph, _: graphs.append(graph) or graph)

@@ -61,7 +61,7 @@ def test_scenarios(world, processes, tmp_path, request):
     run_ranks(size, backend, [*SCENARIOS, *last], processes, tmp_path)
 
 
-QUICK = ["ddp, 16 bits, alone", "checkpointed, traced", "subclass and subgroup"]
+QUICK = ["one graph, alone", "checkpointed, traced", "subclass and subgroup"]
 
 
 @pytest.mark.kernel

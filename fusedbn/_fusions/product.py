@@ -8,6 +8,7 @@ from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
 from fusedbn._fusions.affine import has_shift
+from fusedbn._graph.layout import runs_channels_last
 from fusedbn._graph.nodes import bind, example, nodes_in, operation, tensor, usual_size
 from fusedbn._graph.operations import FUSED
 from fusedbn._graph.site import FusedCall, Mismatch, Site, require_stock
@@ -84,6 +85,19 @@ def before(site: Site) -> Site | None:
     require_stock(_MODULES[name])
     found = product_at(node)
     return None if found is None else site.joined(node, input=found[0], product=found[1])
+
+
+def why_in_cudnn(call: FusedCall) -> str:
+    weight, (_, _, _, groups, *transposed) = example(call["product"][0]), call["product"][2]
+    outputs, inputs, *window = map(usual_size, weight.shape)
+    is_1x1, is_depthwise = max(window) == groups == 1, inputs == 1 < groups == outputs
+    if transposed or not (is_1x1 or is_depthwise):
+        return "only 1x1 and depthwise convolutions have kernels"
+    if is_1x1 and (call.output.element_size() != 2 or outputs % 8 or inputs % 8):
+        return "the 1x1 kernels need 16 bits, and channels in eights"
+    if len(window) > 1 and not runs_channels_last(call.node):
+        return "the convolution's kernels need channels-last"
+    return "cuDNN is faster at these sizes, or alone takes these settings"
 
 
 def convolution_after(call: FusedCall, source: fx.Node) -> tuple[fx.Node, Tensor, Geometry] | None:

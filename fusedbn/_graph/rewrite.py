@@ -1,6 +1,7 @@
 """Grows a site around each BatchNorm of a graph, and replaces it by one call."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -35,6 +36,7 @@ class Fusions(NamedTuple):
     - `match(call)` looks at how a `FusedCall`'s result is used, once the memory format is settled. It gives
       the call a consumer, and changes the graph itself.
     - `replace_alone(node, memory, traced)` is shown each node last, and may replace one that no site holds.
+    - `why_in_cudnn(call)` says for the report why no producer has taken a call's convolution.
 
     Where one of its conditions fails, a hook raises `Mismatch`, whose message goes into the report.
     """
@@ -92,14 +94,17 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -
         if not inductor or settings.has_foreign_backward:
             layout.restore_gradients(graph)
     module.meta[MUST_STAY_CONTIGUOUS] = is_fused and moves_anyway and not moves
-    _add_consumers(graph, [call for call in outcomes if isinstance(call, FusedCall)], hooks("match"))
+    calls = [call for call in outcomes if isinstance(call, FusedCall)]
+    for call, why_in_cudnn in itertools.product(calls, hooks("why_in_cudnn")):
+        call.convolution_reason = why_in_cudnn(call) if call.outcome.in_cudnn else None
+    _add_consumers(graph, calls, hooks("match"))
     for replace in hooks("replace_alone") if settings.needs_kernels else ():
         memory = Memory(graph)
         for node in list(graph.nodes):
             replace(node, memory, settings.traced)
     graph.lint()
     module.recompile()
-    return [found.outcome if isinstance(found, FusedCall) else found for found in outcomes]
+    return [found.with_all_reasons() if isinstance(found, FusedCall) else found for found in outcomes]
 
 
 def _is_foreign(node: fx.Node) -> bool:
@@ -143,19 +148,18 @@ def _fuse(node: fx.Node, memory: Memory, settings: Settings, moves: bool, copied
         site, trial, refusal = _largest_that_holds(partial(function, traced=settings.traced), whole, moves)
     except Mismatch as mismatch:
         return Outcome(name, reason=str(mismatch))
-    if site.activation != NO_ACTIVATION:
-        reason = None
-    elif reason is None:
+    if reason is None:
         reason = f"followed by {describe(next(iter(site.last.users)))}"
     # The operator of a fusedbn layer is closed to Inductor as it is.
     for why_inductor in hooks("why_inductor") if settings.inductor and operation(node) != OWN_LAYER else ():
         if cause := why_inductor(site, trial, moves, site.last in copied):
             return Outcome(name, reason=f"{_LEFT}: {cause}")
-    outcome = _outcome(name, site, trial, "; ".join(filter(None, [refusal or upstream_reason, reason])))
-    outcome = dataclasses.replace(outcome, norm=kind_of(node, site))
+    outcome = _outcome(node, site, trial, reason)
     flags = {"traced": settings.traced, "recomputed": settings.checkpointed}
     call = memory.replace(site.members, FUSED, function, **site.arguments(), **flags)
-    return FusedCall(memory, call, outcome, settings.inductor, settings.needs_kernels)
+    return FusedCall(
+        memory, call, outcome, settings.inductor, settings.needs_kernels, refusal or upstream_reason
+    )
 
 
 def _grow(site: Site, hooks: Sequence[Any]) -> tuple[list[Site], str | None]:
@@ -182,7 +186,7 @@ def _largest_that_holds(function: Any, sizes: list[Site], moves: bool) -> tuple[
     return sizes[0], try_out(function, sizes[0], moves), refusal
 
 
-def _outcome(name: str, site: Site, trial: Trial, reason: str) -> Outcome:
+def _outcome(node: fx.Node, site: Site, trial: Trial, reason: str) -> Outcome:
     def kinds(steps: Sequence[tuple[str, Any]]) -> tuple[str, ...]:
         return tuple("scale" if kind in ("mul", "div") else "shift" for kind, _ in steps)
 
@@ -191,4 +195,5 @@ def _outcome(name: str, site: Site, trial: Trial, reason: str) -> Outcome:
     first = () if site.first_activation == NO_ACTIVATION else (name_of(site.first_activation),)
     steps: dict[str, Any] = {"before": product + kinds(site.before) + first, "after": kinds(site.after)}
     steps |= trial._asdict()
-    return Outcome(name, site.residual is not None, activation, reason or None, fused=True, **steps)
+    steps["norm"] = kind_of(node, site)
+    return Outcome(layer_name(node), site.residual is not None, activation, reason, fused=True, **steps)

@@ -66,6 +66,8 @@ class FusedCall:
     outcome: Outcome
     inductor: bool
     needs_kernels: bool
+    upstream_reason: str | None = None  # why nothing more is fused before it
+    convolution_reason: str | None = None  # why no producer took its convolution
     consumer: Callable[..., Any] | None = None  # None: the result is stored
     others: Mapping[fx.Node, "FusedCall"] = dataclasses.field(default_factory=dict)  # the graph's, by node
 
@@ -99,6 +101,12 @@ class FusedCall:
         """`reason` said why the site ended, and stays only if it still ends there."""
         self.consumer, self.node.kwargs = consumer, self.node.kwargs | arguments
         self.outcome = dataclasses.replace(self.outcome, ending=self.outcome.ending + words, reason=reason)
+
+    def with_all_reasons(self) -> Outcome:
+        """A consumer of the norm before it may have taken the convolution since."""
+        convolution = self.convolution_reason if self.outcome.in_cudnn else None
+        reasons = filter(None, [self.upstream_reason, convolution, self.outcome.reason])
+        return dataclasses.replace(self.outcome, reason="; ".join(reasons) or None)
 
     def absorb(self, nodes: Sequence[fx.Node]) -> None:
         """The call then gives what the last of these nodes did."""

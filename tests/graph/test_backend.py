@@ -70,10 +70,10 @@ def test_the_report(kernels, capsys):
     model = small_resnet().to(kernels, torch.float64)
     torch.compile(model, backend="fusedbn", options={"inductor": False, "report": print})(batch(kernels))
     lines = [re.split("  +", line) for line in capsys.readouterr().out.splitlines()]
-    assert lines[0] == ["1", "conv + BatchNorm + relu + two gradients"]
-    assert lines[4] == ["3.shortcut.1", "conv + BatchNorm + the BatchNorm that adds it"]
-    assert lines[7][:2] == ["4.body.7", "conv + BatchNorm + add + relu"] and "after an add" in lines[7][2]
-    assert lines[-1][0].startswith("4 x conv + BatchNorm + relu, 1 x")
+    assert lines[0][:2] == ["1", "conv (in cuDNN) + BatchNorm + relu + two gradients"]
+    assert lines[4][:2] == ["3.shortcut.1", "conv (in cuDNN) + BatchNorm + the BatchNorm that adds it"]
+    assert lines[7][1].endswith("BatchNorm + add + relu") and "after an add" in lines[7][2]
+    assert lines[-1][0].startswith("4 x conv (in cuDNN) + BatchNorm + relu, 1 x")
 
 
 @pytest.mark.kernel
@@ -147,3 +147,21 @@ def test_what_later_releases_give_a_backend(inductor, monkeypatch):
         compiled = torch.compile(lambda x: x + 1, backend=chosen, options={"inductor": inductor}, **named)
         assert compiled(torch.ones(1)) == 2
         assert ("block" in given.values()) == bool(inductor and named)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (
+            lambda m, x: m.bn(m.conv(x)).relu().chunk(2)[0],
+            "need 16 bits, and channels in eights; followed by chunk",
+        ),
+        (
+            lambda m, x: m.bn(m.wide(x)).relu(),
+            "only 1x1 and depthwise convolutions have kernels; nothing follows",
+        ),
+        (lambda m, x: m.bn(z := m.conv(x)).relu() * z.mean(), "conv2d has other uses; followed by mul"),
+    ],
+)
+def test_a_site_with_an_activation_says_why_no_more_is_fused(function, reason, kernels):
+    assert reason in check(function, kernels).reasons

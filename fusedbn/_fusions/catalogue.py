@@ -29,6 +29,7 @@ _NAMES = [
     "second_norm",
     "deferred",
     "inductor",
+    "upsampling",
     "shortcut",
     "two_gradients",  # last, since it needs a result's users as the others leave them
 ]

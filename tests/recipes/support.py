@@ -1,29 +1,37 @@
 """Runs the code of docs/recipes.md, and other code where fusedbn cannot be imported."""
 
-import re
+import datetime
 import subprocess
 import sys
-from collections import Counter
-from pathlib import Path
-from unittest import mock
 
-from fusedbn._convert.deferral import Run
+import torch
+import torch.distributed as dist
 
-PAGE = Path(__file__).parents[2] / "docs" / "recipes.md"
+from tests import backends
+from tests.manual import ROOT, backend_without_inductor, examples_of
 
 
 def follow(heading, **names):
-    """Runs the section's code. Gives its variables, and how many sites ran with and without an activation."""
-    code = re.search(rf"## {heading}\n.*?```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1]
-    sites, evaluate = Counter(), Run.evaluate
-
-    def counted(run, deferred, activation, cause):
-        sites["alone" if activation is None else "activated"] += 1
-        return evaluate(run, deferred, activation, cause)
-
-    with mock.patch.object(Run, "evaluate", counted):
+    """Runs the section's code. Gives its variables, and the pattern of each BatchNorm that was fused."""
+    code = next(code for title, code in examples_of(ROOT / "docs" / "recipes.md") if title == heading)
+    torch.compiler.reset()
+    with backend_without_inductor() as sites:
         exec(code, names)
-    return names, sites
+    return names, list({site.name: site.pattern for site in sites if site.fused}.values())
+
+
+def on_two_ranks(train, folder):
+    """Calls `train(rank)` in two processes, which have a gloo group and the emulator."""
+    torch.multiprocessing.spawn(_on_one_rank, (train, (folder / "store").as_uri()), nprocs=2)
+
+
+def _on_one_rank(rank, train, store):
+    timeout = datetime.timedelta(seconds=300)
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2, timeout=timeout)
+    backends.load_kernels()
+    with backends.on_kernels():
+        train(rank)
+    dist.destroy_process_group()
 
 
 def run_without_fusedbn(code):

@@ -1,19 +1,17 @@
 import copy
-import datetime
 import importlib.util
 import os
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from tests.convert import blocks
 from tests.convert.helpers import example, randomise
-from tests.recipes.support import follow
+from tests.recipes.support import follow, on_two_ranks
 
 
-def train_on_one_rank(rank, store):
+def train_on_one_rank(rank):
     """Two steps on half of each batch give what the stock model gets from whole batches."""
     import lightning
 
@@ -40,20 +38,17 @@ def train_on_one_rank(rank, store):
         optimizer.step()
 
     os.environ["LOCAL_RANK"] = str(rank)  # Tells Lightning that the ranks are running already.
-    timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2, timeout=timeout)
     settings = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "max_epochs": 1, "logger": False}
     settings["use_distributed_sampler"] = False
     loader = torch.utils.data.DataLoader(batches.chunk(2, dim=1)[rank], batch_size=None)
-    _, sites = follow("Lightning", model=model, loader=loader, settings=settings)
-    assert sites == {"activated": 2 * 3, "alone": 2 * 1}
+    _, fused = follow("Lightning", model=model, loader=loader, settings=settings)
+    assert len(fused) == 4 and all("SyncBatchNorm" in pattern for pattern in fused)
     torch.testing.assert_close(model.state_dict(), stock.state_dict())
-    dist.destroy_process_group()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(importlib.util.find_spec("lightning") is None, reason="needs lightning")
-def test_recipe(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(train_on_one_rank, ((tmp_path / "store").as_uri(),), nprocs=2)
+def test_recipe(on_cpu_kernels, tmp_path):
+    on_two_ranks(train_on_one_rank, tmp_path)
     (checkpoint,) = tmp_path.glob("checkpoints/*.ckpt")
     assert b"fusedbn" not in checkpoint.read_bytes()

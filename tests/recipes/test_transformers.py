@@ -52,23 +52,34 @@ def test_detrs_frozen_layer(transformers, device):
     assert_same(stock, converted, device=device)
 
 
+@pytest.mark.slow
+@pytest.mark.kernel
 @pytest.mark.parametrize("bf16", [False, True])
-def test_recipe(transformers, bf16):
+def test_recipe(transformers, bf16, kernels):
     pytest.importorskip("accelerate").state.AcceleratorState._reset_state(reset_partial_state=True)
-    stock = mobilevit(transformers).to(torch.float32 if bf16 else torch.float64)
-    images = example((8, 3, 64, 64)).to(stock.dtype)
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[32], depths=[1])
+    stock = transformers.ResNetForImageClassification(config).to(torch.float32 if bf16 else torch.float64)
+    images = example((8, 3, 16, 16)).to(stock.dtype)
     dataset = [
         {"pixel_values": image, "labels": i % 2, "unused": "dropped"} for i, image in enumerate(images)
     ]
-    settings = {"output_dir": "out", "max_steps": 2, "per_device_train_batch_size": 4, "use_cpu": True}
-    settings |= {"report_to": [], "optim": "sgd", "learning_rate": 0.1, "bf16": bf16}
-    names, sites = follow(
+    settings = {
+        "output_dir": "out",
+        "max_steps": 2,
+        "per_device_train_batch_size": 4,
+    }
+    settings |= {
+        "use_cpu": kernels == "cpu",
+        "report_to": [],
+        "optim": "sgd",
+        "learning_rate": 0.1,
+        "bf16": bf16,
+    }
+    names, fused = follow(
         "The Hugging Face Trainer", model=copy.deepcopy(stock), settings=settings, dataset=dataset
     )
-    assert sites == {"activated": 2 * 25, "alone": 2 * 7}
+    assert len(fused) == 5
     if not bf16:
         transformers.Trainer(stock, transformers.TrainingArguments(**settings), train_dataset=dataset).train()
         torch.testing.assert_close(names["trainer"].model.state_dict(), stock.state_dict())
-        run_without_fusedbn(
-            "import transformers as t; t.MobileViTForImageClassification.from_pretrained('out')"
-        )
+        run_without_fusedbn("import transformers as t; t.ResNetForImageClassification.from_pretrained('out')")

@@ -58,16 +58,18 @@ def write_dataset(ultralytics):
     Path("data.yaml").write_text(f"path: {Path.cwd()}\ntrain: images\nval: images\nnames: [box]\n")
 
 
-def test_recipe(ultralytics):
+@pytest.mark.slow
+@pytest.mark.kernel
+def test_recipe(ultralytics, kernels):
     write_dataset(ultralytics)
-    settings = {"data": "data.yaml", "epochs": 1, "imgsz": 64, "batch": 2, "workers": 0, "device": "cpu"}
+    settings = {"data": "data.yaml", "epochs": 1, "imgsz": 64, "batch": 2, "workers": 0, "device": kernels}
     settings |= {"amp": False, "plots": False, "project": str(Path.cwd())}
     deterministic = torch.are_deterministic_algorithms_enabled()
     try:
-        names, sites = follow("ultralytics", settings=settings)
+        names, fused = follow("ultralytics", settings=settings)
     finally:
         torch.use_deterministic_algorithms(deterministic)
-    assert sites == {"activated": 2 * 77, "alone": 2 * 4}
+    assert len(fused) == 81 and sum("silu" in pattern for pattern in fused) == 77
     for checkpoint in (names["model"].trainer.best, names["model"].trainer.last):
         assert b"fusedbn" not in checkpoint.read_bytes()
     run_without_fusedbn(

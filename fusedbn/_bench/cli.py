@@ -29,6 +29,7 @@ from fusedbn._modelnew.export.modules import ExportError
 from fusedbn._modelnew.export.single_file import export_task
 
 EXIT_CORRECT, EXIT_WRONG, EXIT_USAGE = 0, 1, 2
+_PRECISIONS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -90,6 +91,7 @@ def _parser() -> argparse.ArgumentParser:
         help="a KernelBench problem. Without --candidate, its ModelNew is written; it may then be a folder",
     )
     judge.add_argument("--batch", type=int, metavar="N", help="shrink a problem's batch_size to N")
+    judge.add_argument("--precision", choices=_PRECISIONS, help="KernelBench's name for a problem's --dtype")
     several(judge, "--only", "a folder's problems whose paths hold one of these", "TEXT")
     judge.add_argument(
         "--budget", type=float, metavar="SECONDS", help="after this long, time only what is ready, and end"
@@ -117,6 +119,9 @@ def _run(args: argparse.Namespace) -> int:
     if args.list:
         report.print_list(console)
         return EXIT_CORRECT
+    if args.precision and (args.dtype or not args.reference):
+        raise UsageError("--precision applies to --reference, in place of --dtype")
+    args.dtype = _PRECISIONS.get(args.precision, args.dtype)
     _validate(args)
     if args.export and not _writes_models(args):
         return _export(args, console)

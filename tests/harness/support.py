@@ -6,10 +6,23 @@ import torch
 
 from fusedbn._bench.cli import main
 from fusedbn._bench.suites.case import Case
+from fusedbn._bench.suites.problems import Problem
 from fusedbn._bench.suites.tasks import TASKS, ProblemFile
 
 ROOT = Path(__file__).parents[2]
 WRONG_MODELS = Path(__file__).parent / "wrong_models"
+
+
+class Miswritten(Problem):
+    """Its ModelNew is a fifth off, where the condition holds."""
+
+    def __init__(self, path, condition):
+        super().__init__(path)
+        self.condition = condition
+
+    def exported(self):
+        result = f"super().forward(x) * (1.2 if {self.condition} else 1)"
+        return f"class ModelNew(Model):\n    def forward(self, x):\n        return {result}"
 
 
 def case_of(name, shape=None, dtype=None, device="cpu", **fields):

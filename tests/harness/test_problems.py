@@ -15,7 +15,7 @@ from fusedbn._bench.running.conditions import judged_case
 from fusedbn._bench.suites.case import Case, Data
 from fusedbn._bench.suites.problems import Problem, find_problems
 from fusedbn._bench.timing.contenders import PEERS
-from tests.harness.support import bench
+from tests.harness.support import Miswritten, bench
 from tests.source.support import problem_file
 
 PLAIN, UNWRITABLE = "return self.bn(self.conv(x)).relu()", "return self.bn(x) * x.max().item()"
@@ -95,6 +95,25 @@ def test_a_folder_is_written_checked_and_timed(folder, tmp_path, capsys):
     assert "class ModelNew" in (tmp_path / "out" / "level1" / "2_a.py").read_text()
 
 
+def test_a_numerically_wrong_file_in_a_folder_gets_no_time(forked_children, tmp_path, monkeypatch):
+    """The check's inputs all take gradients, so only the comparison of the timed call shows the second."""
+    faults = {
+        "1_always": "True",
+        "2_as_timed": "torch.is_grad_enabled() and not x.requires_grad",
+        "3_never": "0",
+    }
+    paths = {name: problem_file(tmp_path, PLAIN, name=f"in/{name}.py") for name in faults}
+    problems = [Miswritten(paths[name], condition) for name, condition in faults.items()]
+    monkeypatch.setattr("fusedbn._bench.cli.find_problems", lambda *_: problems)
+    status, document = bench(tmp_path, "--reference", tmp_path / "in", "--precision", "bf16")
+    always, as_timed, never = found = sorted(document["results"], key=scores.natural_order)
+    assert (status, [result["status"] for result in found]) == (1, ["wrong", "wrong", "correct"])
+    assert always["failures"][0].startswith("training: output is off")
+    assert as_timed["failures"][0].startswith("at the size that is timed, the error of exported")
+    assert [bool(scores.wall_time(result, "exported")) for result in found] == [False, False, True]
+    assert never["dtype"] == "bfloat16" and never["allclose"]
+
+
 @pytest.mark.slow
 def test_a_large_problem_is_shared_among_processes(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(problem_run, "_SPLIT_FROM", 1)
@@ -125,9 +144,10 @@ def test_the_table_has_the_means_and_fast_p(tmp_path, capsys):
     (tmp_path / "r.json").write_text(json.dumps({"format_version": 1, "seed": 0, "results": results} | about))
     assert main(["--from-json", str(tmp_path / "r.json")]) == 1
     printed = " ".join(capsys.readouterr().out.split())
-    assert "level2/9_a wrong 30 60 30 1.00x level2/10_b correct 90 40 80 10 50 4.00x 0.80x" in printed
-    assert "geometric mean of 2 2.00x 0.80x" in printed
+    assert "level2/9_a wrong 30 60 30 level2/10_b correct 90 40 80 10 50 1.80x 0.80x" in printed
+    assert "geometric mean of 1 1.80x 0.80x" in printed
     assert "fast_0 = 50%, fast_1 = 50%, fast_1.5 = 50%, fast_2 = 0%" in printed
+    assert "accepts too, and over p times as fast as eager: fast_0 = 0%" in printed
 
 
 @pytest.mark.slow

@@ -126,25 +126,30 @@ def _print_problems(console: Console, members: Sequence[Result], on_gpu: bool) -
                 Text(member["status"], _STYLES[member["status"]]),
                 *(_ALLCLOSE[accepted.get(name)] for name in (EXPORTED, WITHOUT_TF32, "compile")),
                 *(f"{value:.0f}" if value else "" for value in times),
-                *(_ratio(scores.speedup(member, forms) if on_gpu else None) for forms in scores.FORMS),
+                *(_ratio(scores.speedup(member, peers) if on_gpu else None) for peers in scores.BASELINES),
             ]
         )
     groups = {
         name: [m for m in members if m["group"] == name] for name in sorted({m["group"] for m in members})
     }
     for name, group in [*groups.items(), *[("all", list(members))] * (len(groups) > 1)]:
-        if on_gpu and len(members) > 1 and (timed := sum(bool(member["timing"]) for member in group)):
-            means = [_ratio(scores.mean_speedup(group, forms)) for forms in scores.FORMS]
+        if (
+            on_gpu
+            and len(members) > 1
+            and (timed := sum(bool(scores.speedup(member, PEERS)) for member in group))
+        ):
+            means = [_ratio(scores.mean_speedup(group, peers)) for peers in scores.BASELINES]
             rows.append([f"{name}: geometric mean of {timed}", *[""] * (len(names) + 4), *means])
     verdicts = ["its\nallclose", "without\nTF32", "compile's\nallclose"]
-    speedups = ["best form\n/ best peer", "exported\n/ best peer"]
-    title = "Forward in training mode, under no_grad: wall time in µs" + ", and speedups" * on_gpu
+    speedups = ["exported\nover eager", "exported over\nbest peer"]
+    title = "Forward in training mode: time in µs" + ", and speedups" * on_gpu
     console.print(_table(["problem", "exported\nfile", *verdicts, *headers, *speedups], rows, title))
     thresholds = (
         (0, 1, 1.5, 2) if on_gpu and any(scores.wall_time(member, "eager") for member in members) else (0,)
     )
-    shares = ", ".join(f"fast_{p} = {scores.fast_p(members, p):.0%}" for p in thresholds)
-    console.print(Text(f"Exported files that are correct, and over p times as fast as eager: {shares}"))
+    for by_allclose, verdict in {False: "are correct", True: "KernelBench's allclose accepts too"}.items():
+        shares = ", ".join(f"fast_{p} = {scores.fast_p(members, p, by_allclose):.0%}" for p in thresholds)
+        console.print(Text(f"Exported files that {verdict}, and over p times as fast as eager: {shares}"))
     _print_remarks(console, members)
 
 

@@ -5,10 +5,10 @@ import statistics
 from collections.abc import Sequence
 
 from fusedbn._bench.reporting.results import CORRECT, Result
-from fusedbn._bench.timing.contenders import BACKENDS, EXPORTED, FORWARD, PEERS
+from fusedbn._bench.timing.contenders import EXPORTED, FORWARD, PEERS
 
-# What a user of the package can choose from, and what a KernelBench entry holds.
-FORMS = (("ours", *BACKENDS), (EXPORTED,))
+# What the exported file is compared with: KernelBench's baseline, and the faster peer.
+BASELINES = (("eager",), PEERS)
 
 
 def wall_time(result: Result, *names: str) -> float | None:
@@ -17,22 +17,20 @@ def wall_time(result: Result, *names: str) -> float | None:
     return min((entries[name]["wall_us"]["median"] for name in names if name in entries), default=None)
 
 
-def speedup(result: Result, forms: Sequence[str], peers: Sequence[str] = PEERS) -> float | None:
-    theirs, ours = wall_time(result, *peers), wall_time(result, *forms)
+def speedup(result: Result, peers: Sequence[str]) -> float | None:
+    theirs, ours = wall_time(result, *peers), wall_time(result, EXPORTED)
     return theirs / ours if theirs and ours else None
 
 
-def mean_speedup(results: Sequence[Result], forms: Sequence[str]) -> float | None:
-    found = [value for result in results if (value := speedup(result, forms))]
+def mean_speedup(results: Sequence[Result], peers: Sequence[str]) -> float | None:
+    found = [value for result in results if (value := speedup(result, peers))]
     return statistics.geometric_mean(found) if found else None
 
 
-def fast_p(results: Sequence[Result], p: float) -> float:
+def fast_p(results: Sequence[Result], p: float, by_allclose: bool = False) -> float:
     """KernelBench's score: the share of files that are correct, and over p times as fast as eager."""
-    correct = [result for result in results if result["status"] == CORRECT]
-    return sum(p == 0 or (speedup(result, [EXPORTED], ["eager"]) or 0) > p for result in correct) / len(
-        results
-    )
+    correct = [r for r in results if r["status"] == CORRECT and (not by_allclose or r.get("allclose"))]
+    return sum(p == 0 or (speedup(result, ["eager"]) or 0) > p for result in correct) / len(results)
 
 
 def natural_order(result: Result) -> list[str]:

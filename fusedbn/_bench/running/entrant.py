@@ -21,8 +21,8 @@ from fusedbn._bench.running.runner import record_of
 from fusedbn._bench.suites.case import Case, Data
 from fusedbn._bench.suites.problems import Problem, without_dropout
 from fusedbn._bench.suites.user_files import read_file, seed_everything
-from fusedbn._bench.timing import contenders, timers
-from fusedbn._bench.timing.contenders import EXPORTED, FORWARD, WITHOUT_TF32
+from fusedbn._bench.timing import timers
+from fusedbn._bench.timing.contenders import EXPORTED, WITHOUT_TF32
 from fusedbn._torch import inductor_settings
 
 _FORMS: dict[str, Callable[[Any], Any]] = {
@@ -46,7 +46,7 @@ class Entrant:
         self._compile_threads = compile_threads
         self._autotuning: Path | None = autotuning
         self._models: dict[str, Any] = {}
-        self._samples: list[contenders.Sample] = []
+        self._inputs: list[Any] = []
 
     def write(self) -> str:
         """Runs the file as KernelBench does: as text, in the namespace that the problem has run in."""
@@ -80,7 +80,7 @@ class Entrant:
         if name in ("compile", "backend") and self._autotuning:
             autotune_in_turn(FileLock(self._autotuning))
             self._autotuning = None
-        with inductor_settings(compile_threads=self._compile_threads), torch.no_grad():
+        with inductor_settings(compile_threads=self._compile_threads), torch.enable_grad():
             case.run(model, case.inputs(Data.UNIFORM))
         self._models[name] = model
         release_memory(case.device)
@@ -98,7 +98,8 @@ class Entrant:
 
         def outputs(model: Any, inputs: Sequence[Any] = inputs) -> list[Tensor]:
             seed_everything(self._seed)
-            return case.run(model, inputs)
+            with torch.set_grad_enabled(model is not reference):  # The contenders run as they are timed.
+                return [output.detach() for output in case.run(model, inputs)]
 
         if EXPORTED in self._models:
             with without_tf32():
@@ -106,8 +107,11 @@ class Entrant:
             accepted[WITHOUT_TF32] = kernelbench_accepts(*pair, case.dtype)
             del pair
         expected, exact = outputs(reference), outputs(reference.double(), widened(inputs))
+        # Where cuDNN may take TF32, whose precision is float16's, it does so in some memory formats only.
+        convolves = any("Conv" in type(layer).__name__ for layer in reference.modules())
+        rounds_as = torch.float16 if convolves and case.device.type == "cuda" else None
         for name in (name for name in self._models if name != "eager"):
-            comparison, actual = Comparison("training", "output"), outputs(self._models[name])
+            comparison, actual = Comparison("training", "output", rounds_as), outputs(self._models[name])
             for tensors in zip(actual, expected, exact, strict=True):
                 comparison.add(*tensors)
             shares[name] = comparison.share_of_limit
@@ -117,9 +121,10 @@ class Entrant:
 
     def stopwatch(self, name: str) -> timers.Stopwatch:
         case, model = self._forward_case, self._models[name]
-        self._samples = self._samples or contenders.draw_samples(case, model)
-        call = contenders.model_call(case, model, FORWARD)
+        self._inputs = self._inputs or case.inputs(Data.UNIFORM)
+        call = torch.enable_grad()(lambda inputs: model(*inputs))
         with inductor_settings(compile_threads=self._compile_threads):
             for _ in range(2):
-                call(self._samples[0])
-        return timers.stopwatches({name: call}, self._samples, case.device, wakes=True)[name]
+                call(self._inputs)
+        # A process that has waited for its turn is slow at first, so a spare call leads each.
+        return timers.stopwatches({name: call}, [self._inputs], case.device, wakes=True)[name]

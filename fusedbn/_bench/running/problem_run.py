@@ -36,8 +36,6 @@ from fusedbn.extensions.catalogue import EXTENSIONS
 _SPLIT_FROM = 30
 # For Inductor's compilers. A small problem's pool of them would only crowd the cores.
 _NORMS_FOR_A_THREAD, _MOST_THREADS = 6, 12
-# A process that has waited for its turn is slow at first. So bursts are long, and a spare call leads each.
-_BURST_SECONDS, _ROUNDS = 0.02, 7
 _BYTES_OF_A_PROCESS = 700 << 20
 ANY_MODEL = f"from fusedbn import fused\nModelNew = {', '.join(f'fused.{name}' for name in fused.__all__)}\n"
 
@@ -53,8 +51,9 @@ class _Contest:
     started: float = 0.0
 
     def forward_bytes(self) -> int:
-        """For all its contenders' parameters, and one forward."""
-        return self.case.dtype.itemsize * (6 * self.footprint.parameters + 4 * self.footprint.largest)
+        """For all its contenders' parameters, and one forward, which keeps its results for a backward."""
+        _, _, parameters, largest, total = self.footprint
+        return self.case.dtype.itemsize * (6 * parameters + max(4 * largest, total))
 
     def check_bytes(self, batch: int | None = None) -> int:
         """For three training steps at once, one of them in float64."""
@@ -205,7 +204,21 @@ class ProblemRun:
             with self._memory.taking(2 * contest.forward_bytes()):
                 for key, found in share.entrant.outputs().items():
                     contest.result[key] |= found
-        return ready
+        return [name for name in ready if not self._is_wrong_as_timed(contest, name)]
+
+    def _is_wrong_as_timed(self, contest: _Contest, name: str) -> bool:
+        """A peer stays one, whatever its error."""
+        result = contest.result
+        if (share_of_limit := result["output_errors"].get(name, 0)) <= 1:
+            return False
+        excess = f"at the size that is timed, the error of {name}'s output is {share_of_limit:.3g}x the limit"
+        if name in PEERS:
+            result["notes"].append(f"{contest.case.group}: {excess}")
+            return False
+        result["failures"].append(excess)
+        if result["status"] == results.CORRECT:
+            result["status"] = results.WRONG
+        return True
 
     def _enters(self, share: _Share, name: str) -> bool:
         self._say(f"{share.contest.case.group}: preparing {name}")
@@ -213,9 +226,11 @@ class ProblemRun:
             with self._memory.taking(share.contest.forward_bytes()):
                 share.entrant.enter(name)
         except Failure as failure:
-            if name != "compile" or not failure.args[1]:  # Only an exception leaves the process usable.
+            # Inductor traces the backward too, and some problems overwrite what theirs needs.
+            is_excused = name == "compile" or (name == "backend" and "inplace operation" in failure.args[1])
+            if not is_excused or not failure.args[1]:  # Only an exception leaves the process usable.
                 raise
-            note = f"{share.contest.case.group}: torch.compile {failure}, so it is no peer here"
+            note = f"{share.contest.case.group}: {name} {failure}, so it is left out"
             share.contest.result["notes"].append(note)
             return False
         return True
@@ -252,10 +267,6 @@ class ProblemRun:
             results.record_error(result, failure)
         for share in (share for share in contest.shares if share.ready is not None):
             self._close(share)
-        for name, share_of_limit in result["output_errors"].items():
-            if share_of_limit > 1:
-                excess = f"the error of {name}'s output is {share_of_limit:.3g} times the check's limit"
-                result["notes"].append(f"{contest.case.group}: at the size that was timed, {excess}")
         seconds = time.monotonic() - contest.started if contest.started else 0
         # A copy, since a process that the budget has ended may yet report to the original.
         return copy.deepcopy(result) | {
@@ -275,11 +286,9 @@ class ProblemRun:
                 for name in share.ready or ()
                 if share.remote
             }
-            entries = {
-                name: {"wall_us": times}
-                for name, times in timers.wall_times(watches, _BURST_SECONDS, _ROUNDS).items()
-            }
-        return {"method": "wall", "contenders": entries, "ratios": results.ratios(entries)}
+            entries = {name: {"wall_us": times} for name, times in timers.cold_times(watches).items()}
+        method = "events" if self._device.type == "cuda" else "wall"
+        return {"method": method, "contenders": entries, "ratios": results.ratios(entries)}
 
     @contextlib.contextmanager
     def _alone(self, running: Sequence[Remote | None]) -> Iterator[None]:

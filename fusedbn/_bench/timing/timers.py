@@ -21,6 +21,7 @@ _TOTAL_SECONDS = 0.12
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 25
 # The driver's launch queue is finite: a longer burst would make the host wait for the stall to end.
 _QUEUED_CALLS = 8
+_FLUSHED_BYTES = 256 << 20  # as many as KernelBench writes: the host gets ahead meanwhile
 
 
 class Stopwatch:
@@ -54,6 +55,19 @@ class Stopwatch:
         synchronize(self._device)
         return start.elapsed_time(end) / 1e3 / length
 
+    def cold(self) -> float:
+        """As KernelBench's evaluator times: one call between two events, after L2 has been overwritten."""
+        if self._device.type != "cuda":
+            return self.wall(1)
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self._prepare()
+        torch.empty(_FLUSHED_BYTES // 8, dtype=torch.int64, device=self._device).fill_(1)
+        start.record()
+        self._burst(1)
+        end.record()
+        synchronize(self._device)
+        return start.elapsed_time(end) / 1e3
+
     def extra_bytes(self) -> int:
         used = extra_bytes(lambda: self._burst(1))
         synchronize(self._device)
@@ -75,13 +89,15 @@ def stopwatches(
     return {name: Stopwatch(call, rotation, device, wakes) for name, call in calls.items()}
 
 
-def wall_times(
-    watches: Mapping[str, Stopwatch], burst_seconds: float = _BURST_SECONDS, fewest_rounds: int = 0
-) -> Times:
+def wall_times(watches: Mapping[str, Stopwatch]) -> Times:
     once = {name: watch.wall(1) for name, watch in watches.items()}
-    lengths = {name: _agreed_count(burst_seconds / once[name], 1, 100) for name in watches}
+    lengths = {name: _agreed_count(_BURST_SECONDS / once[name], 1, 100) for name in watches}
     rounds = _rounds(sum(once[name] * lengths[name] for name in watches))
-    return _in_turns(watches, max(rounds, fewest_rounds), lambda name: watches[name].wall(lengths[name]))
+    return _in_turns(watches, rounds, lambda name: watches[name].wall(lengths[name]))
+
+
+def cold_times(watches: Mapping[str, Stopwatch]) -> Times:
+    return _in_turns(watches, _MOST_ROUNDS, lambda name: watches[name].cold())
 
 
 def queued_times(watches: Mapping[str, Stopwatch], wall: Times) -> Times:

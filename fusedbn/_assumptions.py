@@ -1,17 +1,29 @@
 """What a written forward takes for granted about its model's layers, and a fast check of it."""
 
+import dis
 import functools
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from fusedbn._torch import CHILD_TABLE, HOOK_TABLES, require_module_tables
+from fusedbn._torch import CHILD_TABLE, HOOK_TABLES, global_hook_tables, require_module_tables
 
 _ADVICE = "Write the model anew with `--reference ... --export`, or edit forward and its Assumptions."
+_BOOKKEEPING = {name for name in vars(nn.Module()) if name.startswith("_")}
+# Python 3.10 has an instruction for each operator.
+_SIGNS = {"BINARY_ADD": "+", "BINARY_SUBTRACT": "-", "BINARY_MULTIPLY": "*", "BINARY_TRUE_DIVIDE": "/"}
+_SIGNS |= {
+    "BINARY_FLOOR_DIVIDE": "//",
+    "BINARY_MODULO": "%",
+    "BINARY_POWER": "**",
+    "UNARY_NEGATIVE": "negative",
+}
+_SIGNS |= {"BINARY_MATRIX_MULTIPLY": "@", "BINARY_AND": "&", "BINARY_OR": "|"}
 
 
 def structure_of(model: nn.Module) -> str:
@@ -25,6 +37,81 @@ def structure_of(model: nn.Module) -> str:
             own = {name: value for name, value in vars(layer).items() if not name.startswith("_")}
             rows += [(name, _contents(value)) for name, value in own.items() if _is_opaque(value)]
     return hashlib.sha256(repr(rows).encode()).hexdigest()[:12]
+
+
+def digest_of(model: nn.Module) -> str:
+    """The structure, and then all else that forward could have seen without its being written or pinned."""
+    rows: list[Any] = []
+    first_names: dict[int, str] = {}
+    for path, layer in model.named_modules(remove_duplicate=False):
+        is_own = not type(layer).__module__.startswith("torch.")
+        attributes = {name: value for name, value in vars(layer).items() if name not in _BOOKKEEPING}
+        tensors = dict(layer.named_parameters(recurse=False, remove_duplicate=False))
+        tensors |= layer.named_buffers(recurse=False, remove_duplicate=False)
+        tensors |= {name: value for name, value in attributes.items() if isinstance(value, Tensor)}
+        named = {path: layer} | {f"{path}.{name}": tensor for name, tensor in tensors.items()}
+        firsts = {name: first_names.setdefault(id(value), name) for name, value in named.items()}
+        rows += [("shared", name, first) for name, first in firsts.items() if name != first]
+        if is_own or isinstance(layer, nn.ParameterList | nn.ParameterDict):  # How its tensors broadcast.
+            rows += [(path, name, [size == 1 for size in tensor.shape]) for name, tensor in tensors.items()]
+        if is_own:
+            hidden = {name: value for name, value in attributes.items() if not _is_traced(value)}
+            rows += [
+                (path, name, _all_contents(value)) for name, value in hidden.items() if name != "forward"
+            ]
+        if path and ("forward" in attributes or attributes.get("inplace")):
+            rows.append((path, "forward" in attributes, bool(attributes.get("inplace"))))
+    return f"{structure_of(model)}-{hashlib.sha256(repr(rows).encode()).hexdigest()[:8]}"
+
+
+def _is_traced(value: Any) -> bool:
+    """A written forward reads such a value itself, or pins it."""
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_traced, value.values() if isinstance(value, dict) else value))
+    is_setting = isinstance(value, int | float | complex | str | torch.dtype | torch.device)
+    return value is None or is_setting or isinstance(value, Tensor | Assumptions)
+
+
+def _all_contents(value: Any, depth: int = 6) -> Any:
+    if value is None or isinstance(value, int | float | str | bytes | range | slice | torch.dtype):
+        return repr(value)
+    if depth == 0 or isinstance(value, Tensor | nn.Module):
+        return None
+    if isinstance(value, FunctionType) and "<" in value.__qualname__:  # Its name does not identify it.
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        value = _words_of(value), value.__defaults__, value.__kwdefaults__, cells
+    elif isinstance(value, functools.partial):
+        value = value.func, value.args, value.keywords
+    elif hasattr(value, "__name__"):
+        return _name(value)
+    elif hasattr(value, "tolist"):  # such as NumPy's arrays
+        return repr(value.tolist())
+    elif isinstance(value, set | frozenset):
+        return sorted(repr(_all_contents(item, depth - 1)) for item in value)
+    elif isinstance(value, Mapping):
+        value = list(value.items())
+    elif not isinstance(value, Sequence):
+        names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
+        value = _name(type(value)), *((name, getattr(value, name, None)) for name in names)
+    return [_all_contents(item, depth - 1) for item in value]
+
+
+def _words_of(function: FunctionType) -> list[str]:
+    """Its names, numbers and operators in their order, which Python's releases agree on. Not its bytecode."""
+    words = []
+    for step in dis.get_instructions(function):
+        if "LOAD_" in step.opname or step.opname == "RETURN_CONST":
+            loaded = (
+                step.argval if isinstance(step.argval, tuple) and "FAST" in step.opname else [step.argval]
+            )
+            words += [
+                re.sub(r"(_\d+)+$", "", str(item)) for item in loaded if isinstance(item, int | float | str)
+            ]
+        elif step.opname in ("BINARY_OP", "COMPARE_OP") and step.argrepr != "[]":
+            words.append(re.sub(r"bool|[()]", "", step.argrepr))
+        elif step.opname in _SIGNS:
+            words.append(_SIGNS[step.opname])
+    return words
 
 
 def _name(definition: Any) -> str:
@@ -54,6 +141,9 @@ def _contents(value: Any, depth: int = 4) -> Any:
     return [_contents(item, depth - 1) for item in value]
 
 
+_global_hooks = functools.cache(global_hook_tables)
+
+
 class Assumptions:
     """The layers that forward was written for, and by layer the settings whose values it holds."""
 
@@ -68,12 +158,18 @@ class Assumptions:
         # These comparisons loop in C. Only a change makes it walk the model.
         if self._tables != self._copies or list(map(getattr, self._owners, self._names)) != self._expected:  # type: ignore[arg-type]
             self._verify(model)
+        if any(_global_hooks()) and "-" in self._structure:
+            raise RuntimeError(
+                "forward calls only some of its layers, so a global module hook would miss others"
+            )
 
     def _verify(self, model: nn.Module) -> None:
-        if structure_of(model) != self._structure:
+        # The files of earlier releases hold the structure alone.
+        if (digest_of if "-" in self._structure else structure_of)(model) != self._structure:
             raise RuntimeError(
                 "forward was written for other layers: the constructor's arguments give another structure, "
-                f"or a layer was added, removed, given a hook or replaced by another kind. {_ADVICE}"
+                "or a layer was added, removed, given a hook or a forward, or replaced by another kind. "
+                f"{_ADVICE}"
             )
         pinned = []
         for path, settings in self._settings.items():
@@ -83,8 +179,12 @@ class Assumptions:
                     place = ".".join(filter(None, [path, name]))
                     raise RuntimeError(f"forward was written for {place}={value!r}, not {found!r}. {_ADVICE}")
                 pinned.append((layer, name, value))
-        self._owners, self._names, self._expected = ([row[i] for row in pinned] for i in range(3))
         layers = list(model.modules())
+        watched = [
+            (layer, name) for layer in layers[1:] for name in ("forward", "inplace") if hasattr(layer, name)
+        ]
+        pinned += [(layer, name, getattr(layer, name)) for layer, name in watched]
+        self._owners, self._names, self._expected = ([row[i] for row in pinned] for i in range(3))
         self._tables = [vars(layer)[CHILD_TABLE] for layer in layers]
         self._tables += [vars(layer)[table] for layer in layers[1:] for table in HOOK_TABLES]
         self._copies = [dict(table) for table in self._tables]

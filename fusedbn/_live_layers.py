@@ -58,9 +58,15 @@ class MovedConvolution:
         self.layer = layer
 
     def __call__(self, input: Tensor) -> Tensor:
-        weight, bias, settings = product_of(self, input)  # type: ignore[misc]
-        name = "conv_transpose" if type(self.layer) in _TRANSPOSED else "conv"
-        return getattr(torch, f"{name}{weight.dim() - 2}d")(input, weight, bias, *settings)
+        return stock_product(input, *product_of(self, input))  # type: ignore[misc]
+
+
+def stock_product(input: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple[Any, ...]) -> Tensor:
+    """By PyTorch, from what `product_of` gives. Only a transposed convolution has a fifth setting."""
+    if not settings:
+        return nn.functional.linear(input, weight, bias)
+    name = "conv_transpose" if len(settings) > 4 else "conv"
+    return getattr(torch, f"{name}{weight.dim() - 2}d")(input, weight, bias, *settings)
 
 
 def product_of(product: Any, input: Tensor) -> tuple[Any, ...] | None:

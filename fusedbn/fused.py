@@ -1,18 +1,28 @@
 """What the forward of a written ModelNew calls. See docs/kernelbench.md."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fusedbn._assumptions import Assumptions
 from fusedbn._fusions.call import fused_batch_norm
 from fusedbn._fusions.catalogue import CONSUMERS
 from fusedbn._fusions.deferred import input_of
-from fusedbn._fusions.gate import gated
+from fusedbn._fusions.gate import gated, stored_after_all
 from fusedbn._fusions.plane_mean import plane_mean
+from fusedbn._fusions.product import product_dtype
 from fusedbn._graph import layout
-from fusedbn._live_layers import ActivationSpelling, MovedConvolution, activation_of, norm_of, product_of
+from fusedbn._live_layers import (
+    ActivationSpelling,
+    MovedConvolution,
+    activation_of,
+    norm_of,
+    product_of,
+    stock_product,
+)
 
 __all__ = ["Assumptions", "batch_norm", "contiguous_gradient", "gated", "plane_mean", "require"]
 
@@ -38,8 +48,29 @@ def batch_norm(
         _check_steps(before, after)
     if consumer:
         consumer = {name: setting for name, setting in consumer.items() if setting or name not in CONSUMERS}
-    arguments: Any = input, *norm_of(norm), product_of(product, input_of(input)), before, after, residual
+    product = product_of(product, input_of(input))
+    if before or after or residual is not None:
+        input, product = _in_stock_type(input, product, before, after, residual)
+    arguments: Any = input, *norm_of(norm), product, before, after, residual
     return fused_batch_norm(*arguments, *map(activation_of, (activation, first_activation)), **consumer)
+
+
+def _in_stock_type(input: Any, product: Any, before: Any, after: Any, residual: Any) -> tuple[Any, Any]:
+    """The input and the product. A file is written for one type, and in another a step may promote.
+
+    The product is then computed first, as it is where 16-bit parameters could not take in the steps before.
+    """
+    x = input_of(input)
+    dtype = x.dtype if product is None else product_dtype(x, *product[:2]) or x.dtype
+    if dtype.itemsize > 2:
+        return input, product
+    operands = [input_of(residual), *(operand for _, operand in (*before, *after))]
+    types = [operand.dtype for operand in operands if isinstance(operand, Tensor) and operand.dim()]
+    promoted = functools.reduce(torch.promote_types, types, dtype)
+    if promoted == dtype and not (before and product):
+        return input, product
+    x = stored_after_all(input)
+    return (x if product is None else stock_product(x, *product)).to(promoted), None
 
 
 def _check_steps(before: Sequence[tuple[str, Any]], after: Sequence[tuple[str, Any]]) -> None:

@@ -1,4 +1,4 @@
-"""The body of a written forward: for both modes and any size, with branches where they differ."""
+"""The body of a written forward: for both modes, any size and any device, with branches where they differ."""
 
 import contextlib
 import difflib
@@ -26,9 +26,28 @@ class Forward(NamedTuple):
 def write_forward(model: nn.Module, inputs: Sequence[Any], names: Sequence[str], unused: set[str]) -> Forward:
     """`names` are forward's for `inputs`. The tensors need hold no values."""
     forward = Forward([], {}, set())
+    statements, asks_for_device = _for_one_device(forward, model, inputs, names, unused, False)
+    if asks_for_device:
+        tensor = next(name for name, value in zip(names, inputs, strict=False) if isinstance(value, Tensor))
+        on_gpu = _for_one_device(forward, model, inputs, names, unused, True)[0]
+        statements = [f"on_gpu = {tensor}.is_cuda", *_merged("on_gpu", on_gpu, statements)]
+    return forward._replace(statements=statements)
+
+
+def _for_one_device(
+    forward: Forward,
+    model: nn.Module,
+    inputs: Sequence[Any],
+    names: Sequence[str],
+    unused: set[str],
+    on_gpu: bool,
+) -> tuple[list[str], bool]:
+    """Adds to the settings and imports of `forward`. Also says whether the model looks at the device."""
+    asked = []
 
     def statements(inputs: Sequence[Any], training: bool) -> list[str]:
-        printer = Printer(fused_program(model.train(training), inputs, unused), names)
+        printer = Printer(fused_program(model.train(training), inputs, unused, on_gpu), names)
+        asked.append(printer.tracer.asks_for_device)
         for path, settings in printer.tracer.settings.items():
             forward.settings.setdefault(path, {}).update(settings)
         forward.imports.update(printer.imports)
@@ -44,7 +63,7 @@ def write_forward(model: nn.Module, inputs: Sequence[Any], names: Sequence[str],
                 evaluating = _for_any_size(evaluating, statements(others, False), shapes)
                 training = _for_any_size(training, general, shapes)
             break
-    return forward._replace(statements=_for_both_modes(training, evaluating))
+    return _for_both_modes(training, evaluating), any(asked)
 
 
 def _other_sizes(inputs: Sequence[Any]) -> Iterator[list[Any]]:

@@ -1,6 +1,8 @@
 """Turns a KernelBench problem's text into its ModelNew's: the same class, with a written forward."""
 
 import ast
+import copy
+import inspect
 import re
 import symtable
 import textwrap
@@ -11,9 +13,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from fusedbn._assumptions import structure_of
+from fusedbn._assumptions import digest_of
 from fusedbn._modelnew.forward import Forward, write_forward
-from fusedbn._modelnew.spelling import literal
+from fusedbn._modelnew.spelling import is_literal, literal
 from fusedbn._modelnew.tracer import CaptureError
 
 _WIDTH = 110
@@ -43,10 +45,8 @@ def write_model(problem: ModuleType, text: str) -> str:
     model: nn.Module = without_values(lambda: problem.Model(*problem.get_init_inputs()))
     inputs = without_values(problem.get_inputs)
     tree = ast.parse(text)
-    classes = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == "Model"]
-    original = _method(classes[-1], "forward") if classes else None
-    if original is None:
-        raise CaptureError(f"{problem.__file__}: it must define a class Model that has a forward of its own")
+    definition = _model_class(tree, problem)
+    original: Any = _method(definition, "forward")
     if original.decorator_list:
         raise CaptureError(f"{problem.__file__}:{original.decorator_list[0].lineno}: forward has a decorator")
     arguments = [node.arg for node in ast.walk(original.args) if isinstance(node, ast.arg)]
@@ -55,14 +55,54 @@ def write_model(problem: ModuleType, text: str) -> str:
         raise CaptureError(f"{problem.__file__}:{original.lineno}: the names self and assumptions are needed")
     mentioned = {node.id for node in ast.walk(original) if isinstance(node, ast.Name)}
     names = list(dict.fromkeys([*positional[1:], *arguments]))
-    forward = write_forward(model, inputs, names, {*arguments} - mentioned)
+    # An argument such as `fn=forward_fn` is followed into, and must then keep its default.
+    defaults = dict(zip(positional[::-1], original.args.defaults[::-1], strict=False))
+    parameters = list(inspect.signature(model.forward).parameters.values())[len(inputs) :]
+    fixed = [
+        p.name for p in parameters if isinstance(defaults.get(p.name), ast.Name) and not is_literal(p.default)
+    ]
+    unused = {*arguments} - mentioned
+    forward = write_forward(model, inputs, names, {*unused, *fixed})
+    conditions = [f"{name} is {ast.unparse(defaults[name])}" for name in fixed]
+    forward.statements[:0] = [f"fused.require({condition}, {literal(condition)})" for condition in conditions]
     body = "\n".join([*forward.statements, literal(forward.settings)])
     for name in (name for name in _IMPORTS if re.search(rf"(?<![\w.]){name}\.", f"fused. {body}")):
         if name not in vars(problem):
             forward.imports.add(_IMPORTS[name])
         elif getattr(vars(problem)[name], "__name__", "") != _MEANINGS.get(name):
             raise CaptureError(f"{problem.__file__}: the written forward needs the name {name}; rename yours")
-    return _assembled(tree, classes[-1], forward, structure_of(model))
+    return _assembled(tree, definition, forward, digest_of(model))
+
+
+def _model_class(tree: ast.Module, problem: ModuleType) -> ast.ClassDef:
+    """The definition of Model. Where it is another class's name, or inherits its forward, it is completed."""
+    for place, node in reversed(list(enumerate(tree.body))):
+        match node:
+            case ast.ClassDef(name="Model"):
+                definition = node
+                break
+            case ast.Assign(targets=[ast.Name(id="Model")], value=base):
+                definition = tree.body[place] = ast.parse(f"class Model({ast.unparse(base)}): ...").body[0]  # type: ignore[assignment]
+                definition.body.clear()
+                break
+    else:
+        raise CaptureError(f"{problem.__file__}: it must define a class Model")
+    if _method(definition, "forward") is None:
+        definition.body.append(_inherited_forward(tree, problem))
+    return definition
+
+
+def _inherited_forward(tree: ast.Module, problem: ModuleType) -> ast.stmt:
+    code = inspect.unwrap(problem.Model.forward).__code__
+    own = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+    for node in own if code.co_filename == problem.__file__ else ():
+        if min(part.lineno for part in [node, *node.decorator_list]) == code.co_firstlineno:
+            return copy.deepcopy(node)
+    parameters = inspect.signature(problem.Model.forward).parameters.values()
+    if any(p.default is not p.empty or p.kind != p.POSITIONAL_OR_KEYWORD for p in parameters):
+        raise CaptureError(f"{problem.__file__}: Model needs a forward of its own, with plain arguments")
+    names = ", ".join(p.name for p in parameters)
+    return ast.parse(f"def forward({names}): {names}").body[0]
 
 
 def _method(model: ast.ClassDef, name: str) -> ast.FunctionDef | None:

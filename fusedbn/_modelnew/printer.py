@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import itertools
+import keyword
 import operator
 import re
 from collections.abc import Collection
@@ -25,7 +26,7 @@ _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "truediv": "/", "floor
 _SIGNS |= {"pow": "**", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _SITE_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Site)}
 _MODULE_NAMES = {"self", "torch", "F", "fused", "operator", "list", "len", "getattr", "float", "slice"}
-_MODULE_NAMES |= {"all", "hasattr", "usual_size"}
+_MODULE_NAMES |= {"all", "hasattr", "usual_size", "on_gpu", *keyword.kwlist}
 
 
 class Printer:

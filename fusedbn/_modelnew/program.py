@@ -28,14 +28,14 @@ class LiveFactor(float):
     source: fx.Node
 
 
-def fused_program(model: nn.Module, inputs: Sequence[Any], unused: set[str]) -> Tracer:
+def fused_program(model: nn.Module, inputs: Sequence[Any], unused: set[str], on_gpu: bool) -> Tracer:
     """`unused` names the arguments of forward whose values do not matter."""
     with torch.no_grad():
-        plain = _trace(model, inputs, unused, symbolic=False)
+        plain = _trace(model, inputs, unused, False, on_gpu)
     # A symbol can be told from a number, by `is` or `isinstance`. Then the forward has gone another way.
     for symbolic in (True, False):
         with contextlib.suppress(CaptureError), torch.enable_grad():
-            tracer = _trace(model, inputs, unused, symbolic)
+            tracer = _trace(model, inputs, unused, symbolic, on_gpu)
             if tracer.log == plain.log:
                 _fuse(tracer)
                 return tracer
@@ -52,8 +52,8 @@ def _random_state() -> Any:
     return random.getstate(), numpy and repr(numpy.random.get_state()[2:])
 
 
-def _trace(model: nn.Module, inputs: Sequence[Any], unused: set[str], symbolic: bool) -> Tracer:
-    tracer, drawn = Tracer(model, symbolic), _random_state()
+def _trace(model: nn.Module, inputs: Sequence[Any], unused: set[str], symbolic: bool, on_gpu: bool) -> Tracer:
+    tracer, drawn = Tracer(model, symbolic, on_gpu), _random_state()
     try:
         bound = inspect.signature(model.forward).bind(*inputs)
         bound.apply_defaults()

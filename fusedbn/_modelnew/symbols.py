@@ -75,6 +75,8 @@ class _Other(Symbol):
         if name.startswith("_"):
             raise AttributeError(name)
         value = getattr(example(self.source), name)
+        if name == "type" and self.source.op != "placeholder":  # of a tensor's device
+            value = self.tracer.device_type()
         return self.tracer.pin(self.tracer.add(getattr, (self.source, name), value))
 
     @classmethod

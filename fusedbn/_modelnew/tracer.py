@@ -7,6 +7,7 @@ from. Here each node knows its layer, and each setting its attribute.
 import contextlib
 import itertools
 import operator
+import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
@@ -78,10 +79,11 @@ def _ambient() -> tuple[bool, ...]:
 class Tracer(TorchFunctionMode):
     """Without `symbolic`, the forward sees true numbers, and all that it reads is pinned."""
 
-    def __init__(self, model: nn.Module, symbolic: bool) -> None:
+    def __init__(self, model: nn.Module, symbolic: bool, on_gpu: bool = False) -> None:
         super().__init__()
         require_module_tables()
         self.model, self.symbolic = model, symbolic
+        self.on_gpu, self.asks_for_device = on_gpu, False  # what forward is told, and whether it asks
         self.graph = fx.Graph()
         self.calls: list[LayerCall] = []
         self.settings: dict[str, dict[str, Any]] = {}  # the attributes that are pinned, by their layer's path
@@ -215,8 +217,16 @@ class Tracer(TorchFunctionMode):
             return torch.Size(sizes)
         if name in ("dim", "ndim") and not self._ranks_vary:  # The arguments' ranks are pinned.
             return result
+        if name in ("is_cuda", "is_cpu"):
+            result = self.device_type() == name.removeprefix("is_")
         node = self.add(target, nodes, result, keywords)
-        return self._scalar(node) if name in ("size", "numel", "device", "dtype") else self.pin(node)
+        if name == "device":  # Even among true numbers, since the true one is always the CPU.
+            return symbol_class(result)(self, node)  # type: ignore[misc]
+        return self._scalar(node) if name in ("size", "numel", "dtype") else self.pin(node)
+
+    def device_type(self) -> str:
+        self.asks_for_device = True
+        return "cuda" if self.on_gpu else "cpu"
 
     def _result(self, node: fx.Node, value: Any) -> Any:
         if isinstance(value, tuple | list):
@@ -263,8 +273,17 @@ class Tracer(TorchFunctionMode):
             elif value is not getattr(layer, name, on_assign):
                 raise CaptureError(f"it assigns the attribute {name}")
 
+        def on_autocast(*device: str) -> bool:
+            if sys._getframe(1).f_code.co_filename.startswith(_LIBRARIES):
+                return is_autocast_enabled(*device)
+            return self.pin(self.add(is_autocast_enabled, device, is_autocast_enabled(*device)))
+
+        is_autocast_enabled = torch.is_autocast_enabled
         methods = {"call": on_call, "getattribute": on_read, "getattr": on_lookup, "setattr": on_assign}
-        with _with_attributes(nn.Module, **{f"__{name}__": method for name, method in methods.items()}), self:
+        in_modules = _with_attributes(
+            nn.Module, **{f"__{name}__": method for name, method in methods.items()}
+        )
+        with in_modules, _with_attributes(torch, is_autocast_enabled=on_autocast), self:
             yield
 
     def _attribute(self, layer: nn.Module, name: str, value: Any) -> Any:

@@ -120,5 +120,7 @@ def find_problems(path: Path, only: Sequence[str] | None, batch: int | None) -> 
 
 
 def _has_batch_norm(text: str) -> bool:
-    is_problem = all(re.search(rf"^(class|def) {name}\b", text, re.MULTILINE) for name in _REQUIRED)
+    is_problem = all(
+        re.search(rf"^((class|def) {name}\b|{name} *=)", text, re.MULTILINE) for name in _REQUIRED
+    )
     return is_problem and re.search(r"BatchNorm\w*\b(?! \w)|\bbatch_norm\(", text) is not None

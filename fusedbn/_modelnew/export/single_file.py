@@ -32,10 +32,12 @@ def attempt_load(load: Callable[[], object], _strict: bool) -> bool:
     return True
 """
 _SOURCES = """
-# Of its own, so that other exported files and the package can share a process with this one.
-NAMESPACE = "{namespace}"
+import hashlib
+
 SOURCES: dict[str, str] = {{}}
 {files}
+# Of its own, so that the package, other exported files and an edited copy can share a process with this one.
+NAMESPACE = "{namespace}_" + hashlib.sha256(repr(SOURCES).encode()).hexdigest()[:8]
 
 def read_sources() -> dict[str, str]:
     return SOURCES

@@ -96,7 +96,7 @@ def _inherited_forward(tree: ast.Module, problem: ModuleType) -> ast.stmt:
     code = inspect.unwrap(problem.Model.forward).__code__
     own = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
     for node in own if code.co_filename == problem.__file__ else ():
-        if min(part.lineno for part in [node, *node.decorator_list]) == code.co_firstlineno:
+        if min([node.lineno, *(part.lineno for part in node.decorator_list)]) == code.co_firstlineno:
             return copy.deepcopy(node)
     parameters = inspect.signature(problem.Model.forward).parameters.values()
     if any(p.default is not p.empty or p.kind != p.POSITIONAL_OR_KEYWORD for p in parameters):

@@ -7,7 +7,7 @@ import pytest
 from tests.backends import HAS_GPU
 
 # The libraries read these when they are imported.
-os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false")
+os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", USE_HUB_KERNELS="0")
 
 
 @pytest.fixture(autouse=True)

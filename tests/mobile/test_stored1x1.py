@@ -94,6 +94,7 @@ class Plain(NamedTuple):
 @pytest.fixture(autouse=True)
 def _every_size_is_measured(monkeypatch):
     monkeypatch.setattr(stored1x1, "measuring_pays", lambda *_: True)
+    monkeypatch.setattr("fusedbn._fusions.conv1x1.is_faster", lambda *_: False)
     monkeypatch.setattr(shortcut, "forward_is_faster", lambda *_: True)
 
 
@@ -147,7 +148,7 @@ def test_second_derivatives_and_frozen_tensors_beside_a_shortcut(settings, kerne
     ("sms", "tiling"),
     [
         (1, {"sharing": 1, "depth": 2, "width": 32, "threads": 256}),
-        (2, {"sharing": 1, "depth": 3, "width": 96, "threads": 128, "slots": 0}),
+        (2, {"sharing": 1, "depth": 3, "threads": 64, "slots": 0}),
         (132, {"width": 1}),
     ],
     ids=str,

@@ -86,13 +86,7 @@ struct Channel<T, Forward> {
     if (!f.own_moments)
       return with_residual(from_batch(f, plan, channel, owner, moments, plan.count), f, plan.channels,
                            channel);
-    if (owner) {
-      const int64_t row = plan.channels;
-      f.own_moments[channel] = moments.mean;
-      f.own_moments[row + channel] = moments.mean_low;
-      f.own_moments[2 * row + channel] = moments.squares;
-      if (channel == 0) f.own_moments[3 * row] = moments.count;
-    }
+    if (owner) store_as_row(moments, f.own_moments, plan.channels, channel);
     return {};
   }
 

@@ -83,6 +83,36 @@ struct Values {
   }
 };
 
+// Rounding to 16 bits can take a ReLU for nothing, and then a limit takes one instruction for two values.
+template <class T, int Kind>
+FUSEDBN_INLINE Chunk activated_and_rounded(Values<T> values, const Activation& activation) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) == 2 && (Kind == kRelu || Kind == kRelu6)) {
+    Chunk chunk;
+    FUSEDBN_UNROLL
+    for (int i = 0; i < 4; ++i) {
+#define FUSEDBN_RECTIFY(type, sixes)                 \
+  asm("cvt.rn.relu." type ".f32 %0, %1, %2;"         \
+      : "=r"(chunk.words[i])                         \
+      : "f"(values[2 * i + 1]), "f"(values[2 * i])); \
+  if (Kind == kRelu6) asm("min.NaN." type " %0, %0, %1;" : "+r"(chunk.words[i]) : "r"(sixes))
+      if constexpr (std::is_same_v<T, Half>) {
+        FUSEDBN_RECTIFY("f16x2", 0x46004600);
+      } else {
+        FUSEDBN_RECTIFY("bf16x2", 0x40c040c0);
+      }
+#undef FUSEDBN_RECTIFY
+    }
+    return chunk;
+  } else
+#endif
+  {
+    FUSEDBN_UNROLL
+    for (int lane = 0; lane < kLanes<T>; ++lane) values[lane] = activate<T, Kind>(values[lane], activation);
+    return values.rounded();
+  }
+}
+
 template <class T>
 struct alignas(kChunkBytes) AlignedValues {
   Values<T> values;

@@ -31,9 +31,17 @@ struct BFloat16 {
 template <class T>
 using Real = std::conditional_t<sizeof(T) == 8, double, float>;
 
-// Unlike fmin and fmax, this keeps a NaN.
+// Unlike fmin and fmax, this keeps a NaN. Do not ask whether an integer result equals a limit: ptxas gets
+// that wrong on Hopper, and .ci/check_cuda_build.py looks for it.
 template <class R>
 FUSEDBN_INLINE R clamp(R value, R low, R high) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<R, float>) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(low));
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(high));
+    return value;
+  }
+#endif
   return value < low ? low : value > high ? high : value;
 }
 

@@ -21,6 +21,23 @@ struct SharedFactor {
   int half = 0;  // along rows
 };
 
+// A step for a warp that works alone.
+template <class T, int Pieces, bool AlongChannels, bool Adds>
+FUSEDBN_INLINE void multiply_pieces(Sums16x32* sums, const uint32_t (&a)[4], const SharedFactor& b) {
+  const int lane = thread_index() & 31;
+  FUSEDBN_UNROLL
+  for (int pair = 0; pair < 2 * Pieces; ++pair) {
+    if (!Adds && pair % 2 == 0) sums[pair / 2] = {};
+    const int offset =
+        AlongChannels ? offset_of(lane & 15, pair % 2 * 2 + (lane >> 4))
+                      : offset_of(pair % 2 * 16 + (lane >> 4) * 8 + (lane & 7), 2 * b.half + (lane >> 3 & 1));
+    uint32_t words[4];
+    load_matrices<AlongChannels>(words, b.tile + b.offset + pair / 2 * b.piece_bytes + offset);
+    multiply_add<T>(sums[pair / 2].fragments[pair % 2 * 2], a, words[0], words[1]);
+    multiply_add<T>(sums[pair / 2].fragments[pair % 2 * 2 + 1], a, words[2], words[3]);
+  }
+}
+
 // The builder withholds these instructions from a compiler whose code has not run on a GPU, since ptxas has
 // got them wrong: see take_input() in input_gradient.cuh.
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(FUSEDBN_WITHOUT_WGMMA)
@@ -117,18 +134,7 @@ FUSEDBN_INLINE void publish_to_warp_groups() {}
 
 template <class T, int Pieces, bool AlongChannels, bool Adds>
 FUSEDBN_INLINE void start_pieces(Sums16x32* sums, const uint32_t (&a)[4], const SharedFactor& b) {
-  const int lane = thread_index() & 31;
-  FUSEDBN_UNROLL
-  for (int pair = 0; pair < 2 * Pieces; ++pair) {
-    if (!Adds && pair % 2 == 0) sums[pair / 2] = {};
-    const int offset =
-        AlongChannels ? offset_of(lane & 15, pair % 2 * 2 + (lane >> 4))
-                      : offset_of(pair % 2 * 16 + (lane >> 4) * 8 + (lane & 7), 2 * b.half + (lane >> 3 & 1));
-    uint32_t words[4];
-    load_matrices<AlongChannels>(words, b.tile + b.offset + pair / 2 * b.piece_bytes + offset);
-    multiply_add<T>(sums[pair / 2].fragments[pair % 2 * 2], a, words[0], words[1]);
-    multiply_add<T>(sums[pair / 2].fragments[pair % 2 * 2 + 1], a, words[2], words[3]);
-  }
+  multiply_pieces<T, Pieces, AlongChannels, Adds>(sums, a, b);
 }
 
 template <class T>

@@ -40,10 +40,9 @@ FUSEDBN_INLINE void normalize_rows(const Ring& ring, RowRange rows, const Activa
     ring.each_chunk(rows, [&](int, Chunk* chunk, uint64_t) {
       Values<T> x(*chunk);
       FUSEDBN_UNROLL
-      for (int lane = 0; lane < kLanes<T>; ++lane) {
-        x[lane] = activate<T, kind.value>(fma(scale[lane], x[lane] - center[lane], shift[lane]), activation);
-      }
-      *chunk = x.rounded();
+      for (int lane = 0; lane < kLanes<T>; ++lane)
+        x[lane] = fma(scale[lane], x[lane] - center[lane], shift[lane]);
+      *chunk = activated_and_rounded<T, kind.value>(x, activation);
     });
   });
 }

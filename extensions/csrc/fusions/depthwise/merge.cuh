@@ -38,11 +38,7 @@ __global__ void __launch_bounds__(kMergingThreads)
   total = sum_over_group(total, group);
   if (index != channel * group) return;
   const Moments moments = moments_about(pivot, total, count_of(double(tiling.rows) * tiling.columns));
-  const int64_t row = tiling.channels;
-  work.moments[channel] = moments.mean;
-  work.moments[row + channel] = moments.mean_low;
-  work.moments[2 * row + channel] = moments.squares;
-  if (channel == 0) work.moments[3 * row] = moments.count;
+  store_as_row(moments, work.moments, tiling.channels, channel);
 }
 
 // Adds up the teams' sums: a group of threads for each weight, and one for each channel of the norm before.

@@ -14,6 +14,8 @@ struct Product {
   const void* stats;  // null: x is convolved as it is
   Activation activation;
   const void* gate;  // [samples, inputs]; null counts as 1
+
+  constexpr Before before() const { return gate ? kGate : stats ? kNorm : kNothing; }
 };
 
 struct ForwardWork : Product {
@@ -28,7 +30,7 @@ struct BackwardWork : Product {
   // Without `stats`, x may be a ReLU's result. Then this is the gradient of its other use, and dy is the
   // whole gradient before that ReLU.
   const void* shortcut;
-  void* dy;  // of the convolution's input, or null
+  void* dy;  // of the convolution's input
   ChannelVector dweight;
   float* partial_weights;  // [stripes, weight_sums()], as the threads hold them
   float* partial_sums;     // [stripes + samples, kPlaneSums, inputs]: a stripe's for a sample are in the row
@@ -39,9 +41,7 @@ struct BackwardWork : Product {
   Backward layer;
   Plan channels;
 
-  constexpr int weight_sums() const {
-    return int(ceil_div(shape.inputs, kBandChannels)) * kBandChannels * tiling.slices * kSliceChannels;
-  }
+  constexpr int weight_sums() const { return shape.bands() * kBandChannels * tiling.slices * kSliceChannels; }
 };
 
 // For this many slices of the outputs at a time.

@@ -5,93 +5,101 @@
 // computes the normalised input again, which is then the first factor of the weight's gradient as it lies.
 #pragma once
 
-#include "fusions/conv1x1/bands.cuh"
 #include "fusions/stored1x1/forward.cuh"
 
 namespace fusedbn::stored1x1 {
 
-using conv1x1::kGroupBytes, conv1x1::step_of;
+using conv1x1::step_of;
 using planes::kPlaneSums;
 
 struct Tile {
-  int sample, first_row, rows;
-  bool ends_sample;
+  int first_row, left;  // the latter in its sample
 
-  FUSEDBN_INLINE Tile(const BackwardWork& work, int index)
-      : sample(divide(index, work.tiling.by_tiles_in_sample)) {
+  FUSEDBN_INLINE Tile(const BackwardWork& work, int index) {
+    const int sample = divide(index, work.tiling.by_tiles_in_sample);
     const int top = (index - sample * work.tiling.by_tiles_in_sample.divisor) * work.tiling.rows;
-    first_row = sample * work.shape.positions + top;
-    ends_sample = work.shape.positions - top <= work.tiling.rows;
-    rows = ends_sample ? work.shape.positions - top : work.tiling.rows;
+    first_row = sample * work.shape.positions + top, left = work.shape.positions - top;
   }
-  FUSEDBN_INLINE int padded_rows() const { return (rows + kBandRows - 1) & -kBandRows; }
+  FUSEDBN_INLINE int rows(const Tiling& tiling) const { return left < tiling.rows ? left : tiling.rows; }
+  FUSEDBN_INLINE bool ends_sample(const Tiling& tiling) const { return left <= tiling.rows; }
+  FUSEDBN_INLINE void advance(const BackwardWork& work) {
+    first_row += rows(work.tiling);
+    left = ends_sample(work.tiling) ? work.shape.positions : left - work.tiling.rows;
+  }
 };
 
-// A warp group moves 16 rows of two slices at a time, and each of its warps four whole cache lines.
+// A thread's share of a block's columns of the input: the same chunk in each group of rows.
 struct Mover {
-  int group, row, chunk, offset;
+  int row, in_stage;
+  uint32_t in_rows;
 
-  FUSEDBN_INLINE explicit Mover(const Tiling& tiling) {
-    const int thread = recomputed(thread_index());
-    group = thread >> 7, row = (thread >> 3 & 14) | (thread >> 2 & 1),
-    chunk = (thread >> 1 & 4) | (thread & 3);
-    offset = (chunk >> 2) * slice_bytes(tiling.rows) + offset_of(row, chunk & 3);
+  FUSEDBN_INLINE Mover(const BackwardWork& work, int across) {
+    const int chunks = work.tiling.threads >> 4, chunk = thread_index() % chunks;
+    const int column = across * chunks + chunk;
+    row = thread_index() / chunks;
+    in_stage = recomputed(work.tiling.wide_offset + row * work.tiling.pitch + chunk * kChunkBytes);
+    in_rows = recomputed(2 * row * work.shape.inputs + column * kChunkBytes);
+    row = recomputed(column * kChunkChannels < work.shape.inputs ? row : kMostBackwardRows);
   }
 
-  // Calls `use(place in the tile, offset in the matrix, whether that row exists)` for the thread's chunks of
-  // a matrix like the input. A warp group takes its own channels.
+  // Calls `use(chunks in the stage, chunks in the matrix, whether their rows exist)` for each band of rows.
   template <class Use>
-  FUSEDBN_INLINE void each_input_chunk(const BackwardWork& work, const Tile& tile, char* to,
-                                       const Use& use) const {
-    const Tiling& tiling = work.tiling;
-    const int column = BlockPlace(tiling).across * (tiling.threads >> 4) + 8 * group + chunk;
+  FUSEDBN_INLINE void each_chunk(const BackwardWork& work, const Tile& tile, char* stage, const void* matrix,
+                                 const Use& use) const {
     const uint32_t pitch = 2 * work.shape.inputs;
-    if (column * kChunkBytes >= pitch) return;
-    uint64_t in_matrix = uint64_t(uint32_t(tile.first_row + row)) * pitch + column * kChunkBytes;
-    to += offset + 2 * group * slice_bytes(tiling.rows);
-    FUSEDBN_NO_UNROLL
-    for (int own = row; own < tile.padded_rows(); own += kBandRows, to += 2 * kGroupBytes) {
-      FUSEDBN_UNROLL
-      for (int half = 0; half < 2; ++half, in_matrix += kGroupRows * pitch)
-        use(to + half * kGroupBytes, in_matrix, own + half * kGroupRows < tile.rows);
+    char* own = const_cast<char*>(static_cast<const char*>(matrix)) +
+                uint64_t(uint32_t(tile.first_row)) * pitch + in_rows;
+    const int rows = tile.rows(work.tiling);
+    FUSEDBN_UNROLL
+    for (int top = 0; top < kMostBackwardRows; top += kBandRows, own += kBandRows * pitch) {
+      if (top == kBandRows && rows <= kBandRows) break;
+      char* const upper = stage + in_stage + top * work.tiling.pitch;
+      char *const chunks[2] = {upper, upper + kGroupRows * work.tiling.pitch}, *const places[2] = {
+                                                                                   own,
+                                                                                   own + kGroupRows * pitch};
+      const bool exist[2] = {row < rows - top, row < rows - top - kGroupRows};
+      use(chunks, places, exist);
     }
   }
 };
 
 template <int Slices>
-FUSEDBN_INLINE void start_tile(char* stage, const BackwardWork& work, const Tile& tile) {
+FUSEDBN_INLINE void start_tile(char* stage, const BackwardWork& work, const Tile& tile, const Mover& mover,
+                               bool has_shortcut) {
   const Tiling& tiling = work.tiling;
-  const Mover mover(tiling);
-  mover.each_input_chunk(work, tile, stage + tiling.wide_offset, [&](char* to, uint64_t offset, bool exists) {
-    start_copy_or_zeros(to, static_cast<const char*>(work.x) + offset, exists);
-    if (work.shortcut) {
-      start_copy_or_zeros(to + (tiling.side_offset - tiling.wide_offset),
-                          static_cast<const char*>(work.shortcut) + offset, exists);
-    }
-  });
-  const DenseRows dz(work.dz, work.shape.outputs, tile.rows);
+  const auto copy = [](const auto& to, const auto& from, const auto& exist) {
+    start_copy_or_zeros(to[0], from[0], exist[0]);
+    start_copy_or_zeros(to[1], from[1], exist[1]);
+  };
+  mover.each_chunk(work, tile, stage, work.x, copy);
+  if (has_shortcut)
+    mover.each_chunk(work, tile, stage + (tiling.side_offset - tiling.wide_offset), work.shortcut, copy);
+  const int thread = recomputed(thread_index()), rows = tile.rows(tiling), step = tiling.threads >> 2;
+  const int outputs_left = work.shape.outputs - (thread & 3) * kChunkChannels;
+  const uint32_t pitch = 2 * work.shape.outputs;
+  const char* from = static_cast<const char*>(work.dz) +
+                     uint64_t(uint32_t(tile.first_row + (thread >> 2))) * pitch + (thread & 3) * kChunkBytes;
+  char* to = stage + offset_of(thread >> 2, thread & 3);
   FUSEDBN_NO_UNROLL
-  for (int top = mover.group * kGroupRows; top < tile.padded_rows(); top += tiling.threads >> 3) {
-    const char* const from = dz.at(tile.first_row + top + mover.row) + mover.chunk * kChunkBytes;
+  for (int row = thread >> 2; row < (rows > kBandRows ? kMostBackwardRows : kBandRows); row += step) {
     FUSEDBN_UNROLL
-    for (int slice = 0; slice < Slices; slice += 2) {
-      if (slice + 1 == Slices && mover.chunk >= kSliceChunks) break;
-      start_copy_or_zeros(stage + slice * slice_bytes(tiling.rows) + top * kSliceRowBytes + mover.offset,
-                          from + slice * kSliceRowBytes,
-                          top + mover.row < dz.rows && slice * kSliceChunks + mover.chunk < dz.chunks);
+    for (int slice = 0; slice < Slices; ++slice) {
+      start_copy_or_zeros(to + slice * slice_bytes(tiling.rows), from + slice * kSliceRowBytes,
+                          row < rows && slice * kSliceChannels < outputs_left);
     }
+    to += slice_bytes(step), from += step * pitch;
   }
 }
 
 // From the chunks that the thread fills next, so that needs no further barrier.
-FUSEDBN_INLINE void store_tile(char* stage, const BackwardWork& work, const Tile& tile) {
-  if (!work.dy) return;
-  Mover(work.tiling)
-      .each_input_chunk(work, tile, stage + work.tiling.wide_offset,
-                        [&](char* from, uint64_t offset, bool exists) {
-                          const Chunk chunk = *reinterpret_cast<const Chunk*>(from);
-                          if (exists) store_words(static_cast<char*>(work.dy) + offset, chunk.words);
-                        });
+FUSEDBN_INLINE void store_tile(char* stage, const BackwardWork& work, const Tile& tile, const Mover& mover) {
+  mover.each_chunk(work, tile, stage, work.dy, [](const auto& from, const auto& to, const auto& exist) {
+    if (!exist[0]) return;
+    const Chunk upper = *reinterpret_cast<const Chunk*>(from[0]),
+                lower = *reinterpret_cast<const Chunk*>(from[1]);
+    store_words(to[0], upper.words);
+    if (exist[1]) store_words(to[1], lower.words);
+  });
 }
 
 // The reverse of load_matrices<true>(). `row` is where this lane points.
@@ -145,8 +153,13 @@ FUSEDBN_INLINE void load_columns(Factor (&factors)[Slices], const Product& work,
 }
 
 // The norm and the gate before the convolution, for a thread's upper and lower channel.
-template <class T>
+template <class T, bool Gated>
 struct NormBefore {
+  // Without a gate there is no mean either, so of a plane's sums only the norm's own two are needed.
+  static constexpr bool takes(int sum) {
+    return Gated || sum == planes::kGatedSum || sum == planes::kGatedDot;
+  }
+
   float center[2], scale[2], shift[2], gate[2];
   float sums[kPlaneSums][2] = {};
 
@@ -171,8 +184,7 @@ struct NormBefore {
   }
 
   // Turns x into the convolution's input. The sums are of dy as it is stored, which is zero past the `rows`.
-  // Without a gate there is no mean either, so of a plane's sums only the norm's own two are needed.
-  template <int Kind, bool Gated>
+  template <int Kind>
   FUSEDBN_INLINE void apply(Factor& band, const Chunk (&stored)[2], int rows, const Activation& activation) {
     const Lane lane = fresh_lane();
     FUSEDBN_UNROLL
@@ -181,21 +193,22 @@ struct NormBefore {
       FUSEDBN_UNROLL
       for (int i = 0; i < 8; ++i) {
         const int half = i >> 1 & 1;
-        const float offset = values[i] - center[half], argument = fma(scale[half], offset, shift[half]);
-        const float g = through_activation<T, Kind>(dy[i], argument, activation);
-        values[i] = activate<T, Kind>(argument, activation);
+        const float offset = values[i] - center[half];
+        values[i] = fma(scale[half], offset, shift[half]);
+        const float g = through_activation<T, Kind>(dy[i], values[i], activation);
         sums[planes::kGatedSum][half] += g;
         sums[planes::kGatedDot][half] += g * offset;
         if constexpr (Gated) {
           const float slope =
-              through_activation<T, Kind>(float(row_in_band(step, i, lane) < rows), argument, activation);
+              through_activation<T, Kind>(float(row_in_band(step, i, lane) < rows), values[i], activation);
+          values[i] = activate<T, Kind>(values[i], activation);
           sums[planes::kGate][half] += dy[i] * values[i];
           sums[planes::kSlopeSum][half] += slope;
           sums[planes::kSlopeDot][half] += slope * offset;
           values[i] *= gate[half];
         }
       }
-      const Chunk y = values.rounded();
+      const Chunk y = activated_and_rounded<T, Gated ? kIdentity : Kind>(values, activation);
       FUSEDBN_UNROLL
       for (int word = 0; word < 4; ++word) band.steps[step][word] = y.words[word];
     }
@@ -205,6 +218,7 @@ struct NormBefore {
     const Lane lane = fresh_lane();
     FUSEDBN_UNROLL
     for (int i = 0; i < 2 * kPlaneSums; ++i) {
+      if (!takes(i / 2)) continue;
       float total = sums[i / 2][i % 2];
       sums[i / 2][i % 2] = 0;
       FUSEDBN_UNROLL
@@ -232,7 +246,7 @@ template <class T>
 FUSEDBN_INLINE void store_plain_gradient(const Sums16x32& sums, const Factor& band, char* own,
                                          const BackwardWork& work) {
   FUSEDBN_UNROLL
-  for (int step = 0; step < 2; ++step, own += kGroupBytes) {
+  for (int step = 0; step < 2; ++step, own += kGroupRows * work.tiling.pitch) {
     Values<T> dy = values_of<T>(sums, step);
     if (work.shortcut) {
       Chunk words;
@@ -249,82 +263,123 @@ struct alignas(kChunkBytes) Fragment {
   float sums[4];
 };
 
+// The two products of a band with 32 rows of dz.
 template <class T, int Slices>
-__global__ void __launch_bounds__(32 * backward_warps(Slices), 1)
+struct Products {
+  Factor weights[Slices];
+  Sums16x32 dweight[Slices] = {};
+
+  // `meanwhile` runs beside the tensor cores.
+  template <class Meanwhile>
+  FUSEDBN_INLINE Sums16x32 input_gradient(const char* dz, int bytes_of_slice, const Meanwhile& meanwhile) {
+    Sums16x32 dy[1] = {};
+    if constexpr (warps_work_alone(Slices)) {
+      FUSEDBN_UNROLL
+      for (int step = 0; step < 2 * Slices; ++step)
+        conv1x1::multiply_pieces<T, 1, false, true>(dy, weights[step / 2].steps[step % 2],
+                                                    {dz, step / 2 * bytes_of_slice, 0, step % 2});
+      meanwhile();
+    } else {
+      conv1x1::start_times_rows<T>(dy, weights, dz, bytes_of_slice);
+      meanwhile();
+      conv1x1::wait_for_products(dy);
+    }
+    return dy[0];
+  }
+
+  FUSEDBN_INLINE void add_weight_gradient(const Factor& input, const char* dz, int bytes_of_slice) {
+    if constexpr (warps_work_alone(Slices)) {
+      FUSEDBN_UNROLL
+      for (int step = 0; step < 2; ++step)
+        conv1x1::multiply_pieces<T, Slices, true, true>(dweight, input.steps[step],
+                                                        {dz, step * kGroupBytes, bytes_of_slice});
+    } else {
+      conv1x1::begin_batch(dweight);
+      conv1x1::start_over_rows<T, true>(dweight, input, dz, bytes_of_slice);
+      conv1x1::end_batch();
+      conv1x1::wait_for_products(dweight);
+    }
+  }
+};
+
+template <class T, int Slices, Before Input>
+__global__ void __launch_bounds__(32 * backward_warps(Slices, Input), 1)
     backward_kernel(const __grid_constant__ BackwardWork work) {
   const Tiling& tiling = work.tiling;
   const BlockPlace place(tiling);
-  // A warp group may have warps to spare. Blocks that share an SM put theirs on different schedulers.
-  const int turn = divide(block_index(), tiling.by_sms) * ((work.shape.inputs + kBandChannels - 1) >> 4);
-  const int band = (place.warp & ~3) | ((place.warp - turn) & 3);
-  const int first_input = place.across * (tiling.threads >> 1) + band * kBandChannels;
+  const int first_input = place.across * (tiling.threads >> 1) + place.warp * kBandChannels;
   const bool works = first_input < work.shape.inputs;
-  const bool normalizes = Slices <= kMostNormalizedSlices && work.stats;
-  const int first = place.stripe * tiling.span, end = clamp(first + tiling.span, 0, tiling.tiles);
-  auto fill = [&, next = first](char* stage) mutable {
-    if (next < end) start_tile<Slices>(stage, work, Tile(work, next++));
+
+  const int first = place.stripe * tiling.span;
+  const int tiles = tiling.tiles - first < tiling.span ? tiling.tiles - first : tiling.span;
+  const Mover mover(work, place.across);
+  Tile tile(work, first), done = tile;
+  auto fill = [&, next = tile, left = tiles](char* stage) mutable {
+    if (left-- <= 0) return;
+    start_tile<Slices>(stage, work, next, mover, Input == kNothing && work.shortcut);
+    next.advance(work);
   };
   wait_for_previous_kernel();
   conv1x1::Ring ring = {tiling};
-  Factor weights[Slices];
-  NormBefore<T> norm;
+  Products<T, Slices> products;
+  NormBefore<T, Input == kGate> norm;
+  int sample = divide(first, tiling.by_tiles_in_sample);
   ring.start(fill, [&] {
-    if (normalizes) norm.load(work, first_input);
-    load_columns<T>(weights, work, first_input);
+    if (Input != kNothing) norm.load(work, first_input);
+    if (Input == kGate) norm.load_gates(work, first_input, sample);
+    load_columns<T>(products.weights, work, first_input);
   });
 
-  Sums16x32 dweight[Slices] = {};
-  const int own_offset = recomputed(tiling.wide_offset + (works ? band >> 1 : 0) * slice_bytes(tiling.rows) +
-                                    conv1x1::band_offset(Lane(), band));
-  const auto start_weight_gradient = [&](const Factor& input, const char* dz) {
-    conv1x1::begin_batch(dweight);
-    conv1x1::start_over_rows<T, true>(dweight, input, dz, slice_bytes(tiling.rows));
-    conv1x1::end_batch();
-  };
-  for (int index = first; index < end; ++index) {
-    if (normalizes && work.gate) norm.load_gates(work, first_input, Tile(work, index).sample);
-    char* const stage = ring.wait();
-    conv1x1::publish_to_warp_groups();
+  // Where this lane points for load_matrices<true>().
+  const int lane = Lane().index,
+            own_offset = recomputed(tiling.wide_offset + ((lane >> 4) * 8 + (lane & 7)) * tiling.pitch +
+                                    (2 * place.warp + (lane >> 3 & 1)) * kChunkBytes);
+  for (int left = tiles; left > 0; --left, done = tile, tile.advance(work)) {
+    conv1x1::wait_until_pending<0, kMostBackwardStages - 2>(tiling.stages - 2);
+    char* const stage = ring.take(ring.to_use);
+    if constexpr (!warps_work_alone(Slices)) conv1x1::publish_to_warp_groups();
     block_barrier();
-    if (index > first) store_tile(shared_memory() + ring.to_fill, work, Tile(work, index - 1));
+    if (left < tiles) store_tile(shared_memory() + ring.to_fill, work, done, mover);
     ring.refill(fill);
-    const Tile tile(work, index);
+    const int rows = works || !warps_work_alone(Slices) ? tile.rows(tiling) : 0;
     FUSEDBN_NO_UNROLL
-    for (int row = 0; row < tile.rows; row += kBandRows) {
-      char* const dz = stage + row * kSliceRowBytes;
-      Sums16x32 dy[1] = {};
-      conv1x1::start_times_rows<T>(dy, weights, dz, slice_bytes(tiling.rows));
-      Factor input = {};
-      if (works) input = conv1x1::transposed_band(dz + own_offset);
-      conv1x1::wait_for_products(dy);
-      if (works && normalizes) {
-        const Chunk stored[2] = {values_of<T>(dy[0], 0).rounded(), values_of<T>(dy[0], 1).rounded()};
-        store_transposed(dz + own_offset, stored[0]);
-        store_transposed(dz + own_offset + kGroupBytes, stored[1]);
-        with_kind<kIdentity>(work.activation.kind, [&](auto kind) {
-          work.gate ? norm.template apply<kind.value, true>(input, stored, tile.rows - row, work.activation)
-                    : norm.template apply<kind.value, false>(input, stored, tile.rows - row, work.activation);
-        });
-        if (tile.rows - row < kBandRows) clear_from(input, tile.rows - row);
+    for (int row = 0; row < rows; row += kBandRows) {
+      const char* const dz = stage + row * kSliceRowBytes;
+      char* const own = stage + row * tiling.pitch + own_offset;
+      Factor input;
+      const Sums16x32 dy = products.input_gradient(dz, slice_bytes(tiling.rows), [&] {
+        load_matrices<true>(input.steps[0], own);
+        load_matrices<true>(input.steps[1], own + kGroupRows * tiling.pitch);
+      });
+      if constexpr (Input == kNothing) {
+        if (works) store_plain_gradient<T>(dy, input, own, work);
       } else if (works) {
-        store_plain_gradient<T>(dy[0], input, dz + own_offset, work);
+        const Chunk stored[2] = {values_of<T>(dy, 0).rounded(), values_of<T>(dy, 1).rounded()};
+        store_transposed(own, stored[0]);
+        store_transposed(own + kGroupRows * tiling.pitch, stored[1]);
+        with_kind<kIdentity>(work.activation.kind, [&](auto kind) {
+          norm.template apply<kind.value>(input, stored, rows - row, work.activation);
+        });
+        if (rows - row < kBandRows) clear_from(input, rows - row);
       }
-      start_weight_gradient(input, dz);
-      conv1x1::wait_for_products(dweight);
+      products.add_weight_gradient(input, dz, slice_bytes(tiling.rows));
     }
-    if (normalizes && (tile.ends_sample || index + 1 == end))
-      norm.store_sums(work, first_input, place.stripe + tile.sample);
+    if (Input == kGate && (tile.ends_sample(tiling) || left == 1)) {
+      if (left > 1) norm.load_gates(work, first_input, sample + 1);
+      norm.store_sums(work, first_input, place.stripe + sample++);
+    }
   }
   let_next_kernel_start();
+  if (Input == kNorm) norm.store_sums(work, first_input, place.stripe);
   block_barrier();
-  store_tile(shared_memory() + ring.to_fill, work, Tile(work, end - 1));
+  store_tile(shared_memory() + ring.to_fill, work, done, mover);
   if (!works) return;
   float* const sums = work.partial_weights + int64_t(place.stripe) * work.weight_sums() +
                       first_input * Slices * kSliceChannels;
   FUSEDBN_UNROLL
   for (int i = 0; i < 4 * Slices; ++i)
     reinterpret_cast<Fragment*>(sums)[32 * i + fresh_lane().index] =
-        same_bits<Fragment>(dweight[i / 4].fragments[i % 4]);
+        same_bits<Fragment>(products.dweight[i / 4].fragments[i % 4]);
 }
 
 }  // namespace fusedbn::stored1x1

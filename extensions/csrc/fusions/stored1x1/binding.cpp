@@ -67,7 +67,7 @@ class Convolution {
                 "grad_out does not have the output's shape: ", grad.sizes());
     const int most = kSliceChannels * (product.stats ? kMostNormalizedSlices : std::ranges::max(kSlices));
     TORCH_CHECK(shape.outputs <= most, "backward's kernel takes at most ", most, " output channels");
-    product.tiling = backward_tiling(shape, work.shortcut, limits(), forced());
+    product.tiling = backward_tiling(shape, product.before(), work.shortcut, limits(), forced());
     static_cast<Product&>(work) = product;
     const Tensor dz = dense_and_aligned(grad, x.scalar_type(), rows_format(x));
     const Tensor dweight = new_weight_gradient(weight, wide);

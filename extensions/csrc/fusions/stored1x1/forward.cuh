@@ -1,6 +1,6 @@
 // A 1x1 convolution that normalises, activates and gates as it loads, and takes moments as it stores.
 //
-// Each stage of the ring brings a warp one slice of its own rows. The weights come with the stages. If they
+// Each stage of the ring brings a warp two slices of its own rows. The weights come with the stages. If they
 // all fit in shared memory they stay there, and after its first tile no warp waits for the block.
 #pragma once
 
@@ -10,32 +10,82 @@
 namespace fusedbn::stored1x1 {
 
 using conv1x1::BlockPlace, conv1x1::DenseRows, conv1x1::Factor, conv1x1::Lane, conv1x1::Sums16x32;
-using conv1x1::fresh_lane, conv1x1::kChunkChannels, conv1x1::kConstantBytes, conv1x1::kSliceChunks,
-    conv1x1::kSliceRowBytes, conv1x1::offset_of;
+using conv1x1::fresh_lane, conv1x1::kGroupBytes, conv1x1::kChunkChannels, conv1x1::kConstantBytes,
+    conv1x1::kSliceChunks, conv1x1::kSliceRowBytes, conv1x1::offset_of;
 
-// The block's weights for one slice of the input, dealt out so that a thread's sums are whole chunks of z.
+// Starts the copies of one stage after another. The tiles go backwards, to start with what L2 still holds.
 template <int Slices>
-FUSEDBN_INLINE void start_packed(char* packed, const ForwardWork& work, int first_output, int slice) {
-  const DenseRows weight(work.weight, work.shape.inputs, work.shape.outputs);
-  const int thread = recomputed(thread_index()), chunk = slice * kSliceChunks + (thread & 3);
-  FUSEDBN_NO_UNROLL
-  for (int row = thread >> 2; row < Slices * kSliceChannels; row += work.tiling.threads >> 2) {
-    const int output = first_output + (row & ~31) + conv1x1::dealt(row & 31);
-    start_copy_or_zeros(packed + offset_of(row, thread & 3), weight.at(output) + chunk * kChunkBytes,
-                        output < weight.rows && chunk < weight.chunks);
-  }
-  if (!work.stats || thread >= 8 * kCoefficientRows) return;
-  const int row = thread >> 3 == kCenterRow ? kMean : thread >> 3 == kScaleRow ? kScale : kShift;
-  const int channel = slice * kSliceChannels + 4 * (thread & 7);
-  start_copy_or_zeros(packed + weight_bytes(Slices) + thread * kChunkBytes,
-                      static_cast<const float*>(work.stats) + row * work.shape.inputs + channel,
-                      channel < work.shape.inputs);
-}
+struct Filler {
+  const ForwardWork& work;
+  const char *x, *weight;  // the thread's first chunks
+  int rows_left, outputs_left, channel = 0;
+  int tiles_left;
+  bool brings_weights = true;
 
-// In place, on the chunks that this thread has copied.
-template <class T>
-FUSEDBN_INLINE void normalize_group(char* group, const char* table, const Chunk (&gates)[2], const Lane& lane,
+  FUSEDBN_INLINE Filler(const ForwardWork& work, const BlockPlace& place) : work(work) {
+    const Lane lane;
+    const int row =
+        conv1x1::first_row_of<true>(work.tiling, place.stripe) + place.warp * kGroupRows + lane.row;
+    // The weight's rows are dealt out so that a thread's sums are whole chunks of z.
+    const int output = place.across * Slices * kSliceChannels + conv1x1::dealt(thread_index() >> 2);
+    x = DenseRows(work.x, work.shape.inputs, 0).at(row) + lane.chunk * kChunkBytes;
+    weight = DenseRows(work.weight, work.shape.inputs, 0).at(output) + lane.chunk * kChunkBytes;
+    rows_left = work.shape.rows() - row, outputs_left = work.shape.outputs - output;
+    tiles_left = work.tiling.tiles - place.stripe;
+  }
+
+  static FUSEDBN_INLINE char* packed_of(const Tiling& tiling, char* stage, int channel) {
+    return tiling.streams_weights
+               ? stage + kInputBytes
+               : shared_memory() + tiling.ring_bytes + channel * (packed_bytes(Slices) / kStageChannels);
+  }
+
+  FUSEDBN_INLINE void operator()(char* stage) {
+    if (tiles_left <= 0) return;
+    const int thread = thread_index(),
+              inputs_left = work.shape.inputs - channel - (thread & 3) * kChunkChannels;
+    const uint32_t pitch = 2 * work.shape.inputs;
+    char* const to = stage + (thread >> 5) * kGroupBytes + offset_of(Lane().row, thread & 3);
+    FUSEDBN_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int half = i / 2, slice = i % 2;
+      start_copy_or_zeros(to + slice * kInputBytes / 2 + half * kGroupBytes / 2,
+                          x + (2 * channel + half * 8 * pitch) + slice * kSliceRowBytes,
+                          8 * half < rows_left && slice * kSliceChannels < inputs_left);
+    }
+    if (brings_weights) start_packed(packed_of(work.tiling, stage, channel), inputs_left);
+    if ((channel += kStageChannels) < work.shape.inputs) return;
+    const int rows = work.tiling.stripes * kForwardRows;
+    channel = 0, x -= uint64_t(uint32_t(rows)) * pitch, rows_left += rows, tiles_left -= work.tiling.stripes;
+    brings_weights = work.tiling.streams_weights;
+  }
+
+  FUSEDBN_INLINE void start_packed(char* packed, int inputs_left) const {
+    const int thread = thread_index();
+    FUSEDBN_UNROLL
+    for (int i = 0; i < 2 * Slices; ++i) {
+      const int output = i / 2 * kSliceChannels, slice = i % 2;
+      start_copy_or_zeros(packed + slice * packed_bytes(Slices) / 2 + slice_bytes(output) +
+                              offset_of(thread >> 2, thread & 3),
+                          weight + 2u * (channel + output * work.shape.inputs) + slice * kSliceRowBytes,
+                          output < outputs_left && slice * kSliceChannels < inputs_left);
+    }
+    if (!work.stats || thread >= 16 * kCoefficientRows) return;
+    static_assert(kMean == 0 && kShift == kScale + 1);
+    const int row = thread >> 4, own = channel + 4 * (thread & 15);
+    start_copy_or_zeros(packed + (thread >> 3 & 1) * packed_bytes(Slices) / 2 + weight_bytes(Slices) +
+                            row * kConstantBytes + (thread & 7) * kChunkBytes,
+                        static_cast<const float*>(work.stats) +
+                            (row == kCenterRow ? 0 : row + kScale - kScaleRow) * work.shape.inputs + own,
+                        own < work.shape.inputs);
+  }
+};
+
+// In place, on the chunks that this thread has copied. `gates` are the rows for its upper and lower chunk.
+template <class T, int Kind>
+FUSEDBN_INLINE void normalize_group(char* group, const char* table, const Chunk* const (&gates)[2], int chunk,
                                     const ForwardWork& work) {
+  const Lane lane;
   const auto center = conv1x1::read_constants(table, kCenterRow, lane),
              scale = conv1x1::read_constants(table, kScaleRow, lane),
              shift = conv1x1::read_constants(table, kShiftRow, lane);
@@ -43,32 +93,36 @@ FUSEDBN_INLINE void normalize_group(char* group, const char* table, const Chunk 
   FUSEDBN_UNROLL
   for (int i = 0; i < 16; ++i)
     y[i / 8][i % 8] = fma(scale[i % 8], y[i / 8][i % 8] - center[i % 8], shift[i % 8]);
-  with_kind<kIdentity>(work.activation.kind, [&](auto kind) {
-    FUSEDBN_UNROLL
-    for (int i = 0; i < 16; ++i) y[i / 8][i % 8] = activate<T, kind.value>(y[i / 8][i % 8], work.activation);
-  });
-  if (work.gate) {
-    Values<T> factors[2] = {Values<T>(gates[0]), Values<T>(gates[1])};
-    FUSEDBN_UNROLL
-    for (int i = 0; i < 16; ++i) y[i / 8][i % 8] *= factors[i / 8][i % 8];
+  if (!work.gate) {
+    lane.in(group, 0) = activated_and_rounded<T, Kind>(y[0], work.activation);
+    lane.in(group, 1) = activated_and_rounded<T, Kind>(y[1], work.activation);
+    return;
   }
+  chunk = chunk * kChunkChannels < work.shape.inputs ? chunk : 0;
+  Values<T> factors[2] = {Values<T>(gates[0][chunk]), Values<T>(gates[1][chunk])};
+  FUSEDBN_UNROLL
+  for (int i = 0; i < 16; ++i)
+    y[i / 8][i % 8] = activate<T, Kind>(y[i / 8][i % 8], work.activation) * factors[i / 8][i % 8];
   lane.in(group, 0) = y[0].rounded(), lane.in(group, 1) = y[1].rounded();
 }
 
 template <class T, int Slices>
-FUSEDBN_INLINE void add_slice(Sums16x32 (&z)[Slices], const Factor& input, const char* weights) {
+FUSEDBN_INLINE void add_stage(Sums16x32 (&z)[Slices], const char* group, const char* packed) {
   constexpr int kPieceBytes = slice_bytes(kSliceChannels);
+  const Factor inputs[2] = {Factor(Lane(), group), Factor(Lane(), group + kInputBytes / 2)};
   conv1x1::begin_batch(z);
   FUSEDBN_UNROLL
-  for (int step = 0; step < 2; ++step) {
+  for (int step = 0; step < 4; ++step) {
+    const auto& input = inputs[step / 2].steps[step % 2];
     const auto from = [&](int slice) {
-      return conv1x1::SharedFactor{weights, slice * kPieceBytes, kPieceBytes, step};
+      return conv1x1::SharedFactor{packed, step / 2 * packed_bytes(Slices) / 2 + slice * kPieceBytes,
+                                   kPieceBytes, step % 2};
     };
     FUSEDBN_UNROLL
     for (int slice = 0; slice + 1 < Slices; slice += 2)
-      conv1x1::start_pieces<T, 2, false, true>(z + slice, input.steps[step], from(slice));
+      conv1x1::start_pieces<T, 2, false, true>(z + slice, input, from(slice));
     if constexpr (Slices % 2 == 1)
-      conv1x1::start_pieces<T, 1, false, true>(z + Slices - 1, input.steps[step], from(Slices - 1));
+      conv1x1::start_pieces<T, 1, false, true>(z + Slices - 1, input, from(Slices - 1));
   }
   conv1x1::end_batch();
   conv1x1::wait_for_products(z);
@@ -85,7 +139,7 @@ FUSEDBN_INLINE void add_moments(conv1x1::ThreadMoments& moments, const Chunk (&c
   };
   if (is_first) moments.pivot = value(0);
   conv1x1::ThreadMoments own = {moments.pivot};  // A short sum, added to the long one, rounds less.
-  if (rows == kGroupRows) {
+  if (rows >= kGroupRows) {
     FUSEDBN_UNROLL
     for (int row = 0; row < kGroupRows; ++row) own.add(value(row));
   } else {
@@ -109,32 +163,17 @@ FUSEDBN_INLINE void store_moments(const conv1x1::ThreadMoments (&moments)[Slices
   const int channel = place.across * kChannels + thread_index();
   if (thread_index() >= kChannels || channel >= work.shape.outputs) return;
   Sums<double> total = {0, 0};
-  for (int warp = 0; warp < work.tiling.threads >> 5; ++warp)
-    total = total + warps[warp * kChannels + thread_index()];
+  for (int warp = 0; warp < kWarpGroup / 32; ++warp) total = total + warps[warp * kChannels + thread_index()];
   work.partials[int64_t(channel) * work.tiling.stripes + place.stripe] = total;
 }
 
 template <class T, int Slices>
-__global__ void __launch_bounds__(kMostForwardThreads, 32 * forward_warps(Slices) / kMostForwardThreads)
+__global__ void __launch_bounds__(kWarpGroup, forward_warps(Slices) / 4)
     forward_kernel(const __grid_constant__ ForwardWork work) {
   const Shape& shape = work.shape;
   const Tiling& tiling = work.tiling;
   const BlockPlace place(tiling);
-  const int slices = shape.input_slices(), own_row = place.warp * kGroupRows;
-  const auto packed_of = [&](char* stage, int slice) {
-    return tiling.streams_weights ? stage + tiling.wide_offset
-                                  : shared_memory() + tiling.ring_bytes + slice * packed_bytes(Slices);
-  };
-  const auto brings_weights = [&](int tile) { return tiling.streams_weights || tile == place.stripe; };
-  auto fill = [&, tile = place.stripe, slice = 0](char* stage) mutable {
-    if (tile >= tiling.tiles) return;
-    conv1x1::start_group<1>(stage + own_row * kSliceRowBytes, 0, fresh_lane(),
-                            DenseRows(work.x, shape.inputs, shape.rows()),
-                            conv1x1::first_row_of<true>(tiling, tile) + own_row, slice);
-    if (brings_weights(tile))
-      start_packed<Slices>(packed_of(stage, slice), work, place.across * Slices * kSliceChannels, slice);
-    if (++slice == slices) slice = 0, tile += tiling.stripes;
-  };
+  Filler<Slices> fill(work, place);
   wait_for_previous_kernel();
   conv1x1::Ring ring = {tiling};
   ring.start(fill, [] {});
@@ -142,36 +181,42 @@ __global__ void __launch_bounds__(kMostForwardThreads, 32 * forward_warps(Slices
   conv1x1::ThreadMoments moments[Slices] = {};
   int count = 0;
   for (int tile = place.stripe; tile < tiling.tiles; tile += tiling.stripes) {
-    const int first_row = conv1x1::first_row_of<true>(tiling, tile) + own_row;
-    const Lane lane = fresh_lane();
+    const int first_row = conv1x1::first_row_of<true>(tiling, tile) + place.warp * kGroupRows;
+    const Lane lane;
+    const Chunk* gates[2] = {};
+    FUSEDBN_UNROLL
+    for (int half = 0; half < 2 && work.gate; ++half) {
+      const int sample = divide(first_row + lane.row + 8 * half, work.by_positions);
+      gates[half] = reinterpret_cast<const Chunk*>(
+          DenseRows(work.gate, shape.inputs, 0).at(sample < shape.samples ? sample : 0));
+    }
     Sums16x32 z[Slices] = {};
     char* group = nullptr;
     FUSEDBN_NO_UNROLL
-    for (int slice = 0; slice < slices; ++slice) {
-      Chunk gates[2] = {};
-      if (work.gate) {
-        const DenseRows rows(work.gate, shape.inputs, shape.samples);
-        const int chunk = slice * kSliceChunks + lane.chunk;
-        FUSEDBN_UNROLL
-        for (int half = 0; half < 2; ++half) {
-          const int sample = divide(first_row + lane.row + 8 * half, work.by_positions);
-          if (sample < rows.rows && chunk < rows.chunks)
-            gates[half] = reinterpret_cast<const Chunk*>(rows.at(sample))[chunk];
-        }
-      }
-      char* const stage = ring.wait();
-      if (brings_weights(tile)) {
+    for (int channel = 0; channel < shape.inputs; channel += kStageChannels) {
+      wait_for_copies<kForwardStages - 2>();
+      char* const stage = ring.take(ring.to_use);
+      if (tiling.streams_weights || tile == place.stripe) {
         conv1x1::publish_to_warp_groups();
         block_barrier();
       }
       ring.refill(fill);
-      const char* const packed = packed_of(stage, slice);
-      group = stage + own_row * kSliceRowBytes;
-      if (work.stats) normalize_group<T>(group, packed + weight_bytes(Slices), gates, lane, work);
+      const char* const packed = fill.packed_of(tiling, stage, channel);
+      group = stage + place.warp * kGroupBytes;
+      if (work.stats) {
+        with_kind<kIdentity>(work.activation.kind, [&](auto kind) {
+          FUSEDBN_NO_UNROLL
+          for (int slice = 0; slice < 2 && channel + slice * kSliceChannels < shape.inputs; ++slice) {
+            normalize_group<T, kind.value>(group + slice * kInputBytes / 2,
+                                           packed + slice * packed_bytes(Slices) / 2 + weight_bytes(Slices),
+                                           gates, (channel >> 3) + slice * kSliceChunks + lane.chunk, work);
+          }
+        });
+      }
       warp_barrier();
-      add_slice<T>(z, Factor(lane, group), packed);
+      add_stage<T>(z, group, packed);
     }
-    const int rows = clamp(shape.rows() - first_row, 0, kGroupRows);
+    const int rows = shape.rows() - first_row;
     FUSEDBN_UNROLL
     for (int slice = 0; slice < Slices; ++slice) {
       const Chunk chunks[2] = {conv1x1::row_of<T>(z[slice], 0).rounded(),
@@ -180,7 +225,7 @@ __global__ void __launch_bounds__(kMostForwardThreads, 32 * forward_warps(Slices
                            place.across * Slices + slice, chunks);
       if (work.partials && rows > 0) add_moments<T>(moments[slice], chunks, group, lane, rows, count == 0);
     }
-    count += rows;
+    if (rows > 0) count += rows < kGroupRows ? rows : kGroupRows;
   }
   let_next_kernel_start();
   if (work.partials) store_moments(moments, count, work, place);

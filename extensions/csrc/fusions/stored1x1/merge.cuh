@@ -8,7 +8,7 @@ namespace fusedbn::stored1x1 {
 // The threads that add up one fragment of the weight's gradient. At least two neighbours read together.
 constexpr int merging_members(const Tiling& tiling) {
   int members = 1;
-  while (members < 16 && 8 * members < tiling.stripes) members *= 2;
+  while (members < kMergeThreads / 2 && 8 * members < tiling.stripes) members *= 2;
   return members;
 }
 
@@ -23,11 +23,12 @@ constexpr int norm_blocks(const BackwardWork& work) {
 }
 
 template <class T, int Slices>
-FUSEDBN_INLINE void merge_weights(const BackwardWork& work, int warp) {
+FUSEDBN_INLINE void merge_weights(const BackwardWork& work, int block) {
   constexpr int kBatch = 8;  // loads in flight
-  const int members = merging_members(work.tiling), across = 32 >> log2_of(members),
+  const int members = merging_members(work.tiling), across = kMergeThreads >> log2_of(members),
             stripes = work.tiling.stripes;
-  const int member = Lane().index >> log2_of(across), index = warp * across + (Lane().index & (across - 1));
+  const int member = thread_index() >> log2_of(across),
+            index = block * across + (thread_index() & (across - 1));
   const Fragment* const fragments = reinterpret_cast<const Fragment*>(work.partial_weights) + index;
   const int64_t pitch = work.weight_sums() / 4;
   double sums[4] = {};
@@ -40,13 +41,22 @@ FUSEDBN_INLINE void merge_weights(const BackwardWork& work, int warp) {
     FUSEDBN_UNROLL
     for (int i = 0; i < 4 * kBatch; ++i) sums[i % 4] += batch[i / 4].sums[i % 4];
   }
+  double* const warps = reinterpret_cast<double*>(shared_memory()) + thread_index();
+  FUSEDBN_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    for (int lanes = across; lanes < 32; lanes *= 2) sums[i] += shuffle_xor(sums[i], lanes);
+    warps[i * kMergeThreads] = sums[i];
+  }
+  block_barrier();
+  if (member > 0) return;
+  const int step = across < 32 ? 32 : across;
   const Lane owner(index);
   const int band = index / (128 * Slices), first_output = index / 32 % (4 * Slices) * 8 + 2 * owner.chunk;
   FUSEDBN_UNROLL
   for (int i = 0; i < 4; ++i) {
-    for (int lanes = across; lanes < 32; lanes *= 2) sums[i] += shuffle_xor(sums[i], lanes);
+    for (int other = step; other < kMergeThreads; other += step) sums[i] += warps[i * kMergeThreads + other];
     const int input = band * kBandChannels + owner.row + 8 * (i / 2), output = first_output + i % 2;
-    if (member == 0 && input < work.shape.inputs && output < work.shape.outputs)
+    if (input < work.shape.inputs && output < work.shape.outputs)
       store_channel<T>(work.dweight, output * work.shape.inputs + input, sums[i]);
   }
 }
@@ -98,7 +108,7 @@ __global__ void __launch_bounds__(kMergeThreads) merge_kernel(const __grid_const
             for_norm = norm_blocks(work) * kMergeThreads;
   wait_for_previous_kernel();
   let_next_kernel_start();
-  if (thread >= for_norm) return merge_weights<T, Slices>(work, (thread - for_norm) >> 5);
+  if (thread >= for_norm) return merge_weights<T, Slices>(work, block_index() - norm_blocks(work));
   if constexpr (Slices <= kMostNormalizedSlices)
     work.gate ? merge_plane<T>(work, thread) : finish_norm<T>(work, thread >> 5);
 }

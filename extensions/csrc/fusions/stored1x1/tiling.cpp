@@ -7,7 +7,6 @@
 namespace fusedbn::stored1x1 {
 namespace {
 
-constexpr int kWarpGroup = 128;           // threads
 constexpr int kMostRowsInASum = 1 << 15;  // that a warp adds up in float32
 
 int chosen(int forced, int otherwise, int least, int most) {
@@ -21,82 +20,81 @@ int room_for(int sharing, const DeviceLimits& limits) {
   return std::min(limits.shared_per_block, limits.shared_per_sm / sharing - 1024);
 }
 
-void add_ring(Tiling& tiling, int wanted, int room, int after_ring, const DeviceLimits& limits) {
-  tiling.stages = std::min(wanted, (room - after_ring) / tiling.stage_bytes);
-  if (tiling.stages < 2) throw std::runtime_error("this GPU has too little shared memory");
-  tiling.ring_bytes = tiling.stages * tiling.stage_bytes;
-  tiling.shared_bytes = tiling.ring_bytes + after_ring;
+void add_stripes(Tiling& tiling, int blocks, int rows_of_a_warp) {
+  const int stripes = std::max(blocks / tiling.blocks_across, 1);
   tiling.by_blocks_across = make_divider(tiling.blocks_across);
-  tiling.by_sms = make_divider(limits.sms);
+  tiling.span = std::min<int>(ceil_div(tiling.tiles, stripes), kMostRowsInASum / rows_of_a_warp);
+  tiling.stripes = int(ceil_div(tiling.tiles, tiling.span));
 }
 
-void add_stripes(Tiling& tiling, int blocks, int longest) {
-  const int stripes = std::max(blocks / tiling.blocks_across, 1);
-  tiling.span = std::min<int>(ceil_div(tiling.tiles, stripes), longest);
-  tiling.stripes = int(ceil_div(tiling.tiles, tiling.span));
+// Of the counts up to `most`, the largest with which an SM holds nearly as many working warps as with any.
+int best_warps(int bands, int most, int step) {
+  const auto working = [&](int warps) { return double(most / warps * bands) / ceil_div(bands, warps); };
+  int best = step;
+  for (int warps = step; warps <= most && warps < bands + step; warps += step) {
+    if (warps <= 4 ? working(warps) >= 0.9 * working(best) : working(warps) > 1.05 * working(best))
+      best = warps;
+  }
+  return best;
 }
 
 }  // namespace
 
 Tiling forward_tiling(const Shape& shape, const DeviceLimits& limits, const Choice& forced) {
   const int slices = int(ceil_div(shape.outputs, kSliceChannels));
-  Tiling tiling = {};
+  Tiling tiling = {{.threads = kWarpGroup, .rows = kForwardRows, .stages = kForwardStages}};
   tiling.slices = even_part(slices, chosen(forced.width, kMostForwardSlices, 1, kMostForwardSlices));
   tiling.blocks_across = int(ceil_div(slices, tiling.slices));
-  const bool is_small = ceil_div(shape.rows(), 128) * tiling.blocks_across < limits.sms;
-  tiling.threads =
-      kWarpGroup * chosen(forced.threads / kWarpGroup - (forced.threads < 0), is_small ? 1 : 2, 1, 2);
-  tiling.rows = tiling.threads / 32 * kGroupRows;
-  tiling.tiles = int(ceil_div(shape.rows(), tiling.rows));
-  const int resident = 32 * forward_warps(tiling.slices) / tiling.threads;
+  tiling.tiles = int(ceil_div(shape.rows(), kForwardRows));
+  const int packed = packed_bytes(tiling.slices), resident = forward_warps(tiling.slices) / 4;
+  const int kept = int(ceil_div(shape.inputs, kStageChannels)) * packed;
+  const auto blocks_with = [&](int bytes) {
+    return std::min(limits.shared_per_sm / (bytes + 1024), resident);
+  };
   const int needed =
-      int(std::min<int64_t>(ceil_div(int64_t(tiling.tiles) * tiling.blocks_across, limits.sms), resident));
-  int sharing = chosen(forced.sharing, needed, 1, resident);
-  const int packed = packed_bytes(tiling.slices), input = slice_bytes(tiling.rows);
-  while (sharing > 1 && room_for(sharing, limits) < 3 * (input + packed)) --sharing;
-  const int room = room_for(sharing, limits);
-  const int64_t kept = int64_t(shape.input_slices()) * packed;
-  add_stripes(tiling, limits.sms * sharing, kMostRowsInASum / kGroupRows / 8);
-  tiling.streams_weights = forced.slots == 0 || kept + 4 * input > room;
-  tiling.wide_offset = input;
-  tiling.stage_bytes = input + (tiling.streams_weights ? packed : 0);
-  add_ring(tiling, chosen(forced.depth, conv1x1::kMaxStages, 2, conv1x1::kMaxStages), room,
-           tiling.streams_weights ? 0 : int(kept), limits);
-  // The ring ends as scratch memory for the moments.
-  tiling.shared_bytes = std::max(tiling.shared_bytes, tiling.threads * tiling.slices * 16);
+      int(std::min<int64_t>(ceil_div(int64_t(tiling.tiles) * tiling.blocks_across, limits.sms), 3));
+  tiling.streams_weights = forced.slots < 0
+                               ? blocks_with(kForwardStages * kInputBytes + kept) <
+                                     std::min(needed, blocks_with(kForwardStages * (kInputBytes + packed)))
+                               : forced.slots == 0 || blocks_with(kForwardStages * kInputBytes + kept) == 0;
+  tiling.stage_bytes = kInputBytes + (tiling.streams_weights ? packed : 0);
+  tiling.ring_bytes = kForwardStages * tiling.stage_bytes;
+  tiling.shared_bytes = tiling.ring_bytes + (tiling.streams_weights ? 0 : kept);
+  const int sharing = blocks_with(tiling.shared_bytes);
+  if (sharing == 0) throw std::runtime_error("this GPU has too little shared memory");
+  add_stripes(tiling, limits.sms * chosen(forced.sharing, sharing, 1, sharing), 8 * kGroupRows);
   return tiling;
 }
 
-Tiling backward_tiling(const Shape& shape, bool has_shortcut, const DeviceLimits& limits,
+Tiling backward_tiling(const Shape& shape, Before before, bool has_shortcut, const DeviceLimits& limits,
                        const Choice& forced) {
   Tiling tiling = {};
   tiling.slices = *std::ranges::lower_bound(kSlices, int(ceil_div(shape.outputs, kSliceChannels)));
-  const int resident = backward_warps(tiling.slices) / 4, groups = int(ceil_div(shape.input_slices(), 2));
-  const int most = chosen(forced.threads / kWarpGroup - (forced.threads < 0),
-                          tiling.slices == 1 ? 1 : resident, 1, resident);
-  const int own = even_part(groups, most), input_slices = std::min(2 * own, shape.input_slices());
-  tiling.threads = kWarpGroup * own;
-  tiling.blocks_across = int(ceil_div(groups, own));
-  int sharing = chosen(forced.sharing, resident, 1, resident / own);
-  const int slices_in_stage = tiling.slices + input_slices * (has_shortcut ? 2 : 1);
-  const auto stages_of = [&](int rows) {
-    return room_for(sharing, limits) / slices_in_stage / slice_bytes(rows);
-  };
-  while (sharing > 1 && stages_of(kBandRows) < 3) --sharing;
-  // Long tiles spend least on barriers, but each block should get a few.
-  const int64_t share = int64_t(shape.rows()) * tiling.blocks_across / (limits.sms * sharing);
-  tiling.rows =
-      chosen(forced.width, int(std::min<int64_t>(share / 8, 128)), kBandRows, 256) / kBandRows * kBandRows;
-  while (tiling.rows > kBandRows && stages_of(tiling.rows) < (forced.width < 0 ? 4 : 2))
-    tiling.rows -= kBandRows;
-  tiling.rows = kBandRows * even_part(int(ceil_div(shape.positions, kBandRows)), tiling.rows / kBandRows);
+  const int resident = backward_warps(tiling.slices, before), step = warps_work_alone(tiling.slices) ? 1 : 4;
+  // Each block reads all of dz, which matters where that is not small beside its own bands.
+  const int usual = has_shortcut ? 8 : best_warps(shape.bands(), resident, step);
+  const int most = chosen(forced.threads < 0 ? -1 : forced.threads / 32, usual, step, resident) / step;
+  const int warps = step * even_part(int(ceil_div(shape.bands(), step)), most);
+  tiling.threads = 32 * warps;
+  tiling.blocks_across = int(ceil_div(shape.bands(), warps));
+  tiling.pitch = (2 * warps + 1) * kChunkBytes;
+  const int row_bytes = slice_bytes(tiling.slices) + tiling.pitch * (has_shortcut ? 2 : 1);
+  int sharing = chosen(forced.sharing, resident, 1, resident / warps);
+  const auto stages_of = [&](int rows) { return room_for(sharing, limits) / (rows * row_bytes); };
+  while (sharing > 1 && stages_of(kMostBackwardRows) < 2) --sharing;
+  const bool is_short =
+      forced.width == kBandRows || shape.positions <= kBandRows || stages_of(kMostBackwardRows) < 2;
+  tiling.rows = is_short ? kBandRows : kMostBackwardRows;
+  tiling.stages =
+      std::min(chosen(forced.depth, kMostBackwardStages, 2, kMostBackwardStages), stages_of(tiling.rows));
+  if (tiling.stages < 2) throw std::runtime_error("this GPU has too little shared memory");
+  tiling.wide_offset = tiling.slices * slice_bytes(tiling.rows);
+  tiling.side_offset = tiling.wide_offset + tiling.rows * tiling.pitch;
+  tiling.stage_bytes = tiling.rows * row_bytes;
+  tiling.shared_bytes = tiling.ring_bytes = tiling.stages * tiling.stage_bytes;
   tiling.by_tiles_in_sample = make_divider(ceil_div(shape.positions, tiling.rows));
   tiling.tiles = shape.samples * int(tiling.by_tiles_in_sample.divisor);
-  tiling.wide_offset = tiling.slices * slice_bytes(tiling.rows);
-  tiling.side_offset = tiling.wide_offset + input_slices * slice_bytes(tiling.rows);
-  tiling.stage_bytes = slices_in_stage * slice_bytes(tiling.rows);
-  add_ring(tiling, chosen(forced.depth, 4, 2, conv1x1::kMaxStages), room_for(sharing, limits), 0, limits);
-  add_stripes(tiling, limits.sms * sharing, kMostRowsInASum / tiling.rows);
+  add_stripes(tiling, limits.sms * sharing, tiling.rows);
   return tiling;
 }
 

@@ -67,10 +67,10 @@ def _unlike_any_other(vector: Tensor) -> Tensor:
 
 def exchange_within(group: Any) -> GroupExchange | None:
     """None where there is no other rank to exchange with."""
-    # torch.compile notices a change of the default group, but not one of `is_initialized()`.
+    # Always read: torch.compile notices a change of the default group, but not one of `is_initialized()`.
     world = dist.group.WORLD if dist.is_available() else None
     group = world if group is None else group
-    size = 1 if world is None else dist.get_world_size(group)
+    size = dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
     if size < 1:
         raise ValueError("this rank is not a member of the layer's process_group")
     return None if size == 1 else GroupExchange(group, size)

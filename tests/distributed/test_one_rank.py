@@ -1,6 +1,6 @@
 """Synchronised layers under the backend, in a group of this one process."""
 
-from types import SimpleNamespace
+import functools
 
 import pytest
 import torch
@@ -49,7 +49,9 @@ def test_the_compiler_merges_no_collectives(process_group, monkeypatch):
 
 def test_a_group_that_is_made_later_is_noticed(request):
     graphs = []
-    layer = torch.compile(fusedbn.SyncBatchNorm(2), backend=lambda graph, _: graphs.append(graph) or graph)
+    layer = torch.compile(
+        fusedbn.SyncBatchNorm(2), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+    )
     layer(torch.randn(3, 2))
     request.getfixturevalue("process_group")
     layer(torch.randn(3, 2))
@@ -57,15 +59,13 @@ def test_a_group_that_is_made_later_is_noticed(request):
 
 
 def test_the_user_is_told_how_to_cure_pytorchs_graph_break(monkeypatch):
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    """On a CPU, where PyTorch's SyncBatchNorm does not run, `momentum=None` makes the same break."""
     monkeypatch.setattr(
         dist, "all_gather_into_tensor", lambda *_, **__: None
-    )  # Older fakes refuse its shapes.
-    if not backends.HAS_GPU:  # PyTorch's layer takes no CPU tensor.
-        monkeypatch.setattr(torch._C, "_get_privateuse1_backend_name", lambda: "cpu")
-        stand_in = SimpleNamespace(apply=torch.compiler.disable(lambda input, *_: input))
-        monkeypatch.setattr(nn.modules.batchnorm, "sync_batch_norm", stand_in)
-    compiled = Compiled(Block(lambda m, x: m.bn(m.conv(x)), nn.SyncBatchNorm).to(backends.KERNEL_DEVICE))
+    )  # An older fake refuses its shapes.
+    norm = nn.SyncBatchNorm if backends.HAS_GPU else functools.partial(nn.BatchNorm2d, momentum=None)
+    compiled = Compiled(Block(lambda m, x: m.bn(m.conv(x)), norm).to(backends.KERNEL_DEVICE))
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     try:
         with pytest.warns(UserWarning, match=r"Cure: call fusedbn.convert\(model\)"):
             compiled(torch.randn(2, C, 3, 3, device=backends.KERNEL_DEVICE))

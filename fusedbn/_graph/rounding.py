@@ -1,7 +1,7 @@
 """Keeps in 16 bits a result that PyTorch would promote, and that autocast then rounds for a convolution.
 
-ReLU and max-pooling give the same on either side of that rounding. An add takes 16-bit operands, as it does
-after any other BatchNorm. Every other user is given the promoted type.
+An activation, max-pooling or an add on the way takes 16-bit operands, as it does after any other BatchNorm.
+Every other user is given the promoted type.
 """
 
 import torch
@@ -12,6 +12,7 @@ from fusedbn._graph.nodes import bind, example, is_in_place, nodes_in, operation
 from fusedbn._graph.operations import CONVOLUTIONS
 
 Types = dict[fx.Node, torch.dtype]
+_PASSED = ("max_pool2d", "relu", "relu6", "hardtanh", "leaky_relu", "silu", "hardswish", "gelu", "mish")
 
 
 def rounded_anyway(sources: Types, memory: Memory, inductor: bool) -> Types:
@@ -42,7 +43,7 @@ def _operands(node: fx.Node) -> list[fx.Node]:
         return []
     if name == "add" and bind(node, "input", "other") is not None and len(operands) == 2:
         return operands if all(same_shape(example(operand), value) for operand in operands) else []
-    return operands if name in ("relu", "max_pool2d") else []
+    return operands if name in _PASSED else []
 
 
 def _rounds(user: fx.Node, node: fx.Node, dtype: torch.dtype) -> bool:

@@ -100,7 +100,7 @@ def test_beside_inductor_a_depthwise_convolution_keeps_its_frozen_norms(kernels,
 
 
 def read_in_both_types(m, x):
-    y = m.bn(m.conv(x)).relu()
+    y = F.silu(m.bn(m.conv(x)), inplace=True)
     return m.wide(y) + y.square()
 
 

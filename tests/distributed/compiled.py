@@ -195,7 +195,9 @@ def scenarios_in(form):
     return {
         f"ddp, {form}": functools.partial(every_fusion, form=form, wrap=under_ddp),
         f"ddp, 16 bits, {form}": functools.partial(every_fusion, form=form, wrap=under_ddp, dtype=half),
-        f"one graph, {form}": functools.partial(every_fusion, form=form, wrap=under_ddp_uncut, dtype=half),
+        f"ddp, one graph, {form}": functools.partial(
+            every_fusion, form=form, wrap=under_ddp_uncut, dtype=half
+        ),
         f"fsdp, {form}": functools.partial(every_fusion, form=form, wrap=under_fsdp),
         f"fsdp, 16 bits, {form}": functools.partial(every_fusion, form=form, wrap=under_fsdp, dtype=half),
         f"changing sizes, {form}": functools.partial(changing_sizes, form=form),

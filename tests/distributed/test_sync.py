@@ -61,17 +61,17 @@ def test_scenarios(world, processes, tmp_path, request):
     run_ranks(size, backend, [*SCENARIOS, *last], processes, tmp_path)
 
 
-QUICK = ["one graph, alone", "checkpointed, traced", "subclass and subgroup"]
+QUICK = ["ddp, one graph, alone", "checkpointed, traced"]
 
 
 @pytest.mark.kernel
 def test_ranks_under_the_backend(built, processes, tmp_path):
-    run_ranks(2 if HAS_GPU else 3, "kernels", QUICK, processes, tmp_path)
+    run_ranks(2, "kernels", QUICK, processes, tmp_path)
 
 
 @pytest.mark.slow
 @pytest.mark.kernel
-@pytest.mark.parametrize("name", [name for name in compiled.SCENARIOS if name not in QUICK])
+@pytest.mark.parametrize("name", compiled.SCENARIOS)
 def test_more_under_the_backend(name, built, processes, tmp_path):
     run_ranks(2 if HAS_GPU or "fsdp" in name else 3, "kernels", [name], processes, tmp_path)
 

@@ -173,7 +173,7 @@ def test_frozen_buffers_may_be_written_before_backward(kernels):
     torch.testing.assert_close(model.wide.weight.grad, stock.wide.weight.grad)
 
 
-@pytest.mark.parametrize("spelt_out", [True, False])
+@pytest.mark.parametrize("spelt_out", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_converting_first_saves_no_more(spelt_out, kernels):
     def saved_bytes(model):
         storages = set()
@@ -243,6 +243,7 @@ def test_a_layer_that_is_out_of_reach_has_a_line_with_the_cure(kernels):
     assert "Cure: call fusedbn.convert(model)" in broken.reasons
 
 
+@pytest.mark.slow
 def test_inductor_takes_a_layer_without_buffers(kernels):
     block = Block(
         lambda m, x: F.max_pool2d(m.bn(x), 2), lambda n: nn.BatchNorm2d(n, track_running_stats=False)

@@ -24,10 +24,11 @@ from fusedbn._fusions.product import (
     convolve,
     is_worth_the_host,
     product_dtype,
+    weighted_elements,
 )
 from fusedbn._graph.effects import Memory
 from fusedbn._graph.layout import runs_channels_last
-from fusedbn._graph.nodes import example, operation, usual_size
+from fusedbn._graph.nodes import example, operation
 from fusedbn._graph.operations import CONSUMER, FUSED
 from fusedbn._graph.site import FusedCall
 from fusedbn._norm import Normalized, Operands, Source, layer_kernels, why_stored
@@ -180,7 +181,7 @@ def replace_alone(node: fx.Node, memory: Memory, traced: bool) -> None:
     input, (weight, bias, settings) = found
     x, dtype = example(input), example(node).dtype
     is_held = input.kwargs.get("defer_for") == "convolution"  # It cannot be PyTorch's input.
-    pays = is_worth_the_host(usual_size(x.numel()), traced)
+    pays = is_worth_the_host(weighted_elements(x, example(weight)), traced)
     suits = pays and stencil_of(x, example(weight), Geometry(*settings), dtype) is not None
     if is_held or (suits and kernels_serve(x, layer_kernels) and _kernels_for(x)()):
         memory.replace([node], CONSUMER, convolved_alone, input, weight, bias, settings)

@@ -16,6 +16,7 @@ from fusedbn._fusions.product import (
     convolve,
     is_worth_the_host,
     product_dtype,
+    weighted_elements,
 )
 from fusedbn._norm import Operands, Source, check_source
 from fusedbn._ops.checks import check_batch_size, check_operands, per_dimension
@@ -31,7 +32,8 @@ def is_always_stored(input: Tensor, product: tuple[Any, ...]) -> bool:
         return False
     inputs = input.size(1)
     is_depthwise = weight.size(1) == 1 < inputs and (input.dim() == 3 or input.stride(1) == 1)
-    if is_worth_the_host(input.numel(), False) if is_depthwise else inputs < 16:  # The latter may be a stem.
+    # With few inputs it may be a stem.
+    if is_worth_the_host(weighted_elements(input, weight), False) if is_depthwise else inputs < 16:
         return False
     device = "cuda" if input.is_cuda else input.device.type
     if input.element_size() > 2 and (input.is_meta or not torch.is_autocast_enabled(device)):

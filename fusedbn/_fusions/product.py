@@ -54,6 +54,11 @@ def is_worth_the_host(elements: int, traced: bool) -> bool:
     return traced or elements >= FEWEST_ELEMENTS_UNTRACED
 
 
+def weighted_elements(input: Tensor, weight: Tensor) -> int:
+    """For `is_worth_the_host`. What a 1-D convolution saves grows with its window."""
+    return usual_size(input.numel()) * (max(usual_size(weight.size(2)) // 4, 1) if weight.dim() == 3 else 1)
+
+
 def product_dtype(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
     """The product's type. None if PyTorch may refuse these tensors, or the bias cannot be folded."""
     device = input.device
@@ -105,13 +110,14 @@ def convolution_after(call: FusedCall, source: fx.Node) -> tuple[fx.Node, Tensor
 
     `source` is the call's node, or a gate after it. A written file keeps the norm's result a tensor.
     """
-    if not call.needs_kernels or not is_worth_the_host(usual_size(call.output.numel()), call["traced"]):
-        return None
     user = next(iter(source.users)) if len(source.users) == 1 else None
-    if user is None or (found := convolution_at(user)) is None:
+    if not call.needs_kernels or user is None or (found := convolution_at(user)) is None:
+        return None
+    weight = example(found[1][0])
+    if not is_worth_the_host(weighted_elements(call.output, weight), call["traced"]):
         return None
     is_only_input = found[0] is source and nodes_in(user.args, user.kwargs).count(source) == 1
-    return (user, example(found[1][0]), Geometry(*found[1][2])) if is_only_input else None
+    return (user, weight, Geometry(*found[1][2])) if is_only_input else None
 
 
 def convolution_at(node: fx.Node) -> tuple[fx.Node, tuple[Any, ...]] | None:

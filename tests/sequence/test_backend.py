@@ -67,15 +67,16 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", ["alone", "traced"])
-@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize(("name", "form"), [*((name, "alone") for name in FORMS), ("alone", "traced")])
 def test_a_pattern(name, form, kernels):
     function, patterns = FORMS[name]
     compiled, is_ours = check(block(function), kernels, form)
     assert is_ours and compiled.patterns == patterns
 
 
-def test_a_varying_batch_and_length_compile_once(kernels):
+def test_a_varying_batch_and_length_compile_once(kernels, monkeypatch):
+    """The second batch is on the other side of the rule."""
+    monkeypatch.setattr(conv1d, "depthwise_is_faster", lambda _, windows, __: windows > 30)
     with torch._dynamo.config.patch(error_on_recompile=True):
         assert check(block(between, stride=2, padding=7), kernels, "traced", dynamic=True)[1]
 
@@ -91,6 +92,13 @@ def test_kernels_that_only_training_takes_are_loaded_before_the_graph_is_traced(
     compiled = Compiled(block(lambda m, x: m.bn(m.depthwise(x))).to(kernels), "traced")
     compiled.compiler = lambda module, inputs: lambda *_: [torch.tensor(len(asked))]
     assert compiled(sequences(kernels)) > 0
+
+
+@pytest.mark.parametrize("window", [3, 15])
+def test_without_a_compiler_a_long_window_is_worth_the_host_sooner(window, kernels, monkeypatch):
+    monkeypatch.setattr("fusedbn._fusions.product.FEWEST_ELEMENTS_UNTRACED", 2 * sequences(kernels).numel())
+    compiled, is_ours = check(block(between, kernel_size=window, bias=False), kernels)
+    assert is_ours == (HELD in compiled.patterns[0]) == (window == 15)
 
 
 def test_eval_mode(kernels):

@@ -85,7 +85,7 @@ def test_a_second_derivative(before, kernels):
     [(far_from_zero, torch.float32), (constant_channels, torch.float32), (constant_channels, torch.bfloat16)],
 )
 def test_hard_inputs(prepare, dtype, padding, before, kernels):
-    assert_as_accurate(Chain(before=before, padding=padding, prepare=prepare), kernels, dtype)
+    assert_as_accurate(Chain((3, 128, 45), before=before, padding=padding, prepare=prepare), kernels, dtype)
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)

@@ -118,9 +118,12 @@ def test_at_a_networks_sizes(shape, outputs, dtype, kernels):
 
 
 @pytest.mark.gpu
-def test_sums_stay_in_float32_whatever_matrix_products_may_do(kernels, monkeypatch):
+@pytest.mark.parametrize("norms", ["silu", False])
+@pytest.mark.parametrize("shape", [(8, 1024, 99), (5, 17, 7), (2, 16, 64), (3, 9, 1101)])
+def test_sums_stay_in_float32(shape, norms, kernels, monkeypatch):
+    """The products are then plain float32 ones. The sanitizers can follow those, but not cuBLAS's others."""
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
-    assert_as_accurate(Chain((8, 1024, 99), outputs=64), kernels, torch.float16)
+    assert_as_accurate(Chain(shape, before=norms, after=norms, bias=True), kernels, torch.float16)
 
 
 @pytest.mark.gpu

@@ -51,8 +51,13 @@ template <class T>
 FUSEDBN_INLINE Strip second_step(Strip g, Strip x, const Norm& norm, const Activation& activation) {
   x = centered(x, norm);
   g = filtered<T>(g, x, norm, activation);
-  each_place(
-      [&](int place) { g[place] = norm.scale * fma(-norm.along_x, x[place], g[place] - norm.grad_mean); });
+  each_place([&](int place) {
+    // Taken straight from g, a small constant would round the same way for most values, and that adds up in
+    // float32. The exact product has more digits. The second term makes a constant gradient cancel.
+    const float part = fma(norm.along_x, x[place], norm.grad_mean), scaled = norm.scale * part;
+    g[place] = sizeof(T) == 2 ? norm.scale * (g[place] - part)
+                              : fma(norm.scale, g[place], -scaled) - fma(norm.scale, part, -scaled);
+  });
   return g;
 }
 

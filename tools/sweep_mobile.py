@@ -3,6 +3,7 @@
 python tools/sweep_mobile.py halves    each norm's half inside the kernels, against cuDNN and a whole layer
 python tools/sweep_mobile.py tilings   for extensions/csrc/fusions/depthwise/tiling.cpp
 python tools/sweep_mobile.py routes    for is_faster() in fusedbn/_fusions/depthwise.py
+python tools/sweep_mobile.py sequences for the 1-D rules in fusedbn/_fusions/conv1d.py
 """
 
 import argparse
@@ -16,15 +17,15 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from fusedbn import functional
+from fusedbn import functional, fused
 from fusedbn._bench.suites.grids import DEPTHWISE_SIZES
 from fusedbn._bench.timing.timers import graph_times
-from fusedbn._fusions import depthwise
+from fusedbn._fusions import conv1d, depthwise, product
 from fusedbn._norm.kernels import layer_kernels
 from fusedbn._ops.activations import NO_ACTIVATION, parse_activation
 from fusedbn._ops.operands import Operands, arguments_of
@@ -149,12 +150,86 @@ def route_problems() -> list[Problem]:
     return [Problem(*size, *stencil, *kind) for kind in kinds for stencil in stencils for size in sizes]
 
 
+class Problem1d(NamedTuple):
+    shape: tuple[int, int, int]
+    outputs: int | None  # of a 1x1 convolution. Without, it is depthwise.
+    window: int = 1
+    stride: int = 1
+    dtype: torch.dtype = torch.bfloat16
+
+
+def sweep_sequences(problem: Problem1d, device: str = "cuda") -> float:
+    """With a norm before it and after it or without, training and not. Gives the least gain."""
+    (batch, inputs, length), outputs, window, stride, dtype = problem
+    geometry, outputs = (stride, window // 2, 1, 1 if outputs else inputs), outputs or inputs
+    weight = torch.randn(outputs, inputs // geometry[3], window, device=device, dtype=dtype)
+    first, norm = nn.BatchNorm1d(inputs, device=device), nn.BatchNorm1d(outputs, device=device)
+    shapes = problem.shape, (batch, outputs, (length - 1) // stride + 1)
+    count = min(_L2_BYTES // (batch * inputs * length) + 2, 8)
+    samples = [[torch.randn(shape, device=device, dtype=dtype) for shape in shapes] for _ in range(count)]
+
+    def step(ours: bool, before: bool, after: bool, trains: bool, sample: Any) -> Any:
+        x, w = (tensor.detach().requires_grad_(trains) for tensor in (sample[0], weight))
+        rules: Any = dict.fromkeys(["depthwise_is_faster", "one_by_one_is_faster"], lambda *_: ours)
+        with mock.patch.multiple(conv1d, **rules), torch.set_grad_enabled(trains):
+            use = "convolution" if ours else None
+            y = fused.batch_norm(x, first.train(trains), activation="silu", defer_for=use) if before else x
+            if after:
+                y = fused.batch_norm(y, norm.train(trains), product=(w, None, geometry), activation="silu")
+            else:
+                y = depthwise.convolved_alone(y, w, None, geometry)
+        return torch.autograd.grad(y, [x, w], sample[1]) if trains else y
+
+    routes = list(itertools.product((True, False), repeat=4))
+    # As under a compiler, where the host's time does not count.
+    with (
+        mock.patch.object(product, "FEWEST_ELEMENTS_UNTRACED", 0),
+        mock.patch("fusedbn._fusions.call.is_always_stored", lambda *_: False),
+    ):
+        times = medians({route: functools.partial(step, *route) for route in routes}, samples)
+    pairs = {
+        "".join(str(int(flag)) for flag in route[1:]): (times[route], times[(False, *route[1:])])
+        for route in routes[:8]
+    }
+    print(*problem, "ours and PyTorch's by (before, after, training):", pairs, flush=True)
+    return min(theirs / ours for ours, theirs in pairs.values())
+
+
+def sequence_problems() -> list[Problem1d]:
+    shapes = [
+        (32, 512, 397),
+        (32, 256, 801),
+        (128, 64, 128),
+        (8, 16, 16001),
+        (4, 256, 101),
+        (256, 256, 8),
+        (1, 512, 50),
+    ]
+    stencils = [
+        (3, 1, torch.float16),
+        (31, 1, torch.bfloat16),
+        (75, 1, torch.bfloat16),
+        (5, 2, torch.float32),
+    ]
+    planes = [(4, 257), (32, 397), (32, 398), (32, 400), (32, 404), (512, 25), (16, 4097), (16, 4098)]
+    widths = [(64, 64), (128, 128), (256, 256), (512, 128), (512, 512), (1024, 1024)]
+    return [
+        *(Problem1d(shape, None, *stencil) for stencil in stencils for shape in shapes),
+        *(
+            Problem1d((batch, inputs, length), outputs)
+            for batch, length in planes
+            for inputs, outputs in widths
+        ),
+    ]
+
+
 def main() -> None:
     layers = [Problem(*size) for size in DEPTHWISE_SIZES]
     sweeps: dict[str, tuple[Callable[[Any], float], list[Any]]] = {
         "halves": (time_halves, layers),
         "tilings": (sweep_tilings, layers),
         "routes": (sweep_routes, route_problems()),
+        "sequences": (sweep_sequences, sequence_problems()),
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sweep", choices=sweeps)

@@ -30,6 +30,8 @@ _NAMES = [
     "deferred",
     "inductor",
     "upsampling",
+    "sliding_max",
+    "parts",
     "shortcut",
     "two_gradients",  # last, since it needs a result's users as the others leave them
 ]

@@ -1,18 +1,22 @@
 """What is left to Inductor, which can fuse nothing with fusedbn's kernels: a site, or its last pass."""
 
-from torch import Tensor
+from typing import Any
+
+from torch import Tensor, fx
 
 from fusedbn._fusions.depthwise import stencil_of
 from fusedbn._fusions.gate import alone_after
+from fusedbn._fusions.parts import SPLITS
 from fusedbn._fusions.product import Geometry, convolution_at
 from fusedbn._graph.layout import runs_channels_last
 from fusedbn._graph.nodes import describe, example, operation, usual_size
-from fusedbn._graph.operations import ELEMENTWISE, POOLS
+from fusedbn._graph.operations import ELEMENTWISE, FOR_SHAPE_ALONE, POOLS
 from fusedbn._graph.site import FusedCall, Site
 from fusedbn._graph.trial import Trial
-from fusedbn._norm import Source, layer_kernels, normalize, normalized, portable, why_stored
-from fusedbn._ops.activations import NO_ACTIVATION, activate
-from fusedbn._ops.checks import needs_gradient
+from fusedbn._norm import Normalized, Source, layer_kernels, normalize, normalized, portable, why_stored
+from fusedbn._norm.consumer import Tensors, consume
+from fusedbn._norm.store import Store
+from fusedbn._ops.activations import NO_ACTIVATION
 from fusedbn._ops.dispatch import kernels_serve
 from fusedbn._ops.operands import Coefficients, Operands
 
@@ -59,20 +63,40 @@ def is_beside_depthwise(site: Site, trial: Trial, moves: bool) -> bool:
 
 
 def match(call: FusedCall) -> None:
-    """Without a backward, Inductor can apply the coefficients inside the operations that follow."""
-    is_fusable = call.node.users and all(operation(user) in _FUSABLE for user in call.node.users)
-    is_free = call.inductor and call["training"] and not call.consumer and not call.output.requires_grad
-    if is_fusable and is_free and why_stored(call.operands) is None:
+    """Inductor can apply the coefficients inside the operations that follow."""
+    if not call.inductor or not call["training"] or call.consumer or why_stored(call.operands):
+        return
+    if call.output.requires_grad:
+        pays = pays_with_backward([operation(user) for user in _readers(call.node)])
+    else:
+        pays = bool(call.node.users) and all(operation(user) in _FUSABLE for user in call.node.users)
+    if pays:
         call.extend(applied_by_aten, "what Inductor fuses", for_inductor=True)
 
 
+def pays_with_backward(readers: list[str | None]) -> bool:
+    return any(name in ELEMENTWISE | {"cat"} for name in readers)
+
+
+def _readers(node: fx.Node) -> list[fx.Node]:
+    """Its users, and for a split those of the parts."""
+    splits = [user for user in node.users if operation(user) in (*SPLITS, "getitem")]
+    own = [user for user in node.users if user not in splits and operation(user) not in FOR_SHAPE_ALONE]
+    return own + [reader for split in splits for reader in _readers(split)]
+
+
 def applied_by_aten(operands: Operands, source: Source, for_inductor: bool) -> Tensor:
-    input = operands.input
-    if needs_gradient(*operands) or why_stored(operands) or not kernels_serve(input, layer_kernels):
+    if why_stored(operands) or not kernels_serve(operands.input, layer_kernels):
         return normalize(operands, source)
-    operands, _, coefficients = normalized(operands, source)
-    z = portable.apply(operands.input, Coefficients(*coefficients))
-    return activate(z, operands.activation).to(input.dtype)
+    return consume(_AppliedByAten(), normalized(operands, source), None, None, *source.mailbox)[0]
+
+
+class _AppliedByAten(Store):
+    """Backward is the layer's. Where another backward needs the result, Inductor can compute it again."""
+
+    def forward(self, value: Normalized, for_backward: bool, *_: Any) -> tuple[Tensors, Tensors]:
+        z = portable.apply(value.operands.input, Coefficients(*value.coefficients))
+        return [portable.add_and_round(z, value.operands)], [None, None]
 
 
 CONSUMERS = {"for_inductor": applied_by_aten}

@@ -38,18 +38,22 @@ def wants_channels_last(node: fx.Node) -> bool:
     return operation(node) == "max_pool2d"
 
 
+def pooling_at(node: fx.Node) -> tuple[fx.Node, Pooling] | None:
+    """The input and the settings, if the node max-pools a batch and gives no indices."""
+    if operation(node) != "max_pool2d" or (output := tensor(node)) is None or output.dim() != 4:
+        return None
+    given = bind(node, "input", "kernel_size", **Pooling._field_defaults, return_indices=False)
+    return None if given is None else (given["input"], Pooling(*(given[name] for name in Pooling._fields)))
+
+
 def match(call: FusedCall) -> None:
     users = list(call.node.users)
-    if len(users) != 1 or operation(users[0]) != "max_pool2d":
+    if len(users) != 1 or (found := pooling_at(users[0])) is None:
         return
-    (pool,) = users
-    given = bind(pool, "input", "kernel_size", **Pooling._field_defaults, return_indices=False)
-    if given is None or tensor(pool) is None or call.output.dim() != 4:
-        return
-    pooling = Pooling(*(given[name] for name in Pooling._fields))
+    pool, pooling = users[0], found[1]
     if nodes_in(*pooling):
         raise Mismatch("its max-pooling is of a size that varies")
-    call.require("max-pooling", _why_not(_window_of(pooling), call["activation"]))
+    call.require("max-pooling", _why_not(window_of(pooling), call["activation"]))
     require_stock(nn.MaxPool2d)
     require_planes(call, "max-pooling", max_pool_kernels)
     call.require_free_path([pool])
@@ -63,7 +67,7 @@ def _why_not(window: list[int] | None, activation: Activation) -> str | None:
     return None if is_non_decreasing(activation) else "unless the activation is non-decreasing, as ReLU is"
 
 
-def _window_of(pooling: Pooling) -> list[int] | None:
+def window_of(pooling: Pooling) -> list[int] | None:
     """The pairs of sizes, strides and paddings, if the kernels take them."""
     size, stride, padding, dilation, _ = pooling
     window: list[Any] = []
@@ -92,7 +96,7 @@ def _pooled_size(input: Tensor, window: list[int], ceil_mode: bool) -> list[int]
 def max_pooled(operands: Operands, source: Source, max_pool: tuple[Any, ...], twice: bool = False) -> Any:
     """`max_pool` holds the fields of `Pooling`. two_gradients.py explains `twice`."""
     input, pooling = operands.input, Pooling(*max_pool)
-    window = _window_of(pooling)
+    window = window_of(pooling)
     size = _pooled_size(input, window, pooling.ceil_mode) if window and input.dim() == 4 else None
     # If PyTorch refuses the settings, it must do so before the buffers move.
     if size is None and operands.projection is None:

@@ -25,11 +25,11 @@ def stored(value: Normalized) -> Tensor:
     operands = value.operands
     if kernels_serve(operands.input, layer_kernels):
         others = operands.residual, operands.residual_coefficients, *value.source.mailbox
-        return consume(_Store(), value, *others)[0]
+        return consume(Store(), value, *others)[0]
     return portable.add_and_round(consume(_PortableStore(), value)[0], operands)
 
 
-class _Store(Consumer):
+class Store(Consumer):
     def forward(self, value: Normalized, for_backward: bool, *others: Any) -> tuple[Tensors, Tensors]:
         residual, theirs = others[:2]
         operands = replaced(value.operands, residual=residual, residual_coefficients=theirs)

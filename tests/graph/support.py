@@ -60,6 +60,18 @@ class Block(nn.Module):
         return self.function(self, x)
 
 
+def spy_on(monkeypatch, module, *names):
+    """A list that is given a function's name at each of its calls."""
+    calls = []
+
+    def watched(name, function):
+        return lambda *args, **kwargs: calls.append(name) or function(*args, **kwargs)
+
+    for name in names:
+        monkeypatch.setattr(module, name, watched(name, getattr(module, name)))
+    return calls
+
+
 def twins(model, device, dtype=torch.float64):
     stock = randomise(model).to(device, dtype)
     return stock, copy.deepcopy(stock)

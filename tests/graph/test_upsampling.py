@@ -1,24 +1,61 @@
+import itertools
+
 import pytest
 import torch
 from torch.nn import functional as F
 
 from fusedbn._fusions import upsampling
-from tests.graph.support import Block, Compiled, assert_same_step, batch, twins
+from tests.graph.support import Block, Compiled, assert_same_step, batch, spy_on, twins
 
 
 @pytest.mark.parametrize(
-    ("settings", "memory_format", "is_replaced"),
+    ("settings", "memory_format", "expected"),
     [
-        ({"size": (10, 20)}, torch.channels_last, True),
-        ({"scale_factor": 2.0}, torch.contiguous_format, True),
-        ({"scale_factor": 3}, torch.channels_last, False),
-        ({"size": (10, 11)}, torch.channels_last, False),
-        ({"scale_factor": 2, "mode": "bilinear"}, torch.channels_last, False),
+        ({"size": (10, 20)}, torch.channels_last, ["repeated"]),
+        ({"scale_factor": 2.0}, torch.contiguous_format, ["repeated"]),
+        ({"scale_factor": 3}, torch.channels_last, []),
+        ({"size": (10, 11), "mode": "bilinear"}, torch.channels_last, ["upsampled"]),
+        ({"size": (10, 3), "mode": "bilinear"}, torch.channels_last, []),
+        ({"scale_factor": 2, "mode": "bicubic"}, torch.contiguous_format, []),
     ],
 )
-def test_only_a_whole_factor_becomes_a_broadcast(settings, memory_format, is_replaced, monkeypatch):
-    calls, repeated = [], upsampling.repeated
-    monkeypatch.setattr(upsampling, "repeated", lambda *given: calls.append(1) or repeated(*given))
+def test_what_is_replaced(settings, memory_format, expected, monkeypatch):
+    calls = spy_on(monkeypatch, upsampling, "repeated", "upsampled")
     stock, model = twins(Block(lambda m, x: F.interpolate(x, **settings)), "cpu")
     assert_same_step(stock, Compiled(model, "traced"), batch("cpu").contiguous(memory_format=memory_format))
-    assert bool(calls) == is_replaced
+    assert sorted(set(calls)) == expected
+
+
+def gradients(x, settings, change=lambda dy: dy):
+    outputs = upsampling.upsampled(x, **settings), F.interpolate(x, **settings)
+    dy = change(torch.randn_like(outputs[1]))
+    return [torch.autograd.grad(y, x, dy)[0] for y in outputs]
+
+
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_every_output_is_gathered(align_corners):
+    mode = {"mode": "bilinear", "align_corners": align_corners}
+    targets = [{"size": (size, 2 * size + 1)} for size in (7, 8, 13, 14, 21, 57)]
+    for factor, recomputes in itertools.product((1.0, 1.1, 1.5, 2.0, 2.7, 8.0), (None, True)):
+        targets.append({"scale_factor": factor, "recompute_scale_factor": recomputes})
+    for plane, target in itertools.product([(1, 1), (1, 4), (2, 3), (7, 5), (6, 15)], targets):
+        x = torch.randn(2, 2, *plane, dtype=torch.float64, requires_grad=True)
+        torch.testing.assert_close(*gradients(x, mode | target), msg=f"{plane} {target}")
+
+
+@pytest.mark.parametrize(("mode", "plane"), [("linear", [5]), ("trilinear", [2, 3, 4])])
+def test_other_ranks(mode, plane):
+    x = torch.randn(2, 3, *plane, dtype=torch.float64, requires_grad=True)
+    torch.testing.assert_close(*gradients(x, {"mode": mode, "scale_factor": 2.5}))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_gradient_that_is_not_finite_reaches_only_its_sources(value):
+    def spoil(dy):
+        dy[0, 0, 9, 14] = value
+        return dy
+
+    x = torch.randn(1, 2, 6, 7, dtype=torch.float64, requires_grad=True)
+    actual, expected = gradients(x, {"mode": "bilinear", "scale_factor": 4}, spoil)
+    torch.testing.assert_close(actual, expected, equal_nan=True)
+    assert (~actual.isfinite()).sum() == 4

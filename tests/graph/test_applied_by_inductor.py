@@ -1,0 +1,58 @@
+"""Sites whose statistics and backward are the kernels', while Inductor applies the coefficients."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from fusedbn._fusions import parts
+from tests.graph.support import Block, C, Compiled, assert_same_step, rows, spy_on, twins, widest
+
+pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("any_size", "without_tf32")]
+
+
+def added_after_the_activation(m, x):
+    return x + F.silu(m.bn(m.wide(x)))
+
+
+def scaled_after_the_activation(m, x):
+    return m.wide(m.bn(x).relu() * m.scale + m.shift)
+
+
+def split_and_joined(m, x):
+    first, second = F.silu(m.bn(m.wide(x))).chunk(2, 1)
+    return torch.cat([first, second, second + m.of_half(second)], 1)
+
+
+def pyramid(m, x):
+    levels = [F.silu(m.bn(m.wide(x)))]
+    levels.append(F.max_pool2d(levels[-1], 3, 1, 1))
+    return F.interpolate(torch.cat(levels, 1), scale_factor=1.5, mode="bilinear")
+
+
+def pair(function, device):
+    block = Block(function)
+    block.of_half = nn.Conv2d(C // 2, C // 2, 3, padding=1)
+    return twins(block, device, widest(device))
+
+
+@pytest.mark.parametrize("form", ["traced", pytest.param("inductor", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "function", [added_after_the_activation, scaled_after_the_activation, split_and_joined, pyramid]
+)
+def test_results_and_gradients(function, form, kernels, monkeypatch):
+    copies = spy_on(monkeypatch, parts, "dense") if form == "traced" else None
+    stock, model = pair(function, kernels)
+    compiled = Compiled(model, form, fullgraph=True)
+    assert_same_step(stock, compiled, rows(kernels))
+    assert compiled.sites[0].ending == ("what Inductor fuses",)
+    assert copies is None or bool(copies) == (function is split_and_joined)
+
+
+def test_a_learned_scale_does_not_keep_the_activation(kernels):
+    model, x, saved = pair(scaled_after_the_activation, kernels)[1], rows(kernels).requires_grad_(), []
+    compiled = Compiled(model, "traced")
+    compiled(x)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
+        compiled(x)
+    assert saved.count(x.shape) == 2  # the inputs of the norm and of the convolution

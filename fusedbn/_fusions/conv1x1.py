@@ -16,7 +16,7 @@ from fusedbn._ops.activations import comes_first
 from fusedbn._ops.checks import per_dimension
 from fusedbn._ops.compiling import is_compiling
 from fusedbn._ops.dispatch import kernels_serve, lazy_extension
-from fusedbn._ops.fakes import fake_steps, new_coefficients, new_gradient, new_rows, new_weight_gradient
+from fusedbn._ops.fakes import new_coefficients, new_gradient, new_rows, new_weight_gradient
 from fusedbn._ops.operands import Operands, operands_from, replaced, saves_mask
 from fusedbn._torch import constant_under_compile, functorch_is_active, suggest_memory_format
 
@@ -24,7 +24,6 @@ from fusedbn._torch import constant_under_compile, functorch_is_active, suggest_
 MAX_INPUTS = 256
 _MAX_OUTPUTS = 2**22 - 1
 _MAX_ROWS = 2**31 - 1 - 2**20
-_INPUT_NORM_PARTS = 256
 
 
 def produce(convolution: Convolution, operands: Operands, source: Source) -> Produced | None:
@@ -186,17 +185,11 @@ def _fake_moments(*arguments: Any) -> Tensor:
 
 def _fake_store_backward(*arguments: Any) -> list[Tensor]:
     weight: Any = operands_from(*arguments[:3]).projection
-    (outputs, inputs), input_coefficients, (own_moments, sums) = (
-        weight.shape[:2],
-        arguments[4],
-        arguments[10:12],
-    )
+    (outputs, inputs), (own_moments, sums) = weight.shape[:2], arguments[10:12]
     found = _fake_backward(*arguments)
     if own_moments is not None and not sums:
         found.append(weight.new_empty((outputs + inputs) * (inputs + 8) + inputs // 2, dtype=torch.float32))
         found.append(own_moments.new_empty(2 * outputs + 1))
-    if input_coefficients is not None and arguments[-1][0]:
-        found.append(weight.new_empty(inputs, _INPUT_NORM_PARTS, 2, dtype=torch.float64))
     return found
 
 
@@ -206,6 +199,5 @@ _FAKES: Any = {
     "_conv1x1_moments": _fake_moments,
     "_conv1x1_store": lambda *arguments: _fake_forward(*arguments[:3], arguments[-1])[::2],
     "_conv1x1_store_backward": _fake_store_backward,
-    "_conv1x1_input_norm_backward": fake_steps,
 }
 conv1x1_kernels = lazy_extension("conv1x1", _FAKES)

@@ -11,6 +11,7 @@ from fusedbn._fusions.product import Convolution, Geometry, Produced, convolutio
 from fusedbn._graph.nodes import usual_size
 from fusedbn._graph.site import FusedCall
 from fusedbn._norm import Operands, Source
+from fusedbn._ops.activations import RELU, Activation
 from fusedbn._ops.checks import per_dimension
 from fusedbn._ops.operands import replaced
 
@@ -20,9 +21,12 @@ def _takes(weight: Tensor, geometry: Geometry) -> bool:
     return is_1x1 and weight.size(0) > weight.size(1) and max(per_dimension(geometry.stride)) == 1
 
 
-def is_faster(rows: int, inputs: int) -> bool:
-    """From `python tools/sweep_convolution.py inputs`."""
-    return inputs <= 128 and rows * inputs >= 2**22
+def is_faster(rows: int, inputs: int, activation: Activation) -> bool:
+    """From `python tools/sweep_convolution.py inputs` on an H200.
+
+    It saves a pass, and costs arithmetic in every block that loads a tile. A wide result has many of them.
+    """
+    return activation == RELU and inputs <= 64 and rows * inputs >= 2**24
 
 
 def match(call: FusedCall) -> None:
@@ -33,7 +37,7 @@ def match(call: FusedCall) -> None:
     if after is None or after.outcome.stores_product or not _takes(weight, geometry):
         return
     rows = usual_size(math.prod([output.size(0), *output.shape[2:]]))
-    if output.dtype != after.output.dtype or not is_faster(rows, weight.size(1)):
+    if output.dtype != after.output.dtype or not is_faster(rows, weight.size(1), call["activation"]):
         return
     require_planes(call, "a 1x1 convolution", conv1x1.conv1x1_kernels)
     call.require_free_path([user])

@@ -72,14 +72,14 @@ def _input_norm(value: Normalized) -> tuple[Any, ...]:
     return value.coefficients, *value.operands.activation
 
 
-def _through_input_norm(steps: Steps, grad: Tensor, sums: Tensors) -> Tensors:
+def _through_input_norm(steps: Steps, grad: Tensor) -> Tensors:
     """Gives any `Unfinished`, for that norm's own producer."""
     if steps.value.coefficients is None:
         steps.gradients[0] = grad
     elif steps.may_hand_over():
-        return steps.hand_over(OPS._conv1x1_input_norm_backward.default, [grad, *sums], grad)
+        return steps.hand_over(OPS._store_backward.default, [None, grad], grad)
     else:
-        steps.run(OPS._conv1x1_input_norm_backward.default, grad, *sums)
+        steps.run(OPS._store_backward.default, None, grad)
     return ()
 
 
@@ -128,13 +128,13 @@ class _Projection(Consumer):
             gradients.update(zip([name for name in _NAMES if name in names], found, strict=False))
             return found[len(names) :]
 
-        rest = run(operands, (grad, second, mask), [], first) if first or last else []
+        sums = run(operands, (grad, second, mask), [], first) if first or last else []
         if self.exchange is not None and last:
-            self.exchange.add_up(rest[-1])
+            self.exchange.add_up(sums[-1])
             if writes_filtered:
                 operands = replaced(operands, residual=None, activation=NO_ACTIVATION)
-            rest = run(operands, (gradients["residual"], None, None), rest, last)
-        sent = _through_input_norm(steps, gradients["input"], rest) if self.wanted[0] else ()
+            run(operands, (gradients["residual"], None, None), sums, last)
+        sent = _through_input_norm(steps, gradients["input"]) if self.wanted[0] else ()
         return *[gradients.get(name) for name in _NAMES[1:]], None, None, *sent
 
     def portable_backward(self, y: Tensor, saved: Tensors, *grads: Any) -> Tensors:

@@ -111,8 +111,9 @@ ENDINGS = [
     ("inputs", "outputs", "dtype"),
     [(8, 16, torch.bfloat16), (64, 72, torch.float16), (72, 80, torch.bfloat16), (232, 264, torch.float16)],
 )
-def test_each_depth_normalises_its_input(inputs, outputs, dtype, fused):
-    assert_as_accurate(Chain((3, inputs, 7, 5), outputs, "silu"), fused, dtype)
+@pytest.mark.parametrize("before", ["relu", "silu"])
+def test_each_depth_normalises_its_input(before, inputs, outputs, dtype, fused):
+    assert_as_accurate(Chain((3, inputs, 7, 5), outputs, before), fused, dtype)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -132,20 +133,20 @@ def test_a_ranks_weight_gradient_holds_its_inputs_large_mean(before, ending, fus
     assert_as_accurate(Chain(before=before, source="synchronised", mean=30.0, **ending), fused, torch.float16)
 
 
-def test_the_norm_before_has_one_pass_in_each_direction(fused):
+def test_the_norm_before_stores_nothing(fused):
     used = assert_as_accurate(Chain(), fused, torch.bfloat16)
     forward = ["_measure", "_conv1x1_moments", "_finish", "_conv1x1_store"]
-    assert used == [*forward, "_conv1x1_store_backward", "_conv1x1_input_norm_backward"]
+    assert used == [*forward, "_conv1x1_store_backward", "_store_backward"]
 
 
 @pytest.mark.parametrize("order", [1, 2])
-def test_after_a_depthwise_convolution_it_has_none(order, fused, monkeypatch):
+def test_a_depthwise_convolution_takes_that_norms_moments_and_last_step(order, fused, monkeypatch):
     monkeypatch.setattr("fusedbn._fusions.depthwise.is_faster", lambda *_: True)
     used = assert_as_accurate(
         Chain(before="silu", after=None, depthwise=True), fused, torch.float16, order=order
     )
     assert used[:2] == ["_depthwise", "_finish"]
-    assert order == 2 or used[-2:] == ["_conv1x1_input_norm_backward", "_depthwise_backward"]
+    assert order == 2 or used[-2:] == ["_store_backward", "_depthwise_backward"]
 
 
 @pytest.mark.parametrize("before", [False, "relu"])

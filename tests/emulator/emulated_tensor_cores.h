@@ -11,6 +11,11 @@ inline void warp_barrier() { exchange({}); }
   return uint32_t(shuffle_xor(word, lanes));
 }
 
+template <class T>
+uint32_t round_rectified_pair(float low, float high) {
+  return round_pair(T{}, low <= 0 ? 0 : low, high <= 0 ? 0 : high);
+}
+
 [[gnu::noinline]] inline uint32_t transpose_matrix(uint32_t word) {
   const emulator::Offer* lanes = exchange({.elements = {uint16_t(word), uint16_t(word >> 16)}});
   const int line = thread_index() % 32 / 4, pair = thread_index() % 4 * 2;

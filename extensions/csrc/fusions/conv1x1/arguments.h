@@ -53,7 +53,6 @@ struct BackwardWork {
   // input's pivots.
   const double* own_moments;
   void* pivots;
-  Sums<double>* input_norm_sums;  // with dx, kInputNormParts for each channel of a norm before the input
 
   // The rows of the sums: the outputs, then for the covariance the inputs.
   constexpr int sums_rows() const {
@@ -65,8 +64,5 @@ template <class T, int Depth>
 void launch_kernels(const ForwardWork& work, void* stream);
 template <class T, int Depth>
 void launch_kernels(const BackwardWork& work, void* stream);
-// Adds up `input_norm_sums`, and finishes each channel of that norm.
-template <class T>
-void launch_input_norm(const Backward& layer, const Plan& channels, const Sums<double>* parts, void* stream);
 
 }  // namespace fusedbn::conv1x1

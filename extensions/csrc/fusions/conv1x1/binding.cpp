@@ -199,8 +199,7 @@ std::tuple<Tensor, Tensor> store(const OperandList& list, int64_t activation, do
 
 // With `own_moments` the norm is synchronised. A first call then stops before the gradients of the input and
 // the weight, and ends its results with the `sums`: this rank's products, and the totals that the ranks add
-// up. Given those, a second call goes on. After a norm, the input's gradient is that of the norm's result,
-// and the results end with the parts of that norm's two sums.
+// up. Given those, a second call goes on. After a norm, the input's gradient is that of the norm's result.
 std::vector<Tensor> store_backward(const OperandList& list, int64_t activation, double parameter,
                                    const Tensor& stats, const OptionalTensor& input_coefficients,
                                    int64_t input_activation, double input_parameter, const Tensor& grad,
@@ -270,10 +269,6 @@ std::vector<Tensor> store_backward(const OperandList& list, int64_t activation, 
         static_cast<double*>(call.saved_buffer("moments", *own_moments, at::kDouble, 3 * shape.outputs + 1));
     work.pivots = work.totals + sums_size;
   }
-  if (shape.normalizes && wanted[kInput]) {
-    results.push_back(call.new_tensor({shape.inputs, kInputNormParts, 2}, at::kDouble));
-    work.input_norm_sums = static_cast<Sums<double>*>(results.back().data_ptr());
-  }
   factors.launch(work);
   return results;
 }
@@ -283,31 +278,6 @@ std::vector<Tensor> backward(const OperandList& list, int64_t activation, double
                              const OptionalTensor& mask, bool training, double eps, c10::List<bool> wanted) {
   return store_backward(list, activation, parameter, stats, {}, kIdentity, 0, grad, second_grad, mask, {}, {},
                         training, eps, wanted);
-}
-
-// The steps of the norm before the convolution. The first has only to add up the `parts`.
-std::vector<Tensor> input_norm_backward(const OperandList& list, int64_t activation, double parameter,
-                                        const Tensor& coefficients, const Tensor& grad, const Tensor& parts,
-                                        at::TensorList sums, bool training, double eps,
-                                        c10::List<bool> wanted) {
-  const Operands operands(list, activation, parameter);
-  const Tensor& input = operands.input();
-  Call call(input);
-  TORCH_CHECK(input.scalar_type() == at::kHalf || input.scalar_type() == at::kBFloat16,
-              "the kernels take no ", input.scalar_type(), " input");
-  BackwardSteps steps(call, operands,
-                      call.backward_arguments(operands, grad, coefficients, {}, training, eps), sums, wanted);
-  if (!steps.resumes) {
-    const int channels = int(input.size(1));
-    const void* const given =
-        call.saved_buffer("parts", parts, at::kDouble, int64_t(channels) * kInputNormParts * 2);
-    const auto finish =
-        input.scalar_type() == at::kHalf ? launch_input_norm<Half> : launch_input_norm<BFloat16>;
-    finish(steps.layer, {.channels = channels, .count = count_of(double(input.numel() / channels))},
-           static_cast<const Sums<double>*>(given), current_stream(input.device()));
-  }
-  if (!steps.stops()) call.run(steps.layer, kApply);
-  return steps.results();
 }
 
 }  // namespace
@@ -321,7 +291,6 @@ FUSEDBN_LIBRARY(library) {
               ", bool for_backward) -> (Tensor, Tensor)");
   library.def("_conv1x1_store_backward" FUSEDBN_NORMALIZED FUSEDBN_INPUT_NORM
               ", Tensor grad, Tensor? second_grad, Tensor? mask, Tensor? own_moments" FUSEDBN_STEPS);
-  library.def("_conv1x1_input_norm_backward" FUSEDBN_NORMALIZED ", Tensor grad, Tensor parts" FUSEDBN_STEPS);
 }
 
 FUSEDBN_LIBRARY_IMPL(FUSEDBN_BACKEND, library) {
@@ -331,7 +300,6 @@ FUSEDBN_LIBRARY_IMPL(FUSEDBN_BACKEND, library) {
   library.impl("_conv1x1_moments", moments);
   library.impl("_conv1x1_store", store);
   library.impl("_conv1x1_store_backward", store_backward);
-  library.impl("_conv1x1_input_norm_backward", input_norm_backward);
 }
 
 }  // namespace fusedbn::conv1x1

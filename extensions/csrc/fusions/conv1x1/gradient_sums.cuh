@@ -16,10 +16,11 @@ struct BandSums {
   Sums16x32 products[kSlices] = {};
   float of_tile[4] = {};  // the plain sums, which then go on in float64
 
-  // Tensor cores truncate as they add, which a long sum would pile up. So they sum only these 32 rows.
-  template <bool Recomputes>
-  FUSEDBN_INLINE void add(const Factor& band, const char* input_rows, int bytes_of_slice, const char* ones,
-                          int inputs) {
+  // Tensor cores truncate as they add, which a long sum would pile up. So they sum only these runs of 32
+  // rows.
+  template <bool Recomputes, int Runs>
+  FUSEDBN_INLINE void add(const Factor (&bands)[Runs], const char* input_rows, int bytes_of_slice,
+                          const char* ones, int inputs) {
     // As many slices as there are registers for. Recomputing takes some for the weights.
     constexpr int kAtOnce = Recomputes    ? (kSlices % 2 == 0 && kSlices < 8 ? 2 : 1)
                             : kSlices > 4 ? kSlices / 2
@@ -30,11 +31,14 @@ struct BandSums {
       if (first > 0 && first * kSliceChannels >= inputs) break;
       Sums16x32 terms[kAtOnce] = {};
       begin_batch(terms, of_tile);
-      start_over_rows<T, false>(terms, band, input_rows, bytes_of_slice, first);
-      if (first == 0) {
-        start_row_sums<T>(of_tile, band.steps[0], ones);
-        start_row_sums<T>(of_tile, band.steps[1], ones);
-      }
+      start_over_rows<T, false>(terms, bands[0], input_rows, bytes_of_slice, first);
+      FUSEDBN_UNROLL
+      for (int run = 1; run < Runs; ++run)
+        start_over_rows<T, true>(terms, bands[run], input_rows + run * slice_bytes(kBandRows), bytes_of_slice,
+                                 first);
+      FUSEDBN_UNROLL
+      for (int step = 0; step < 2 * Runs && first == 0; ++step)
+        start_row_sums<T>(of_tile, bands[step / 2].steps[step % 2], ones);
       end_batch();
       wait_for_products(terms, of_tile);
       FUSEDBN_UNROLL
@@ -190,6 +194,10 @@ __global__ void __launch_bounds__(32 * resident_warps(kGradientSums, Depth), 1)
   });
   block_barrier();
   const bool pivoted = any_pivot<Depth>(pivots, Lane());
+  bool* const pivoted_by_warp =
+      reinterpret_cast<bool*>(pivots + Depth / kChunkChannels);  // for want of a register
+  if (Lane().index == 0) pivoted_by_warp[own_warp()] = pivoted;
+  warp_barrier();
   if (work.pivots && block_index() == 0 && thread_index() < shape.inputs / kChunkChannels)
     static_cast<Chunk*>(work.pivots)[thread_index()] = pivots[thread_index()];
   if (pivoted && shape.recomputes && role.filters(tiling)) {
@@ -200,34 +208,34 @@ __global__ void __launch_bounds__(32 * resident_warps(kGradientSums, Depth), 1)
   }
 
   BandSums<T, Depth> sums;
-  const bool filters = role.filters(tiling), prepares = shape.normalizes || pivoted;
+  const bool filters = role.filters(tiling);
   const int own_offset = recomputed(role.offset + band_offset(Lane(), role.first_channel >> 4));
   const auto add_tiles = [&](auto recomputes) {
     for (int tile = place.stripe; tile < tiling.tiles; tile += tiling.stripes) {
       char* const stage = ring.wait();
-      if (prepares) {
-        const int rows = rows_in_tile(tiling, shape, first_row_of<false>(tiling, recomputed(tile)));
-        block_barrier();
-        if (shape.normalizes) normalize_tile<T, Depth>(stage, tiling, product, rows);
-        if (any_pivot<Depth>(pivots, fresh_lane())) subtract_pivots<T, Depth>(stage, tiling, rows, pivots);
-      }
       const int first_row = first_row_of<false>(tiling, tile), rows = rows_in_tile(tiling, shape, first_row);
+      if (shape.normalizes) normalize_tile<T, Depth>(stage, tiling, own_warp(), product, rows);
+      if (pivoted_by_warp[own_warp()]) subtract_pivots<T, Depth>(stage, tiling, own_warp(), rows, pivots);
       if (!recomputes && (shape.side == Side::kMask || shape.two_gradients))
         complete_gradient<T>(stage, work, first_row);
       publish_to_warp_groups();
       block_barrier();
       ring.refill(fill);
+      constexpr int kRuns = runs_at_once(Depth, recomputes);
       FUSEDBN_NO_UNROLL
-      for (int row = 0; row < rows; row += kBandRows) {
+      for (int row = 0; row < rows; row += kRuns * kBandRows) {
         const char* const start = stage + row * kSliceRowBytes;
-        Factor band = transposed_band(start + own_offset);
+        Factor bands[kRuns];
+        FUSEDBN_UNROLL
+        for (int run = 0; run < kRuns; ++run)
+          bands[run] = transposed_band(start + own_offset + run * slice_bytes(kBandRows));
         if constexpr (recomputes) {
           Sums16x32 z[1] = {};
           start_times_rows<T>(z, weights, start, slice_bytes(tiling.rows));
           wait_for_products(z);
-          if (filters) filter_band<T>(band, z[0], work, start, first_row + row);
+          if (filters) filter_band<T>(bands[0], z[0], work, start, first_row + row);
         }
-        sums.template add<recomputes>(band, start, slice_bytes(tiling.rows), ones, shape.inputs);
+        sums.template add<recomputes>(bands, start, slice_bytes(tiling.rows), ones, shape.inputs);
       }
       sums.end_tile(WarpState::own(tiling), fresh_lane());
     }

@@ -3,24 +3,23 @@
 //
 // A warp keeps one group of the input in registers, and the sums for it. Each stage of the ring brings it one
 // slice of its own rows: first the input's, then the gradient's. The packed weights stay in shared memory if
-// they fit, and then no warp waits for the block. Otherwise they come with the stages. For the sums of a norm
-// before the input, the input's slices come once more at the end.
+// they fit, and then no warp waits for the block. Otherwise they come with the stages.
 #pragma once
 
 #include "fusions/conv1x1/input_norm.cuh"
+#include "fusions/conv1x1/weight_stream.cuh"
 
 namespace fusedbn::conv1x1 {
 
-// Half of a thread's dz: two fragments, which are four channels of both its rows.
+// A thread's dz from its g, which is its chunk of both its rows.
 template <class T>
-FUSEDBN_INLINE Chunk step_of_dz(Sums16x32& z, Chunk incoming, int step, const char* table, const Lane& lane,
-                                const Backward& layer, bool filters) {
-  Values<T> g(incoming);
+FUSEDBN_INLINE Factor dz_of(Sums16x32& z, Factor incoming, const char* table, const Lane& lane,
+                            const Backward& layer, bool filters) {
+  Values<T> g[2] = {Values<T>(step_of(incoming, 0)), Values<T>(step_of(incoming, 1))};
   const auto constants = [&](int which) { return read_constants(table, which, lane); };
   const auto for_elements = [&](const auto& visit) {
     FUSEDBN_UNROLL
-    for (int i = 0; i < 8; ++i)
-      visit(z.fragments[2 * step + i / 4][i % 4], g[i], 4 * step + i / 4 * 2 + i % 2);
+    for (int i = 0; i < 16; ++i) visit(z.fragments[i / 4][i % 4], g[i / 8][i % 8], i / 4 * 2 + i % 2);
   };
   const Constants scale = constants(kOutputScale);
   if (filters) {  // as forward computed it, so that the activation sees the same argument
@@ -41,7 +40,9 @@ FUSEDBN_INLINE Chunk step_of_dz(Sums16x32& z, Chunk incoming, int step, const ch
   } else {
     for_elements([&](float, float& g, int channel) { g *= scale[channel]; });
   }
-  return g.rounded();
+  FUSEDBN_UNROLL
+  for (int i = 0; i < 8; ++i) incoming.steps[i / 4][i % 4] = g[i / 4].rounded().words[i % 4];
+  return incoming;
 }
 
 template <class T, int Depth>
@@ -70,47 +71,21 @@ struct GroupGradient {
     meanwhile();
     const Factor incoming(lane.in(group, 0), lane.in(group, 1));
     wait_for_products(z);
-    Factor dz;
-    FUSEDBN_UNROLL
-    for (int step = 0; step < 2; ++step) {  // one after the other, which takes fewer registers
-      const Chunk result = step_of_dz<T>(z[0], step_of(incoming, step), step,
-                                         packed + packed_weight_bytes(Depth), lane, layer, filters);
-      FUSEDBN_UNROLL
-      for (int i = 0; i < 4; ++i) dz.steps[step][i] = result.words[i];
-    }
+    const Factor dz = dz_of<T>(z[0], incoming, packed + packed_weight_bytes(Depth), lane, layer, filters);
     begin_batch(sums);
     start_over_rows<T, true>(sums, dz, packed, kWeightSliceBytes);
     end_batch();
     wait_for_products(sums);
   }
 
-  FUSEDBN_INLINE void store(const DenseRows& to, const Lane& lane, int first_row,
-                            Chunk (&stored)[kInputSlices][2]) const {
+  FUSEDBN_INLINE void store(const DenseRows& to, const Lane& lane, int first_row) const {
     FUSEDBN_UNROLL
     for (int slice = 0; slice < kInputSlices; ++slice) {
-      FUSEDBN_UNROLL
-      for (int half = 0; half < 2; ++half)
-        stored[slice][half] = exchanged(row_of<T>(sums[slice], half).rounded(), lane);
-      store_group(to, lane, first_row, slice, stored[slice]);
+      const auto chunk = [&](int half) { return exchanged(row_of<T>(sums[slice], half).rounded(), lane); };
+      store_group(to, lane, first_row, slice, {chunk(0), chunk(1)});
     }
   }
 };
-
-// Of the gradient as it is stored, so that a constant one cancels. `rows` of the group exist.
-// Registers have no index, so it takes the first two chunks of `stored`, and moves the others up.
-template <class T, int Slices>
-FUSEDBN_INLINE void add_input_norm_sums(const BackwardWork& work, char* group, int rows, int slice,
-                                        Chunk (&stored)[Slices][2]) {
-  const Lane lane = fresh_lane();
-  float sums[2 * kChunkChannels] = {};
-  FUSEDBN_NO_UNROLL
-  for (int half = 0; half < 2 && lane.row + 8 * half < rows; ++half, stored[0][0] = stored[0][1]) {
-    InputNorm<T>(work.product, work.input_gradient, slice).add_sums(sums, lane.in(group, half), stored[0][0]);
-  }
-  InputNormSums<Slices * kSliceChannels>::add(work.input_gradient, lane, slice, sums);
-  FUSEDBN_UNROLL
-  for (int i = 0; i < 2 * Slices - 2; ++i) stored[i / 2][i % 2] = stored[i / 2 + 1][i % 2];
-}
 
 template <class T, int Depth>
 __global__ void __launch_bounds__(32 * resident_warps(kInputGradient, Depth), 1)
@@ -122,88 +97,66 @@ __global__ void __launch_bounds__(32 * resident_warps(kInputGradient, Depth), 1)
   const Backward& layer = work.layer;
   const int slices = shape.slices(), own_row = warp_index() * kGroupRows;
 
-  const auto start_packed = [&](char* to, int first_slice, int bytes) {
-    const char* const from = work.packed + int64_t(first_slice) * packed_bytes(Depth);
-    const int step = tiling.threads * kChunkBytes;
-    FUSEDBN_NO_UNROLL
-    for (int first = recomputed(thread_index()) * kChunkBytes; first < bytes; first += 4 * step) {
-      FUSEDBN_UNROLL
-      for (int at = first, i = 0; i < 4; ++i, at += step) {
-        if (at < bytes) start_copy_or_zeros(to + at, from + at, true);
-      }
-    }
-  };
   // The input's slices count from the negative end, up to the gradient's at zero.
   auto fill = [&, tile = block_index(), slice = -input_slices](char* stage) mutable {
     if (tile >= tiling.tiles) return;
     const Lane lane = fresh_lane();
     const int first_row = first_row_of<true>(tiling, tile) + own_row;
     char* const group = stage + own_row * kSliceRowBytes;
-    if (slice < 0 || slice >= slices) {
+    if (slice < 0) {
       with_input_rows(work.product, [&](const auto& rows) {
-        start_group<1>(group, 0, lane, rows, first_row, slice < 0 ? slice + input_slices : slice - slices);
+        start_group<1>(group, 0, lane, rows, first_row, slice + input_slices);
       });
     } else {
       start_group<1>(group, 0, lane, DenseRows(work.gradient, shape.outputs, shape.rows), first_row, slice);
-      if (tiling.streams_weights) start_packed(stage + tiling.side_offset, slice, packed_bytes(Depth));
+      if (tiling.streams_weights)
+        WeightStream<Depth>::start(stage + tiling.side_offset,
+                                   work.packed + int64_t(slice) * packed_bytes(Depth), tiling);
     }
-    if (++slice == slices + (shape.normalizes ? input_slices : 0))
-      slice = -input_slices, tile += tiling.stripes;
+    if (++slice == slices) slice = -input_slices, tile += tiling.stripes;
   };
   wait_for_previous_kernel();
   char* const kept = shared_memory() + tiling.ring_bytes;
-  if (!tiling.streams_weights) start_packed(kept, 0, slices * packed_bytes(Depth));
+  tiling.streams_weights ? WeightStream<Depth>::open(tiling)
+                         : start_bytes(kept, work.packed, slices * packed_bytes(Depth), tiling);
   Ring ring = {tiling};
   ring.start(fill, [&] {
-    if (!shape.normalizes) return;
-    fill_input_table<Depth>(work.product, tiling);
-    InputNormSums<Depth>::clear(tiling);
+    if (shape.normalizes) fill_input_table<Depth>(work.product, tiling);
   });
   if (!tiling.streams_weights) {
     wait_until_pending(tiling.stages - 2);
     publish_to_warp_groups();
     block_barrier();
   }
-  const auto next_stage = [&] {
-    char* const stage = ring.wait();
-    if (tiling.streams_weights) {
-      publish_to_warp_groups();
-      block_barrier();
-    }
-    return stage;
-  };
 
   for (int tile = block_index(); tile < tiling.tiles; tile += tiling.stripes) {
     GroupGradient<T, Depth> gradient = {};
     FUSEDBN_NO_UNROLL
     for (int slice = 0; slice < input_slices; ++slice) {
-      char* const group = next_stage() + own_row * kSliceRowBytes;
-      if (shape.normalizes) InputNorm<T>(work.product, tiling, slice).apply(group, kGroupRows);
+      char* const group = ring.wait() + own_row * kSliceRowBytes;
+      if (tiling.streams_weights && slice == 0) block_barrier();  // the stage before this one has weights
+      if (shape.normalizes)
+        normalize_group<T, 1>(group, tiling, work.product.input_activation, slice, kGroupRows);
       warp_barrier();
       gradient.take_input(fresh_lane(), group, slice);
       ring.refill(fill);
     }
     warp_barrier();  // from here on a thread reads only what it copied itself
-    const Lane lane = fresh_lane();
     FUSEDBN_NO_UNROLL
     for (int slice = 0; slice < slices; ++slice) {
-      char* const stage = next_stage();
+      char* const stage = ring.wait();
+      if (tiling.streams_weights) {
+        WeightStream<Depth>::wait(stage + tiling.side_offset);
+        block_barrier();
+      }
       const char* const packed =
           tiling.streams_weights ? stage + tiling.side_offset : kept + slice * packed_bytes(Depth);
-      gradient.add_slice(lane, stage + own_row * kSliceRowBytes, packed, layer, work.filters_again,
+      gradient.add_slice(fresh_lane(), stage + own_row * kSliceRowBytes, packed, layer, work.filters_again,
                          [&] { ring.refill(fill); });
     }
-    const int first_row = first_row_of<true>(tiling, tile) + own_row;
-    Chunk stored[Depth / kSliceChannels][2];
-    gradient.store({layer.dx, shape.inputs, shape.rows}, fresh_lane(), first_row, stored);
-    FUSEDBN_NO_UNROLL
-    for (int slice = 0; slice < input_slices && shape.normalizes; ++slice) {
-      char* const group = next_stage() + own_row * kSliceRowBytes;
-      ring.refill(fill);
-      add_input_norm_sums<T>(work, group, shape.rows - first_row, slice, stored);
-    }
+    gradient.store({layer.dx, shape.inputs, shape.rows}, fresh_lane(),
+                   first_row_of<true>(tiling, tile) + own_row);
   }
-  if (shape.normalizes) InputNormSums<Depth>::store(tiling, work.input_norm_sums, shape.inputs);
 }
 
 }  // namespace fusedbn::conv1x1

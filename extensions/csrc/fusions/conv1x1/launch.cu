@@ -7,21 +7,15 @@
 
 namespace fusedbn::conv1x1 {
 
-template <class T, int Depth, class Direction>
-void finish_channels(const Direction& layer, const Plan& channels, const Sums<double>* parts, int count,
-                     void* stream) {
-  const int blocks = int(ceil_div(channels.channels, kFinishThreads / 32));
-  launch<finish_channels_kernel<T, Depth, Direction>>({blocks, kFinishThreads, 0, 1, false}, stream, layer,
-                                                      channels, parts, count);
-}
-
 template <class T, int Depth>
 void launch_kernels(const ForwardWork& work, void* stream) {
   const Product& product = work.product;
   if (work.partials) {
     launch<moments_kernel<T, Depth>>(work.moments.launch_shape(), stream, product, work.moments,
                                      work.partials);
-    finish_channels<T, Depth>(work.layer, product.channels, work.partials, work.moments.stripes, stream);
+    const int blocks = int(ceil_div(product.shape.outputs, kFinishThreads / 32));
+    launch<finish_moments_kernel<T, Depth>>({blocks, kFinishThreads, 0, 1, false}, stream, work.layer,
+                                            product.channels, work.partials, work.moments.stripes);
   }
   if (!work.layer.y) return;
   launch<output_kernel<T, Depth>>(work.output.launch_shape(), stream, product, work.output, work.layer,
@@ -49,13 +43,5 @@ void launch_kernels(const BackwardWork& work, void* stream) {
 
 template void launch_kernels<FUSEDBN_SCALAR, FUSEDBN_DEPTH>(const ForwardWork&, void*);
 template void launch_kernels<FUSEDBN_SCALAR, FUSEDBN_DEPTH>(const BackwardWork&, void*);
-
-#if FUSEDBN_DEPTH == 32  // one unit for each type
-template <class T>
-void launch_input_norm(const Backward& layer, const Plan& channels, const Sums<double>* parts, void* stream) {
-  finish_channels<T, FUSEDBN_DEPTH>(layer, channels, parts, kInputNormParts, stream);
-}
-template void launch_input_norm<FUSEDBN_SCALAR>(const Backward&, const Plan&, const Sums<double>*, void*);
-#endif
 
 }  // namespace fusedbn::conv1x1

@@ -43,55 +43,39 @@ __global__ void __launch_bounds__(32 * resident_warps(kMoments, Depth), 1)
     if (product.shape.normalizes) fill_input_table<Depth>(product, tiling);
     load_band<T>(weights, product, lane, first_output);
   });
+  if (product.shape.normalizes) block_barrier();
 
   ThreadMoments moments[2] = {};
   int count = 0;
-  // `rows` of these sums' 32 columns exist.
-  const auto add = [&](const Sums16x32& z, int rows) {
-    if (!works) return;
-    if (count == 0) moments[0].pivot = z.fragments[0][0], moments[1].pivot = z.fragments[0][2];
+  // `rows` of these sums' 64 columns exist.
+  const auto add = [&](const Sums16x32(&z)[2], int rows) {
+    if (count == 0) moments[0].pivot = z[0].fragments[0][0], moments[1].pivot = z[0].fragments[0][2];
     const auto add_where = [&](const auto& exists) {
       FUSEDBN_UNROLL
-      for (int i = 0; i < 8; ++i) {
+      for (int i = 0; i < 16; ++i) {
         if (!exists(i / 2 * 8 + 2 * lane.chunk + i % 2)) continue;
-        moments[0].add(z.fragments[i / 2][i % 2]);
-        moments[1].add(z.fragments[i / 2][2 + i % 2]);
+        moments[0].add(z[i / 8].fragments[i / 2 % 4][i % 2]);
+        moments[1].add(z[i / 8].fragments[i / 2 % 4][2 + i % 2]);
         ++count;
       }
     };
-    rows >= kBandRows ? add_where([](int) { return true; }) : add_where([&](int row) { return row < rows; });
+    rows >= 2 * kBandRows ? add_where([](int) { return true; })
+                          : add_where([&](int row) { return row < rows; });
   };
   for (int tile = place.stripe; tile < tiling.tiles; tile += tiling.stripes) {
     char* const stage = ring.wait();
     const int rows = rows_in_tile(tiling, product.shape, first_row_of<false>(tiling, tile));
-    if (product.shape.normalizes) {
-      block_barrier();
-      normalize_tile<T, Depth>(stage, tiling, product, rows);
-    }
+    if (product.shape.normalizes) normalize_tile<T, Depth>(stage, tiling, place.warp, product, rows);
     publish_to_warp_groups();
     block_barrier();
-    // While one of them is added up, the tensor cores compute the other.
-    Sums16x32 even[1], odd[1];
-    const auto start = [&](Sums16x32(&z)[1], int row) {
-      start_times_rows<T>(z, weights, stage + row * kSliceRowBytes, slice_bytes(tiling.rows));
-    };
-    start(even, 0);
     ring.refill(fill);
-    wait_for_products(even);
-    int row = 0;
     FUSEDBN_NO_UNROLL
-    for (; row + 2 * kBandRows < tiling.rows; row += 2 * kBandRows) {
-      start(odd, row + kBandRows);
-      add(even[0], rows - row);
-      wait_for_products(odd);
-      start(even, row + 2 * kBandRows);
-      add(odd[0], rows - row - kBandRows);
-      wait_for_products(even);
+    for (int row = 0; row < rows; row += 2 * kBandRows) {
+      Sums16x32 z[2] = {};
+      start_times_rows<T>(z, weights, stage + row * kSliceRowBytes, slice_bytes(tiling.rows));
+      wait_for_products(z);
+      if (works) add(z, rows - row);
     }
-    start(odd, row + kBandRows);
-    add(even[0], rows - row);
-    wait_for_products(odd);
-    add(odd[0], rows - row - kBandRows);
   }
   let_next_kernel_start();
 
@@ -107,22 +91,22 @@ __global__ void __launch_bounds__(32 * resident_warps(kMoments, Depth), 1)
 
 constexpr int kFinishThreads = 128;
 
-// A warp finishes one channel, as the layer does, from `count` parts of its two sums.
+// A warp finishes one channel, as the layer does: it saves the statistics and moves the running ones.
 // The depth only gives each compiled unit a kernel of its own.
-template <class T, int Depth, class Direction>
+template <class T, int Depth>
 __global__ void __launch_bounds__(kFinishThreads, 1)
-    finish_channels_kernel(const __grid_constant__ Direction layer, const __grid_constant__ Plan plan,
-                           const Sums<double>* const partials, const int count) {
+    finish_moments_kernel(const __grid_constant__ Forward layer, const __grid_constant__ Plan plan,
+                          const Sums<double>* const partials, const int count) {
   const int index = block_index() * (kFinishThreads / 32) + thread_index() / 32, member = thread_index() % 32;
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (index >= plan.channels) return;
-  const auto loading = Channel<T, Direction>::Loading::start(layer, plan, index);
+  const auto loading = Channel<T, Forward>::Loading::start(layer, plan, index);
   const Sums<double> total =
       sum_over_group(sum_share(partials + int64_t(index) * count, count, member, 32), 32);
   if (member > 0) return;
-  Channel<T, Direction> channel = loading.get(layer, plan);
-  if constexpr (std::is_same_v<Direction, Forward>) channel.pivot = 0;
+  Channel<T, Forward> channel = loading.get(layer, plan);
+  channel.pivot = 0;
   channel.finish(layer, plan, index, true, total);
 }
 

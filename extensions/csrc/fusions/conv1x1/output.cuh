@@ -99,13 +99,12 @@ __global__ void __launch_bounds__(32 * resident_warps(kOutput, Depth), 1)
 
   for (int tile = place.stripe; tile < tiling.tiles; tile += tiling.stripes) {
     char* const stage = ring.wait();
+    const int first_row = first_row_of<true>(tiling, tile);
+    if (product.shape.normalizes)
+      normalize_tile<T, Depth>(stage, tiling, place.warp, product,
+                               rows_in_tile(tiling, product.shape, first_row));
     block_barrier();
     ring.refill(fill);
-    const int first_row = first_row_of<true>(tiling, tile);
-    if (product.shape.normalizes) {
-      normalize_tile<T, Depth>(stage, tiling, product, rows_in_tile(tiling, product.shape, first_row));
-      block_barrier();
-    }
     const int end = place.slice < slices ? rows_in_tile(tiling, product.shape, first_row) : 0;
     FUSEDBN_NO_UNROLL
     for (int row = place.row_warp * kGroupRows; row < end; row += tiling.row_warps * kGroupRows) {

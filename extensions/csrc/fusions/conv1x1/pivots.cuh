@@ -21,7 +21,8 @@ FUSEDBN_INLINE void choose_pivots(Chunk* pivots, const Product& product, const T
   Chunk samples[3] = {sample(1), sample(2 + lane.row), sample(10 + lane.row)};
   FUSEDBN_NO_UNROLL
   for (int turn = 0; turn < 3 && product.shape.normalizes; ++turn) {  // registers have no index
-    const Chunk next = InputNorm<T>(product, tiling, slice).applied(samples[0]);
+    const Chunk next =
+        InputNorm<T>(input_table(tiling, slice), lane).activated(samples[0], product.input_activation);
     samples[0] = samples[1], samples[1] = samples[2], samples[2] = next;
   }
   Values<T> first(samples[0]), others[2] = {Values<T>(samples[1]), Values<T>(samples[2])};
@@ -44,19 +45,25 @@ FUSEDBN_INLINE bool any_pivot(const Chunk* pivots, const Lane& lane) {
   return bits != 0;
 }
 
-// Rows past the end stay zero.
+// From the chunks that this thread copied. Rows past the end stay zero.
 template <class T, int Depth>
-FUSEDBN_INLINE void subtract_pivots(char* tile, const Tiling& tiling, int rows, const Chunk* pivots) {
-  for_own_groups<Depth>(tile, tiling, rows, [&](char* group, int slice, int rows_left) {
-    const Lane lane = fresh_lane();
+FUSEDBN_INLINE void subtract_pivots(char* tile, const Tiling& tiling, int warp, int rows,
+                                    const Chunk* pivots) {
+  const Lane lane = fresh_lane();
+  const Share share = share_of_input(tiling, warp);
+  FUSEDBN_NO_UNROLL
+  for (int first = share.first; first < share.end; first += share.step) {
     FUSEDBN_NO_UNROLL
-    for (int half = 0; half < 2 && lane.row + 8 * half < rows_left; ++half) {
-      Values<T> values(lane.in(group, half)), pivot(pivots[slice * kSliceChunks + lane.chunk]);
+    for (int i = 0; i < 2 * Depth / kSliceChannels; ++i) {
+      const int slice = i >> 1, half = i & 1;
+      if (first + lane.row + 8 * half >= rows) continue;
+      Chunk& chunk = lane.in(tile + slice * slice_bytes(tiling.rows) + first * kSliceRowBytes, half);
+      Values<T> values(chunk), pivot(pivots[slice * kSliceChunks + lane.chunk]);
       FUSEDBN_UNROLL
       for (int channel = 0; channel < kChunkChannels; ++channel) values[channel] -= pivot[channel];
-      lane.in(group, half) = values.rounded();
+      chunk = values.rounded();
     }
-  });
+  }
 }
 
 // What z lacks once they are subtracted, for this thread's upper and lower channel of a band.

@@ -22,6 +22,18 @@ FUSEDBN_INLINE uint32_t shuffle_word(uint32_t word, int lanes) {
   return __shfl_xor_sync(0xffffffff, word, lanes);
 }
 
+// round_pair() after a ReLU, in one instruction. NaN stays NaN.
+template <class T>
+FUSEDBN_INLINE uint32_t round_rectified_pair(float low, float high) {
+  uint32_t pair = 0;
+  if constexpr (std::is_same_v<T, Half>) {
+    FUSEDBN_FROM_SM80(asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low)));
+  } else {
+    FUSEDBN_FROM_SM80(asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low)));
+  }
+  return pair;
+}
+
 // Of an 8 x 8 matrix that is spread over the warp as load_matrices() spreads one.
 FUSEDBN_INLINE uint32_t transpose_matrix(uint32_t word) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));

@@ -1,4 +1,4 @@
-// The constants come from `python tools/sweep_convolution.py tilings` on an H100.
+// The constants come from `python tools/sweep_convolution.py tilings` on an H100 and an H200.
 #include "fusions/conv1x1/tiling.h"
 
 #include <algorithm>
@@ -8,7 +8,8 @@
 namespace fusedbn::conv1x1 {
 namespace {
 
-constexpr int kReservedBytes = 1024;  // of shared memory, that the system keeps for each block
+constexpr int kReservedBytes = 1024;           // of shared memory, that the system keeps for each block
+constexpr int kFewestStagesBesideWeights = 6;  // with fewer, the input gradient had better stream them
 
 int at_most(int64_t value, int64_t limit) { return int(std::max<int64_t>(std::min(value, limit), 1)); }
 
@@ -24,23 +25,36 @@ int warps_for_even_rounds(const Shape& shape, int most, int sms) {
   return best;
 }
 
-TilingChoice choose(Kernel kernel, const Shape& shape, int sms) {
-  const int depth = shape.depth(), warps = resident_warps(kernel, depth);
+TilingChoice choose_for_input_gradient(const Shape& shape, int most_warps, const DeviceLimits& limits) {
+  const int warps = warps_for_even_rounds(shape, most_warps, limits.sms),
+            packed = packed_bytes(shape.depth());
+  const int64_t to_keep =
+      int64_t(shape.slices()) * packed + kFewestStagesBesideWeights * slice_bytes(warps * kGroupRows);
+  // Warps that share streamed weights move in step. Those of small blocks take turns at the tensor cores.
+  const TilingChoice small = {.slices = 0, .row_warps = 4, .stages = 4, .sharing = most_warps / 4};
+  const int small_bytes = small.stages * (slice_bytes(4 * kGroupRows) + packed) + 2 * kReservedBytes;
+  if (to_keep > limits.shared_per_block && small.sharing * small_bytes <= limits.shared_per_sm) return small;
+  return {.slices = shape.slices(), .row_warps = warps, .stages = kMaxStages, .sharing = 1};
+}
+
+TilingChoice choose(Kernel kernel, const Shape& shape, const DeviceLimits& limits) {
+  const int sms = limits.sms, depth = shape.depth(), warps = resident_warps(kernel, depth);
   // Long tiles spend least on barriers, but each SM should get a few.
   const int long_rows = int(std::bit_floor(unsigned(std::clamp(shape.rows / sms / 3, 64, 256))));
   const int rows = std::min(long_rows, 128);
   if (kernel == kMoments)
-    return {.slices = 8, .rows = depth <= 64 ? long_rows : 128, .stages = 3, .sharing = 6};
-  if (kernel == kGradientSums) return {.slices = 8, .rows = 128, .stages = 3, .sharing = 6};
-  if (kernel == kInputGradient) {
-    return {.slices = shape.slices(),
-            .row_warps = warps_for_even_rounds(shape, warps, sms),
-            .stages = kMaxStages,
-            .sharing = 1};
+    return {.slices = 8, .rows = depth <= 128 ? long_rows : 128, .stages = 3, .sharing = 6};
+  if (kernel == kGradientSums) {
+    const bool reads_dy_alone = shape.side == Side::kNone && !shape.two_gradients && !shape.recomputes;
+    return {.slices = 8,
+            .rows = reads_dy_alone && depth == 64 ? std::max(long_rows, 128) : 128,
+            .stages = 3,
+            .sharing = 6};
   }
+  if (kernel == kInputGradient) return choose_for_input_gradient(shape, warps, limits);
   const bool adds = shape.side == Side::kResidual;
   // Twelve or eight warps are best split into several blocks, unless the input is then read too often.
-  const int most = !adds && depth > 64 && depth <= 192 ? 4 : std::min(warps, 8);
+  const int most = depth > 64 && depth <= (adds ? 128 : 192) ? 4 : std::min(warps, 8);
   const int slices = int(ceil_div(shape.slices(), ceil_div(shape.slices(), most)));
   const int row_warps = std::max(most / slices, 1);
   if (adds)
@@ -78,8 +92,9 @@ void assign_warps(Tiling& tiling, Kernel kernel, const Shape& shape, const Tilin
   } else if (kernel == kGradientSums) {
     assign_bands(tiling, shape, shape.covariance ? int(ceil_div(shape.inputs, kBandChannels)) : 0,
                  choice.slices, most);
+    // One copy brings a warp the masks of 8 groups.
     tiling.rows =
-        round_up(std::min(choice.rows, 256), kBandRows);  // one copy brings a warp the masks of 8 groups
+        round_up(std::min(choice.rows, 256), kBandRows * runs_at_once(shape.depth(), shape.recomputes));
   } else if (kernel == kOutput) {
     tiling.blocks_across = int(ceil_div(shape.slices(), at_most(choice.slices, most)));
     tiling.slices = int(ceil_div(shape.slices(), tiling.blocks_across));
@@ -106,21 +121,22 @@ void lay_out_shared(Tiling& tiling, Kernel kernel, const Shape& shape) {
   const int streamed = tiling.streams_weights ? packed_bytes(depth) : 0;
   const int64_t kept = tiling.streams_weights ? 0 : int64_t(shape.slices()) * packed_bytes(depth);
   const int beside[kKernels] = {0, side, side, streamed};
-  const int after_ring[kKernels] = {0, tiling.slices * kOutputConstants * kConstantBytes,
-                                    kOnesBytes + kWarpStateBytes * resident_warps(kernel, depth) + depth * 2,
-                                    int(std::min<int64_t>(kept, 1 << 30))};
+  const int pivot_bytes = depth * 2 + 32;  // and a flag for each warp
+  const int after_ring[kKernels] = {
+      0, tiling.slices * kOutputConstants * kConstantBytes,
+      kOnesBytes + kWarpStateBytes * resident_warps(kernel, depth) + pivot_bytes,
+      int(std::min<int64_t>(kept, 1 << 30))};
   tiling.second_offset = tiling.side_offset + beside[kernel];
   tiling.stage_bytes = tiling.second_offset + (kernel == kGradientSums && shape.two_gradients ? wide : 0);
   tiling.ring_bytes = tiling.stages * tiling.stage_bytes;
   tiling.shared_bytes = tiling.input_table_offset = tiling.ring_bytes + after_ring[kernel];
-  const int floats = kInputConstants + (kernel == kInputGradient ? 2 * tiling.row_warps : 0);
-  if (shape.normalizes) tiling.shared_bytes += floats * depth * int(sizeof(float));
+  if (shape.normalizes) tiling.shared_bytes += kInputConstants * depth * int(sizeof(float));
 }
 
 // Gives up one thing that takes shared memory, the least useful first. False if nothing is left.
-bool shrink(TilingChoice& choice, const Tiling& tiling, Kernel kernel, const Shape& shape) {
+bool shrink(TilingChoice& choice, const Tiling& tiling, Kernel kernel) {
   if (kernel == kInputGradient) {
-    if (choice.stages > (shape.normalizes ? 5 : 6)) return --choice.stages;
+    if (choice.stages > kFewestStagesBesideWeights) return --choice.stages;
     if (choice.sharing > 1) return --choice.sharing;
     if (!tiling.streams_weights) return choice.slices = 0, choice.stages = kMaxStages;
     return choice.stages > 2 && --choice.stages;
@@ -142,7 +158,7 @@ int Shape::depth() const {
 
 Tiling make_tiling(Kernel kernel, const Shape& shape, const DeviceLimits& limits,
                    std::span<const int64_t> forced) {
-  TilingChoice choice = choose(kernel, shape, limits.sms);
+  TilingChoice choice = choose(kernel, shape, limits);
   if (!forced.empty()) choice = with_forced(choice, forced.subspan(kernel * kTilingFields, kTilingFields));
   choice.stages = std::clamp(choice.stages, 2, kMaxStages);
   Tiling tiling;
@@ -154,14 +170,12 @@ Tiling make_tiling(Kernel kernel, const Shape& shape, const DeviceLimits& limits
     const int room =
         std::min(limits.shared_per_block, limits.shared_per_sm / choice.sharing - kReservedBytes);
     if (tiling.shared_bytes <= room) break;
-    if (!shrink(choice, tiling, kernel, shape))
-      throw std::runtime_error("this GPU has too little shared memory");
+    if (!shrink(choice, tiling, kernel)) throw std::runtime_error("this GPU has too little shared memory");
   }
   tiling.by_blocks_across = make_divider(tiling.blocks_across);
   tiling.by_sms = make_divider(limits.sms);
   tiling.tiles = int(ceil_div(shape.rows, tiling.rows));
-  int stripes = at_most(limits.sms * choice.sharing / tiling.blocks_across, tiling.tiles);
-  if (kernel == kInputGradient && shape.normalizes) stripes = std::min(stripes, kInputNormParts);
+  const int stripes = at_most(limits.sms * choice.sharing / tiling.blocks_across, tiling.tiles);
   // No more stripes than shorten the longest.
   tiling.stripes = int(ceil_div(tiling.tiles, ceil_div(tiling.tiles, stripes)));
   return tiling;

@@ -29,6 +29,9 @@ constexpr int resident_warps(Kernel kernel, int depth) {
   return depth <= 64 ? 16 : depth <= 128 ? 12 : 8;
 }
 
+// The runs of kBandRows that the gradient sums add up in the tensor cores, as far as the registers allow.
+constexpr int runs_at_once(int depth, bool recomputes) { return recomputes || depth <= 32 ? 1 : 2; }
+
 constexpr int kWarpStateBytes = 336;  // for each warp of the gradient sums
 constexpr int kOnesBytes = 512;       // of a second factor with which the tensor cores take plain sums
 
@@ -49,8 +52,6 @@ enum OutputConstant {
 enum PackedConstant { kSlope = kOutputShift + 1, kOffset, kCenteredOffset, kPackedConstants = 8 };
 constexpr int kConstantBytes = kSliceChannels * sizeof(float);
 constexpr int kInputConstants = kOutputShift + 1;  // the first three, for a norm before the input
-// The input gradient leaves that norm this many parts of its sums, whatever the GPU.
-constexpr int kInputNormParts = 256;
 
 // A slice's weights and constants, as the input gradient's kernel copies them to shared memory.
 // Their size keeps the next slice aligned to 512 bytes, as Hopper's tensor cores need.
@@ -97,7 +98,7 @@ struct Tiling {
   int wide_offset, side_offset, second_offset, stage_bytes;
   bool streams_weights;  // the input gradient has no room for all of them at once
   int ring_bytes, shared_bytes;
-  int input_table_offset;  // in shared memory, of what a norm before the input needs
+  int input_table_offset;  // in shared memory, of the constants of a norm before the input
 
   LaunchShape launch_shape() const { return {stripes * blocks_across, threads, shared_bytes, 1, false}; }
 };

@@ -166,16 +166,17 @@ struct Factor {
               {upper.words[2], lower.words[2], upper.words[3], lower.words[3]}} {}
 };
 
-// Starts a batch: sums = factors * rows^T, for 32 rows of a tile whose slices are `bytes_of_slice` apart.
-template <class T, int Slices>
-FUSEDBN_INLINE void start_times_rows(Sums16x32 (&sums)[1], const Factor (&factors)[Slices], const char* rows,
-                                     int bytes_of_slice) {
+// Starts a batch: sums = factors * rows^T, for 32 or 64 rows of a tile whose slices are `bytes_of_slice`
+// apart.
+template <class T, int Slices, int Pieces>
+FUSEDBN_INLINE void start_times_rows(Sums16x32 (&sums)[Pieces], const Factor (&factors)[Slices],
+                                     const char* rows, int bytes_of_slice) {
   begin_batch(sums);
-  start_pieces<T, 1, false, false>(sums, factors[0].steps[0], {rows, 0, 512});
+  start_pieces<T, Pieces, false, false>(sums, factors[0].steps[0], {rows, 0, slice_bytes(32)});
   FUSEDBN_UNROLL
   for (int step = 1; step < 2 * Slices; ++step) {
-    start_pieces<T, 1, false, true>(sums, factors[step / 2].steps[step % 2],
-                                    {rows, step / 2 * bytes_of_slice, 512, step % 2});
+    start_pieces<T, Pieces, false, true>(sums, factors[step / 2].steps[step % 2],
+                                         {rows, step / 2 * bytes_of_slice, slice_bytes(32), step % 2});
   }
   end_batch();
 }

@@ -42,6 +42,7 @@ VARIANTS |= {
         for scalar in _SCALARS[:3]
         for window in (3, 5, 7)  # kWindows in its tiling.h
     ],
+    "fusions/cat/launch.cu": _SCALARS[:2],
     "fusions/stem/launch.cu": _SCALARS[:2],
     "fusions/stored1x1/launch.cu": [
         f"{scalar} -DFUSEDBN_SLICES={slices}"

@@ -246,6 +246,14 @@ def is_transformed(tensor: Tensor) -> bool:
     return functorch_is_active() or forward_ad_is_active() or _is_batched_gradient(tensor)
 
 
+def _copy_one_by_one(targets: list[Tensor], sources: list[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+copy_each = _bound("torch._foreach_copy_", "each weight is cast in its own launch", _copy_one_by_one)
+
+
 def is_plain_eager(tensor: Tensor) -> bool:
     """Whether operations on this tensor simply run: no subclass, mode or transform sees them."""
     return type(tensor) is Tensor and not _dispatch_modes() and not is_transformed(tensor)

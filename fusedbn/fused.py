@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fusedbn._assumptions import Assumptions
 from fusedbn._fusions.call import fused_batch_norm
+from fusedbn._fusions.cat import joined, part
 from fusedbn._fusions.catalogue import CONSUMERS
 from fusedbn._fusions.deferred import input_of
 from fusedbn._fusions.gate import gated, stored_after_all
@@ -24,7 +25,16 @@ from fusedbn._live_layers import (
     stock_product,
 )
 
-__all__ = ["Assumptions", "batch_norm", "contiguous_gradient", "gated", "plane_mean", "require"]
+__all__ = [
+    "Assumptions",
+    "batch_norm",
+    "contiguous_gradient",
+    "gated",
+    "joined",
+    "part",
+    "plane_mean",
+    "require",
+]
 
 
 def batch_norm(

@@ -26,7 +26,7 @@ COMPILER = re.compile(
 UNNOTICED = re.compile(
     r"\.jit\.|_assert|_disable_dynamo|_conv_forward|\._modules|_sleep|Autotuner|config\.patch|MissingOperator"
     r"|FakeTensorMode|Exception|_pop_torch_function|_push_on_torch_function|_schema"
-    r"|_c10d_functional|_resolve_process_group"
+    r"|_c10d_functional|_resolve_process_group|_foreach_copy_"
 )
 
 

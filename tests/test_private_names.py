@@ -170,6 +170,15 @@ def test_overrides_operators():
     assert [_torch.overrides_operators(kind) for kind in kinds] == [True, False, False, False]
 
 
+def test_copy_each():
+    targets, sources = (
+        [torch.zeros(size, dtype=torch.bfloat16) for size in (2, 3)],
+        [torch.rand(2), torch.rand(3)],
+    )
+    _torch.copy_each(targets, sources)
+    assert all(map(torch.equal, targets, [source.bfloat16() for source in sources]))
+
+
 def test_is_plain_eager():
     x, seen = torch.ones(1, requires_grad=True), []
     x.register_hook(lambda grad: seen.append(_torch.is_plain_eager(grad)))

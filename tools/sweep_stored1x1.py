@@ -9,7 +9,6 @@ import argparse
 import functools
 import itertools
 import sys
-from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -52,32 +51,26 @@ class Block:
         with mock.patch.multiple(stored1x1, is_faster=lambda *_: ours, measuring_pays=lambda *_: measures):
             return torch.autograd.grad(self.convolved(y), [x, self.conv.weight], self.grad)
 
-    def step_beside_shortcut(self, ours: bool, in_forward: bool, sample: Any) -> Any:
+    def step_beside_shortcut(self, ours: bool, sample: Any) -> Any:
         x, residual = (tensor.detach().requires_grad_() for tensor in sample[:2])
         consumer: Any = {"with_shortcut" if ours else "twice": True}
         y = fused.batch_norm(x, self.first, residual=residual, activation="relu", **consumer)
-        with (
-            mock.patch.object(stored1x1, "is_faster", lambda *_: False),
-            mock.patch.object(shortcut, "forward_is_faster", lambda *_: in_forward),
-        ):
+        with mock.patch.object(stored1x1, "is_faster", lambda *_: False):
             outputs = (self.convolved(y), shortcut.second_name(y)) if ours else (self.convolved(y[0]), y[1])
         return torch.autograd.grad(outputs, [x, residual, self.conv.weight], [self.grad, sample[2]])
 
 
-def compare(block: Block, step: Callable[..., Any], name: str) -> None:
-    """PyTorch's route, and then ours without and with the step's second choice."""
-    routes = [(False, False), (True, False), (True, True)]
-    times = medians({route: functools.partial(step, *route) for route in routes}, block.samples)
-    print(f"  {name}", *times.values(), end="")
-
-
 def sweep_routes(block: Block) -> None:
+    """PyTorch's route, ours, and ours with the next norm's moments."""
     for before in ("nothing", "norm", "gate"):
-        compare(block, functools.partial(block.step, before), before)
+        routes = [(False, False), (True, False), (True, True)]
+        calls = {route: functools.partial(block.step, before, *route) for route in routes}
+        print(f"  {before}", *medians(calls, block.samples).values(), end="")
 
 
 def sweep_shortcuts(block: Block) -> None:
-    compare(block, block.step_beside_shortcut, "shortcut")
+    calls = {ours: functools.partial(block.step_beside_shortcut, ours) for ours in (False, True)}
+    print("", *medians(calls, block.samples).values(), end="")
 
 
 def sweep_tilings(block: Block) -> None:
@@ -86,7 +79,7 @@ def sweep_tilings(block: Block) -> None:
         OPS._force_plan([-1, threads, width, -1, -1, -1, stages, -1, sharing], [])
         return block.step("norm", True, False, sample)
 
-    tilings = [(-1,) * 4, *itertools.product((128, 256, 384), (32, 64, 128), (3, 6), (2, 4))]
+    tilings = [(-1,) * 4, *itertools.product((64, 128, 192, 288, 384), (32, 64), (2, 4), (2, 8))]
     times = medians({tiling: functools.partial(forced, tiling) for tiling in tilings}, block.samples)
     print("", times[tilings[0]], sorted(times.items(), key=lambda row: row[1])[:3], end="")
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, fx
 from torch.nn import functional as F
 
+from fusedbn._fusions import cat
 from fusedbn._fusions.affine import Arithmetic, fold_after, fold_before
 from fusedbn._fusions.catalogue import CONSUMERS
 from fusedbn._fusions.conv1x1 import takes_as_it_is
@@ -54,7 +55,11 @@ def fused_batch_norm(
     if isinstance(input, Deferred):
         input.claim("convolution")
         is_convolved = product is not None and len(product[2]) == len(Geometry._fields)
-        held, input = (input, input.value) if is_convolved else (None, stored_after_all(input))
+        is_alone = product is None and residual is None and not before and first_activation == NO_ACTIVATION
+        if input.parts and input.of_parts is None and is_alone and keywords == {"defer_for": "convolution"}:
+            consumer, input, keywords = functools.partial(cat.normalize_parts, input.parts), input.value, {}
+        else:
+            held, input = (input, input.value) if is_convolved else (None, stored_after_all(input))
     if first_activation != NO_ACTIVATION:
         scales = any(name in ("mul", "div") for name, _ in before)
         others = activation != NO_ACTIVATION or residual is not None

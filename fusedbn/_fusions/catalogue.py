@@ -24,6 +24,7 @@ _NAMES = [
     "average_pool",
     "plane_mean",
     "gate",
+    "cat",
     "widening",
     "stored1x1",
     "second_norm",
@@ -33,7 +34,8 @@ _NAMES = [
     "sliding_max",
     "parts",
     "shortcut",
-    "two_gradients",  # last, since it needs a result's users as the others leave them
+    "two_gradients",  # the last to match, since it needs a result's users as the others leave them
+    "casts",
 ]
 FUSIONS = [importlib.import_module(f"fusedbn._fusions.{name}") for name in _NAMES]
 PRODUCERS = [fusion.produce for fusion in FUSIONS if hasattr(fusion, "produce")]

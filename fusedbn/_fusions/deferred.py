@@ -5,6 +5,7 @@ of its *result* in autograd's graph. So it hands back the result's gradient, as 
 A convolution with no gate before it needs none: it is the only consumer, and takes the norm's steps itself.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -36,6 +37,9 @@ class Deferred(NamedTuple):
     gate: Tensor | None = None  # that a convolution is yet to apply
     # For a stored ReLU whose users must filter its gradient: its second name, once a convolution gives one.
     second_name: list[Tensor] | None = None
+    # For a `cat` that is not stored: its parts, and any norm of it. `value` then has only its shape and type.
+    parts: Sequence[Any] = ()
+    of_parts: Normalized | None = None
 
     def new_empty(self, *size: Any, **options: Any) -> Tensor:
         """Drop-path makes its mask so, from the result that it multiplies."""
@@ -130,11 +134,12 @@ def backward_through_mean(
 
 def finished(input: Tensor, activation: Activation, sent: Unfinished) -> Tensor:
     """The second step in a pass of its own, for a producer that needs the whole gradient after all."""
-    leading = *arguments_of(Operands(input, activation=activation)), sent.coefficients
-    resuming = [sent.totals], True, 0.0, ONLY_INPUT
-    if sent.plane_sums is None:
-        return OPS._store_backward.default(*leading, None, sent.grad, *resuming)[0]
-    return OPS._gate_backward.default(*leading, sent.grad, sent.plane_sums, sent.mean_grad, *resuming)[0]
+    kind, parameter, grad, coefficients, totals, plane_sums, mean_grad = sent.arguments(activation)
+    leading = *arguments_of(Operands(input, activation=(kind, parameter))), coefficients
+    resuming = [totals], True, 0.0, ONLY_INPUT
+    if plane_sums is None:
+        return OPS._store_backward.default(*leading, None, grad, *resuming)[0]
+    return OPS._gate_backward.default(*leading, grad, plane_sums, mean_grad, *resuming)[0]
 
 
 def _new_plane_sums(input: Tensor) -> Tensor:

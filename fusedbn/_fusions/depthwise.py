@@ -223,7 +223,7 @@ class _Depthwise(Consumer):
     def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
         (weight, z), (dz, _, *sent) = saved, grads
         if dz is None and not self.has_bias:
-            after = z, *self.after, *sent  # type: ignore[misc]
+            after = z, *Unfinished(*sent).arguments(self.after)  # type: ignore[arg-type]
         else:
             dz = self._whole_gradient(z, dz, sent)
             after = None, *NO_ACTIVATION, dz, None, None, None, None
@@ -243,7 +243,7 @@ class _Depthwise(Consumer):
 
     def _whole_gradient(self, z: Tensor, dz: Tensor | None, sent: Tensors) -> Tensor:
         """Both come in the backward of a gradient that was itself taken with `create_graph=True`."""
-        was_sent = self.after is not None and sent[0] is not None
+        was_sent = self.after is not None and Unfinished(*sent).totals is not None
         return total_of([dz, finished(z, self.after, Unfinished(*sent)) if was_sent else None])  # type: ignore[arg-type]
 
 

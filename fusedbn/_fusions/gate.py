@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, fx
 
 from fusedbn._fusions import residual
@@ -98,6 +99,13 @@ def stored_after_all(held: Deferred | Tensor) -> Tensor:
     """What was deferred for a convolution that cannot load it."""
     if not isinstance(held, Deferred):
         return held
+    if held.parts:
+        whole, value = torch.cat([part.value for part in held.parts], 1), held.of_parts
+        return (
+            whole
+            if value is None
+            else stored(replaced(value, operands=replaced(value.operands, input=whole)))
+        )
     if held.second_name is not None:
         return held.value.relu()  # for its backward
     if held.gate is not None:

@@ -4,7 +4,6 @@ The convolution hands the result on to the shortcut under a second name. So its 
 shortcut's gradient. It adds that and applies the ReLU's derivative as it stores, which saves a pass.
 """
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from fusedbn._fusions.product import (
     is_worth_the_host,
 )
 from fusedbn._graph.layout import runs_channels_last
-from fusedbn._graph.nodes import example, nodes_in, operation, usual_size
+from fusedbn._graph.nodes import example, nodes_in, operation
 from fusedbn._graph.operations import CONSUMER, FUSED, OPERATION
 from fusedbn._graph.site import FusedCall
 from fusedbn._norm import Normalized, Operands, Source, layer_kernels, normalize
@@ -37,13 +36,8 @@ from fusedbn.extensions.loader import OPS
 
 
 def is_faster(rows: int, inputs: int, outputs: int) -> bool:
-    """From `python tools/sweep_stored1x1.py shortcuts`."""
-    return outputs <= inputs and rows * inputs >= 2**23
-
-
-def forward_is_faster(outputs: int) -> bool:
-    """PyTorch's product is better at a wide result, even though the norm must then take its own moments."""
-    return outputs <= 64
+    """From `python tools/sweep_stored1x1.py shortcuts` on an H200. Forward is faster by PyTorch."""
+    return outputs <= inputs and rows * inputs >= 2**22 and (outputs <= 128 or rows >= 25_000)
 
 
 def match(call: FusedCall) -> None:
@@ -55,9 +49,7 @@ def match(call: FusedCall) -> None:
     if operation(first) != FUSED or (found := convolution_at(first)) is None or found[0] is not node:
         return
     weight, geometry = example(found[1][0]), Geometry(*found[1][2])
-    rows, inputs, outputs = map(
-        usual_size, (output.numel() // output.size(1), output.size(1), weight.size(0))
-    )
+    rows, inputs, outputs = stored1x1.sizes_of(output, weight)
     suits = (
         nodes_in(first.args, first.kwargs).count(node) == 1
         and runs_channels_last(node)
@@ -70,8 +62,7 @@ def match(call: FusedCall) -> None:
     if not suits or not stored1x1.stored1x1_kernels():
         return
     call.extend(with_shortcut, "two gradients", reason=call.outcome.reason, with_shortcut=True)
-    after = call.others[first]
-    after.outcome = dataclasses.replace(after.outcome, stores_product=True, in_cudnn=False)
+    stored1x1.mark_as_ours(call.others[first])
     with node.graph.inserting_after(first):
         second = node.graph.call_function(second_name, (node,))
     second.meta |= {"example_value": output, OPERATION: CONSUMER}
@@ -114,19 +105,15 @@ def load(held: Deferred, convolution: Convolution, operands: Operands, source: S
 class _BesideShortcut(stored1x1.Stored1x1):
     def forward(self, value: Normalized, for_backward: bool, *others: Any) -> tuple[Tensors, Tensors]:
         input, weight = value.operands.input, others[1]
-        if forward_is_faster(weight.size(0)):
-            outputs = super().forward(value, for_backward, *others)[0]
-        else:
-            outputs = convolve(input, weight), None
-        return [*outputs, input.detach()], [weight]
+        return [convolve(input, weight), None, input.detach()], [weight]
 
     def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
         input, (weight,), (dz, _, shortcut) = steps.value.operands.input, saved, grads
         if dz is None or shortcut is None:
             steps.gradients[0], *others = self.portable_backward(input, saved, *grads)
             return others
-        steps.gradients[0], dweight = OPS._stored1x1_plain_backward.default(
-            input, shortcut, weight, self.wide, dz
+        dweight, steps.gradients[0] = OPS._stored1x1_plain_backward.default(
+            input, [], shortcut, weight, self.wide, dz
         )
         return [dweight]
 

@@ -5,6 +5,7 @@ Backward is one kernel, which also takes the first step of the norm before it.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ from fusedbn.extensions.loader import OPS
 
 # The limits of tiling.h and binding.cpp in csrc/fusions/stored1x1/. Wider backwards are PyTorch's products.
 _MAX_CHANNELS, _MAX_ROWS, _MAX_PLANES = 2**15, 2**31 - 1 - 2**20, 2**30
-MOST_OUTPUTS_IN_BACKWARD, _MOST_OUTPUTS_AFTER_A_NORM = 256, 192
+MOST_OUTPUTS_IN_BACKWARD, MOST_OUTPUTS_AFTER_A_NORM = 256, 192
 
 
 def takes(input: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype) -> bool:
@@ -61,16 +62,20 @@ def takes(input: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype)
     )
 
 
-def is_faster(rows: int, inputs: int, outputs: int, normalizes: bool) -> bool:
-    """From `python tools/sweep_stored1x1.py routes`."""
-    if normalizes:
-        return outputs <= _MOST_OUTPUTS_AFTER_A_NORM and rows * inputs >= 2**21
-    return outputs <= 128 and rows * inputs >= 2**24
+def is_faster(rows: int, inputs: int, outputs: int, normalizes: bool, spares_more: bool = False) -> bool:
+    """From `python tools/sweep_stored1x1.py routes` on an H200. Few rows leave SMs idle for a long product.
+
+    It `spares_more` with a gate, or after a depthwise convolution: the norm then has no pass of its own.
+    """
+    if not normalizes:
+        return outputs <= 128 and rows >= 150_000
+    has_rows = rows >= 20_000 or (rows >= 6 * inputs and (spares_more or outputs <= 40))
+    return outputs <= MOST_OUTPUTS_AFTER_A_NORM and has_rows
 
 
-def measuring_pays(rows: int, outputs: int) -> bool:
-    """The layer takes the moments of a small result for less than two further launches cost."""
-    return rows * outputs >= 2**24
+def measuring_pays(elements: int, source: Source) -> bool:
+    """The layer takes the moments of a smaller result for less than two further launches cost."""
+    return elements >= 2**25 or source.exchange is not None
 
 
 def produce(convolution: Convolution, operands: Operands, source: Source) -> Produced | None:
@@ -93,26 +98,32 @@ def load(held: Deferred, convolution: Convolution, operands: Operands, source: S
 
 
 def produced(
-    kind: type["Stored1x1"],
+    kind: Callable[..., Consumer],
     value: Normalized,
     weight: Tensor,
     operands: Operands,
     source: Source,
     *others: Any,
 ) -> tuple[Produced, Tensors]:
-    """`others` start with the gate. It also gives any further outputs."""
-    input = value.operands.input
+    """`kind` makes a `Stored1x1`, and `others` start with the gate. It also gives any further outputs."""
+    input, folds = operands.input, operands.pre_scale is not None or operands.pre_bias is not None
     # Otherwise the statistics are not those of z as it is stored: a synchronised norm folds nothing.
-    is_unfolded = source.exchange is not None and not (
-        operands.pre_scale is None and operands.pre_bias is None
-    )
-    measures = source.training and not comes_first(operands.activation) and not is_unfolded
-    measures = measures and measuring_pays(input.numel() // input.size(1), weight.size(0))
-    consumer = kind(weight.dtype != input.dtype, measures)
+    measures = source.training and not comes_first(operands.activation) and not (folds and source.exchange)
+    measures = measures and measuring_pays(input.numel() // input.size(1) * weight.size(0), source)
+    consumer = kind(weight.dtype != input.dtype, bool(measures))
     z, moments, *rest = consume(consumer, value, weight, weight.to(input.dtype), *others)
     if measures and moments is not None:
         source = replaced(source, moments=moments.detach())
     return (replaced(operands, input=z), source), rest
+
+
+def sizes_of(input: Tensor, weight: Tensor) -> list[int]:
+    """The rows, inputs and outputs, for a rule."""
+    return [usual_size(size) for size in (input.numel() // input.size(1), input.size(1), weight.size(0))]
+
+
+def mark_as_ours(call: FusedCall) -> None:
+    call.outcome = dataclasses.replace(call.outcome, stores_product=True, in_cudnn=False)
 
 
 def match(call: FusedCall) -> None:
@@ -123,20 +134,18 @@ def match(call: FusedCall) -> None:
     (user, weight, geometry), output = found, call.output
     if operation(user) != FUSED or not takes(output, weight, geometry, output.dtype):
         return
-    rows, inputs, outputs = map(
-        usual_size, (output.numel() // output.size(1), output.size(1), weight.size(0))
-    )
+    rows, inputs, outputs = sizes_of(output, weight)
     # A convolution that is never stored is better left so, unless it narrows.
     is_never_stored = not call.others[user].outcome.stores_product and outputs > inputs
-    if is_never_stored or not is_faster(rows, inputs, outputs, True):
+    follows_depthwise = call["product"] is not None and example(call["product"][0]).size(1) == 1
+    if is_never_stored or not is_faster(rows, inputs, outputs, True, follows_depthwise or bool(gates)):
         return
     require_planes(call, "a 1x1 convolution", stored1x1_kernels)
     call.require_free_path([*sorted(call.node.users), user] if gates else [user])
     if gates:
         last.update_kwarg("for_convolution", True)
     call.extend(defer, "the 1x1 convolution after it", defer_for=call["defer_for"] or "convolution")
-    after = call.others[user]
-    after.outcome = dataclasses.replace(after.outcome, stores_product=True, in_cudnn=False)
+    mark_as_ours(call.others[user])
 
 
 def _may_wait(gate: fx.Node, value: Tensor) -> bool:
@@ -152,27 +161,26 @@ class Stored1x1(Consumer):
 
     def forward(self, value: Normalized, for_backward: bool, *others: Any) -> tuple[Tensors, Tensors]:
         _, weight, gate = others[:3]
-        return OPS._stored1x1.default(*value.arguments(), gate, weight, self.measures), [weight, gate]
+        return OPS._stored1x1.default(*value.arguments(), [], gate, weight, self.measures), [weight, gate]
 
     def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
         (weight, gate), dz, value = saved, grads[0], steps.value
         own = weight, self.wide, dz
-        if weight.size(0) > (
-            MOST_OUTPUTS_IN_BACKWARD if value.coefficients is None else _MOST_OUTPUTS_AFTER_A_NORM
-        ):
+        most = MOST_OUTPUTS_IN_BACKWARD if value.coefficients is None else MOST_OUTPUTS_AFTER_A_NORM
+        if weight.size(0) > most:
             return _backward_by_products(steps, weight, gate, dz)
         if value.coefficients is None:
-            steps.gradients[0], dweight = OPS._stored1x1_plain_backward.default(
-                value.operands.input, None, *own
+            dweight, steps.gradients[0] = OPS._stored1x1_plain_backward.default(
+                value.operands.input, [], None, *own
             )
             return [dweight]
         if gate is not None:
             dy, dgate, sums, dweight = OPS._stored1x1_gated_backward.default(*value.arguments(), gate, *own)
             return dweight, None, dgate.view(gate.shape), dy, sums
         if not steps.may_hand_over():
-            return steps.run(OPS._stored1x1_backward.default, *own)[:1]
-        dweight, dy, totals = steps.run_first(OPS._stored1x1_backward.default, *own)
-        return dweight, None, None, *Unfinished(dy, value.coefficients, totals, None, None)
+            return steps.run(OPS._stored1x1_backward.default, [], *own)[:1]
+        dweight, filtered, totals = steps.run_first(OPS._stored1x1_backward.default, [], *own)
+        return dweight, None, None, *Unfinished(None, value.coefficients, totals, filtered=filtered)
 
     def portable_backward(self, y: Tensor, saved: Tensors, *grads: Any) -> Tensors:
         def function(y: Tensor, weight: Tensor, gate: Tensor | None) -> Tensor:
@@ -202,29 +210,29 @@ def _backward_by_products(steps: Steps, weight: Tensor, gate: Tensor | None, dz:
 
 
 def _fake_forward(tensors: list[Any], *rest: Any) -> tuple[Tensor, Tensor]:
-    input, (weight, measures) = tensors[0], rest[-2:]
+    input, (weight, measures) = (rest[-4] or tensors)[0], rest[-2:]
     moments = input.new_empty(3 * weight.size(0) + 1 if measures else 0, dtype=torch.float64)
     return new_rows(input, (input.size(0), weight.size(0), *input.shape[2:])), moments
 
 
+def _fake_plain_backward(
+    input: Tensor, parts: list[Tensor], _: Any, weight: Tensor, wide: bool, dz: Tensor
+) -> list[Tensor]:
+    return [new_weight_gradient(weight, wide), *(new_rows(part, part.shape) for part in parts or [input])]
+
+
 def _fake_backward(*arguments: Any) -> list[Tensor]:
-    input, (weight, wide, _, sums), wanted = arguments[0][0], arguments[4:8], arguments[-1]
-    found, count = fake_steps(*arguments, filtered=new_rows(input, input.shape)), sum(wanted)
-    if wanted[0]:
-        found[0] = new_rows(input, input.shape)
-    return found if sums else [*found[:count], new_weight_gradient(weight, wide), *found[count:]]
+    input, sums, wanted, found = arguments[0][0], arguments[-4], arguments[-1], fake_steps(*arguments)
+    dweight, *gradients = _fake_plain_backward(input, arguments[4], None, *arguments[5:8])
+    if not wanted[0]:
+        return [*found[:-1], dweight, *gradients, found[-1]]
+    return gradients if sums else [*gradients, *found[1:], dweight]
 
 
 def _fake_gated_backward(tensors: list[Any], *rest: Any) -> tuple[Tensor, ...]:
     input, (batch, channels) = tensors[0], tensors[0].shape[:2]
-    dy, dweight = _fake_plain_backward(input, *rest[-4:])
+    dweight, dy = _fake_plain_backward(input, [], *rest[-4:])
     return dy, input.new_empty(batch, channels), new_real(input, batch, PLANE_SUMS, channels), dweight
-
-
-def _fake_plain_backward(
-    input: Tensor, _: Any, weight: Tensor, wide: bool, dz: Tensor
-) -> tuple[Tensor, Tensor]:
-    return new_rows(input, input.shape), new_weight_gradient(weight, wide)
 
 
 _FAKES: Any = {

@@ -153,13 +153,13 @@ class Memory:
                     return f"{describe(node)} shares a tensor that is changed"
                 reads |= operands
                 writes |= storages(changed)
-            elif changed is None or self._changes_any_input(node, changed):
+            elif changed is None or self.changes_any_input(node, changed):
                 return f"{describe(node)} comes between"
             elif storages(changed) & reads or storages(node.all_input_nodes) & writes:
                 return f"{describe(node)} comes between, and shares a tensor that is changed"
         return None
 
-    def _changes_any_input(self, node: fx.Node, changed: list[fx.Node]) -> bool:
+    def changes_any_input(self, node: fx.Node, changed: list[fx.Node]) -> bool:
         """Inputs that were apart when traced may overlap in a later call."""
         is_bookkeeping = is_count(node) or running_statistics(node) is not None
         return not is_bookkeeping and bool(storages(changed) & self.outside)

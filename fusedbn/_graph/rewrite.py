@@ -36,6 +36,7 @@ class Fusions(NamedTuple):
     - `match(call)` looks at how a `FusedCall`'s result is used, once the memory format is settled. It gives
       the call a consumer, and changes the graph itself.
     - `replace_alone(node, memory, traced)` is shown each node last, and may replace one that no site holds.
+    - `finish(graph)` changes a graph with fused calls once more, before Inductor is given it.
     - `why_in_cudnn(call)` says for the report why no producer has taken a call's convolution.
 
     Where one of its conditions fails, a hook raises `Mismatch`, whose message goes into the report.
@@ -102,6 +103,8 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -
         memory = Memory(graph)
         for node in list(graph.nodes):
             replace(node, memory, settings.traced)
+    for finish in hooks("finish") if inductor and is_fused and not settings.checkpointed else ():
+        finish(graph)
     graph.lint()
     module.recompile()
     return [found.with_all_reasons() if isinstance(found, FusedCall) else found for found in outcomes]

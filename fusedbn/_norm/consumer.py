@@ -61,7 +61,7 @@ class Steps(NamedTuple):
     def hand_over(self, operator: Callable, own: Tensors, grad: Tensor, *gated: Any) -> Unfinished:
         """The same, but it gives what to send to the producer's mailbox."""
         totals = self.run_first(operator, *own)[-1]
-        return Unfinished(grad, self.value.coefficients, totals, *(gated or (None, None)))
+        return Unfinished(grad, self.value.coefficients, totals, *gated)
 
 
 def _coefficients_gradient(coefficients: Tensor, totals: Tensor) -> Tensor:
@@ -89,6 +89,24 @@ class Consumer:
     def portable_backward(self, y: Tensor, saved: Tensors, *grads: Any) -> Tensors:
         """The gradients of the stored result and of the others, in ATen operations."""
         return gradients_of(self.portable, [y], [True], *grads)
+
+    def backward_by_aten(self, steps: Steps, saved: Tensors, grads: Tensors) -> Tensors:
+        """For a second derivative, or a transform."""
+        operands, source, coefficients = steps.value
+        if source.exchange is not None or steps.wanted[FOLDED]:
+            raise RuntimeError("a synchronised layer has no double backward across ranks (create_graph=True)")
+
+        def stored(*folded: Any) -> Tensor:
+            given = Operands(*folded, activation=operands.activation)  # type: ignore[misc]
+            if coefficients is None:
+                return given.input
+            return recompute(given, coefficients, source.training, source.eps)
+
+        grad, *others = self.portable_backward(stored(*operands[:FOLDED]), saved, *grads)
+        if any(steps.wanted):
+            found = gradients_of(stored, operands[:FOLDED], steps.wanted, grad)
+            steps.gradients[:FOLDED] = in_places(found, steps.wanted[:FOLDED])
+        return others
 
 
 def total_of(terms: Tensors) -> Tensor:
@@ -131,26 +149,8 @@ class _Consume(torch.autograd.Function):
         if not given:
             others: Tensors = ()
         elif torch.is_grad_enabled() or (not is_compiling() and any(map(is_transformed, given))):
-            others = _backward_by_aten(ctx.consumer, steps, saved, grads)
+            others = ctx.consumer.backward_by_aten(steps, saved, grads)
         else:
             others = ctx.consumer.backward(steps, saved, *grads)
         rest = zip_longest(wanted[_FIRST_OTHER:], others)
         return None, None, None, *steps.gradients, *[grad if want else None for want, grad in rest]
-
-
-def _backward_by_aten(consumer: Consumer, steps: Steps, saved: Tensors, grads: Tensors) -> Tensors:
-    operands, source, coefficients = steps.value
-    if source.exchange is not None or steps.wanted[FOLDED]:
-        raise RuntimeError("a synchronised layer has no double backward across ranks (create_graph=True)")
-
-    def stored(*folded: Any) -> Tensor:
-        given = Operands(*folded, activation=operands.activation)  # type: ignore[misc]
-        if coefficients is None:
-            return given.input
-        return recompute(given, coefficients, source.training, source.eps)
-
-    grad, *others = consumer.portable_backward(stored(*operands[:FOLDED]), saved, *grads)
-    if any(steps.wanted):
-        found = gradients_of(stored, operands[:FOLDED], steps.wanted, grad)
-        steps.gradients[:FOLDED] = in_places(found, steps.wanted[:FOLDED])
-    return others

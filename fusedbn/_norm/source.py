@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedbn._norm.exchange import Exchange
+from fusedbn._ops.activations import NO_ACTIVATION, Activation
 from fusedbn._ops.checks import check_eps, check_renorm
 from fusedbn._ops.operands import Coefficients, Running
 
@@ -20,19 +21,26 @@ class Unfinished(NamedTuple):
     values are never read. They are its *mailbox*, and the consumer sends these tensors as their "gradients".
     """
 
-    grad: Tensor  # of the norm's result, or with `plane_sums` of the gate's
+    grad: Tensor | None  # of the norm's result, or with `plane_sums` of the gate's
     coefficients: Tensor
     totals: Tensor
-    plane_sums: Tensor | None
-    mean_grad: Tensor | None
+    plane_sums: Tensor | None = None
+    mean_grad: Tensor | None = None
+    filtered: Tensor | None = None  # in place of `grad`: the gradient before the activation
+
+    def arguments(self, activation: Activation) -> tuple[Any, ...]:
+        """The activation that is left to go through, and then the first five."""
+        return (
+            (*activation, *self[:5]) if self.filtered is None else (*NO_ACTIVATION, self.filtered, *self[1:5])
+        )
 
 
 def new_mailbox(input: Tensor) -> Unfinished:
     """For a norm's input of 32 bits or fewer. Each tensor holds one element."""
     batch, channels = input.shape[:2]
     shapes = [input.shape, (len(Coefficients._fields), channels), (2 * channels + 1,)]
-    shapes += [(batch, PLANE_SUMS, channels), (batch, channels)]
-    types = input.dtype, torch.float32, torch.float64, torch.float32, input.dtype
+    shapes += [(batch, PLANE_SUMS, channels), (batch, channels), input.shape]
+    types = input.dtype, torch.float32, torch.float64, torch.float32, input.dtype, input.dtype
     pairs = zip(shapes, types, strict=True)
     return Unfinished(*[input.new_empty_strided(size, [0] * len(size), dtype=dtype) for size, dtype in pairs])
 

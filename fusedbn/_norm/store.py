@@ -44,6 +44,9 @@ class Store(Consumer):
         if steps.may_hand_over():
             return None, None, *steps.hand_over(OPS._store_backward.default, [None, *grads], *grads)
         value = replaced(steps.value, operands=replaced(steps.value.operands, residual=residual))
+        # Where no sums are needed here, one launch can take both steps, unless ranks exchange between them.
+        if mask is None and residual is None and not steps.wanted[-1]:
+            value = replaced(value, source=replaced(value.source, moments=None))
         sums = replaced(steps, value=value).run(OPS._store_backward.default, mask, *grads)
         return sums[:-1] or grads  # The residual's gradient is that before the activation.
 

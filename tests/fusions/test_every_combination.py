@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from fusedbn._fusions import conv1x1, depthwise, product, shortcut, stem, stored1x1, widening
+from fusedbn._fusions import cat, conv1x1, depthwise, product, shortcut, stem, stored1x1, widening
 from fusedbn._fusions.catalogue import CONSUMERS, LOADERS, PRODUCERS
 from fusedbn._fusions.deferred import input_of
 from fusedbn._fusions.gate import gated
@@ -147,6 +147,7 @@ FUSIONS = {
     "into a widening convolution": Fusion(
         "_conv1x1_store", {"defer_for": "convolution"}, widened, widened, loader=widening
     ),
+    "parts of a cat": Fusion("_second_steps", {"defer_for": "convolution"}, narrowed, narrowed, loader=cat),
     "stem": Fusion("", convolution=(stem, (SHAPE[1], 3, 3, 3), 1)),
 }
 
@@ -206,6 +207,10 @@ def outputs_of(run, fusion, kind):
         return fusion.stock(run, add_and_activate(z, residual, operands.activation))
     if shape:
         operands, source = convolved(operands, source, weight, Geometry(1, padding, 1, groups))
+    if fusion.loader is cat and (held := cat.joined([cat.part(it, 1) for it in x.split([8, 24], 1)])).parts:
+        return fusion.finish(
+            run, cat.normalize_parts(held.parts, operands._replace(input=held.value), source)
+        )
     if kind == "producer's moments" and operands.projection is None:
         source = source._replace(moments=moments(operands.input))
     consumer = CONSUMERS[next(iter(fusion.keywords))] if fusion.keywords else normalize
@@ -255,7 +260,7 @@ def test_a_combination(name, kind, dtype, kernels, monkeypatch):
 
     used = {operator.name().partition("::")[2] for operator, _ in calls.found}
     is_served = dtype.itemsize <= (
-        2 if "1x1" in fusion.operator else 4 if "depthwise" in fusion.operator else 8
+        2 if "1x1" in fusion.operator or fusion.loader is cat else 4 if "depthwise" in fusion.operator else 8
     )
     assert not fusion.operator or not is_served or used & set(fusion.operator.split())
     is_never_stored = name in ("1x1 convolution", "stem") and dtype.itemsize == 2

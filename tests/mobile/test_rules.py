@@ -31,14 +31,14 @@ def test_depthwise(shape, stride, trains, is_taken, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs", "normalizes", "is_taken"),
+    ("rows", "inputs", "outputs", "spares_more", "is_taken"),
     [
-        (128 * 56**2, 144, 24, True, True),
+        (128 * 56**2, 144, 24, False, True),
         (128 * 7**2, 960, 160, True, True),
+        (128 * 7**2, 960, 160, False, False),
         (128 * 7**2, 960, 320, True, False),
         (4 * 7**2, 960, 160, True, False),
-        (256 * 14**2, 1024, 512, False, False),
     ],
 )
-def test_stored_1x1(rows, inputs, outputs, normalizes, is_taken):
-    assert stored_is_faster(rows, inputs, outputs, normalizes) == is_taken
+def test_stored_1x1(rows, inputs, outputs, spares_more, is_taken):
+    assert stored_is_faster(rows, inputs, outputs, True, spares_more) == is_taken

@@ -68,7 +68,10 @@ class Plain(NamedTuple):
     shortcut: bool = False
     uses: tuple = (0, 1)  # of the convolution and the shortcut
     backward: str = "_stored1x1_plain_backward"
-    operator: str = "_stored1x1"
+
+    @property
+    def operator(self):
+        return "_train" if self.shortcut else "_stored1x1"
 
     def __call__(self, run):
         x, weight = (
@@ -95,7 +98,6 @@ class Plain(NamedTuple):
 def _every_size_is_measured(monkeypatch):
     monkeypatch.setattr(stored1x1, "measuring_pays", lambda *_: True)
     monkeypatch.setattr("fusedbn._fusions.conv1x1.is_faster", lambda *_: False)
-    monkeypatch.setattr(shortcut, "forward_is_faster", lambda *_: True)
 
 
 @pytest.mark.parametrize(("gate", "dtype"), list(zip([False, True], TYPES, strict=True)), ids=str)
@@ -124,7 +126,7 @@ def test_each_size(shape, outputs, gate, dtype, kernels):
         Plain(outputs=264, backward="_store_backward"),
         Plain((3, 72, 7, 5), 64, shortcut=True),
         Plain((2, 136, 5, 4), 256, shortcut=True),
-        Plain((2, 16, 5, 4), 8, True, (0,), "_store_backward"),
+        Plain((2, 16, 5, 4), 8, True, (0,), "_backward"),
     ],
     ids=str,
 )
@@ -139,7 +141,9 @@ def test_only_the_shortcut_has_a_gradient(kernels):
 
 @pytest.mark.parametrize("settings", [{"order": 2}, {"frozen": (0, 1)}, {"frozen": (0, 2, 3, 4)}], ids=str)
 def test_second_derivatives_and_frozen_tensors_beside_a_shortcut(settings, kernels):
-    chain = Plain((4, 16, 6, 5), 8, True, backward="_stored1x1" if "order" in settings else "_store_backward")
+    chain = Plain(
+        (4, 16, 6, 5), 8, True, backward="_train" if "order" in settings else "_stored1x1_plain_backward"
+    )
     assert_as_accurate(chain, kernels, torch.float16, **settings)
 
 

@@ -1,5 +1,6 @@
 """A convolution with its BatchNorm: the tasks, and the blocks that the grids time."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -94,7 +95,7 @@ class InvertedResidual(Convolution):
         "default": (128, 24, 56, 56, 144),
         "small": (128, 96, 14, 14, 576),
     }
-    extensions = ("batch_norm", "conv1x1", "depthwise")
+    extensions = ("batch_norm", "conv1x1", "depthwise", "stored1x1")
 
     def floor(self, case: Case) -> Floor | None:
         """Its wide tensors are all inside it, so a copy of its input would say nothing."""
@@ -102,6 +103,20 @@ class InvertedResidual(Convolution):
 
     def live_elements(self, case: Case) -> int:
         return 2 * super().live_elements(case)
+
+
+class DenseBlock(InvertedResidual):
+    name = "dense_block"
+    summary = "six layers of a DenseNet; a size is the input's, then the channels that each layer adds"
+    sizes: ClassVar[Mapping[str, Shape]] = {"default": (64, 64, 56, 56, 32), "small": (64, 128, 28, 28, 32)}
+    tiny = (2, 16, 5, 5, 8)
+    extensions = ("batch_norm", "cat", "conv1x1", "gate", "stored1x1")
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return shape[0], shape[1] + 6 * shape[4], *shape[2:4]
+
+    def live_elements(self, case: Case) -> int:
+        return 24 * math.prod(self.output_shape(case.shape))
 
 
 class DepthwiseBlock(Task):

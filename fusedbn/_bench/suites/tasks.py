@@ -8,7 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from fusedbn._bench.suites.case import Case, Data, Floor, Shape, Task, is_float
-from fusedbn._bench.suites.convolutions import ConvBnAddRelu, ConvBnSilu, InvertedResidual, moderate_mean
+from fusedbn._bench.suites.convolutions import (
+    ConvBnAddRelu,
+    ConvBnSilu,
+    DenseBlock,
+    InvertedResidual,
+    moderate_mean,
+)
 from fusedbn._bench.suites.user_files import load_file
 
 Sizes = Mapping[str, Shape]
@@ -189,6 +195,7 @@ TASKS: dict[str, Task] = {
         ConvBnAddRelu(),
         ConvBnSilu(),
         InvertedResidual(),
+        DenseBlock(),
         BnReluMaxpool(),
     )
 }

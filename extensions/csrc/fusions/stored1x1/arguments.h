@@ -6,14 +6,26 @@
 
 namespace fusedbn::stored1x1 {
 
+constexpr int kMaxParts = 64;
+
+// Some channels of the input, which may be the parts of a `cat`. The pointers are to where the input's first
+// channel would lie.
+struct Part {
+  const char* x;
+  char* dy;  // before any activation, unless there is a gate
+  uint32_t x_pitch, dy_pitch;
+  int end;  // the channel after its last. The last part has no end.
+};
+
 // z = (activation(scale * (x - mean) + shift) * gate) times the weight's transpose.
 struct Product {
   Shape shape;
   Tiling tiling;
-  const void *x, *weight;
+  const void* weight;
   const void* stats;  // null: x is convolved as it is
   Activation activation;
   const void* gate;  // [samples, inputs]; null counts as 1
+  Part parts[kMaxParts];
 
   constexpr Before before() const { return gate ? kGate : stats ? kNorm : kNothing; }
 };
@@ -27,10 +39,10 @@ struct ForwardWork : Product {
 
 struct BackwardWork : Product {
   const void* dz;
-  // Without `stats`, x may be a ReLU's result. Then this is the gradient of its other use, and dy is the
-  // whole gradient before that ReLU.
+  // Without `stats`, x may be a ReLU's result, in one part. Then this is the gradient of its other use, and
+  // dy is the whole gradient before that ReLU.
   const void* shortcut;
-  void* dy;  // of the convolution's input
+
   ChannelVector dweight;
   float* partial_weights;  // [stripes, weight_sums()], as the threads hold them
   float* partial_sums;     // [stripes + samples, kPlaneSums, inputs]: a stripe's for a sample are in the row

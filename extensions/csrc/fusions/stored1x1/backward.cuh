@@ -30,25 +30,31 @@ struct Tile {
 
 // A thread's share of a block's columns of the input: the same chunk in each group of rows.
 struct Mover {
-  int row, in_stage;
-  uint32_t in_rows;
+  int in_stage;
+  uint32_t packed;  // its row, its part and its first channel, for want of registers
 
   FUSEDBN_INLINE Mover(const BackwardWork& work, int across) {
-    const int chunks = work.tiling.threads >> 4, chunk = thread_index() % chunks;
-    const int column = across * chunks + chunk;
-    row = thread_index() / chunks;
+    const int chunks = work.tiling.threads >> 4, chunk = thread_index() % chunks,
+              row = thread_index() / chunks;
+    const int channel = (across * chunks + chunk) * kChunkChannels;
+    int part = 0;
+    while (work.parts[part].end <= channel) ++part;
     in_stage = recomputed(work.tiling.wide_offset + row * work.tiling.pitch + chunk * kChunkBytes);
-    in_rows = recomputed(2 * row * work.shape.inputs + column * kChunkBytes);
-    row = recomputed(column * kChunkChannels < work.shape.inputs ? row : kMostBackwardRows);
+    packed = (channel < work.shape.inputs ? row : kMostBackwardRows) | part << 8 | uint32_t(channel) << 16;
+  }
+
+  FUSEDBN_INLINE const Part& part(const BackwardWork& work) const {
+    return work.parts[recomputed(packed) >> 8 & 0xff];
   }
 
   // Calls `use(chunks in the stage, chunks in the matrix, whether their rows exist)` for each band of rows.
   template <class Use>
   FUSEDBN_INLINE void each_chunk(const BackwardWork& work, const Tile& tile, char* stage, const void* matrix,
-                                 const Use& use) const {
-    const uint32_t pitch = 2 * work.shape.inputs;
+                                 uint32_t pitch, const Use& use) const {
+    const uint32_t fields = recomputed(packed);
+    const int row = fields & 0xff;
     char* own = const_cast<char*>(static_cast<const char*>(matrix)) +
-                uint64_t(uint32_t(tile.first_row)) * pitch + in_rows;
+                uint64_t(uint32_t(tile.first_row + row)) * pitch + 2 * (fields >> 16);
     const int rows = tile.rows(work.tiling);
     FUSEDBN_UNROLL
     for (int top = 0; top < kMostBackwardRows; top += kBandRows, own += kBandRows * pitch) {
@@ -71,9 +77,10 @@ FUSEDBN_INLINE void start_tile(char* stage, const BackwardWork& work, const Tile
     start_copy_or_zeros(to[0], from[0], exist[0]);
     start_copy_or_zeros(to[1], from[1], exist[1]);
   };
-  mover.each_chunk(work, tile, stage, work.x, copy);
+  mover.each_chunk(work, tile, stage, mover.part(work).x, mover.part(work).x_pitch, copy);
   if (has_shortcut)
-    mover.each_chunk(work, tile, stage + (tiling.side_offset - tiling.wide_offset), work.shortcut, copy);
+    mover.each_chunk(work, tile, stage + (tiling.side_offset - tiling.wide_offset), work.shortcut,
+                     2 * work.shape.inputs, copy);
   const int thread = recomputed(thread_index()), rows = tile.rows(tiling), step = tiling.threads >> 2;
   const int outputs_left = work.shape.outputs - (thread & 3) * kChunkChannels;
   const uint32_t pitch = 2 * work.shape.outputs;
@@ -93,13 +100,14 @@ FUSEDBN_INLINE void start_tile(char* stage, const BackwardWork& work, const Tile
 
 // From the chunks that the thread fills next, so that needs no further barrier.
 FUSEDBN_INLINE void store_tile(char* stage, const BackwardWork& work, const Tile& tile, const Mover& mover) {
-  mover.each_chunk(work, tile, stage, work.dy, [](const auto& from, const auto& to, const auto& exist) {
-    if (!exist[0]) return;
-    const Chunk upper = *reinterpret_cast<const Chunk*>(from[0]),
-                lower = *reinterpret_cast<const Chunk*>(from[1]);
-    store_words(to[0], upper.words);
-    if (exist[1]) store_words(to[1], lower.words);
-  });
+  mover.each_chunk(work, tile, stage, mover.part(work).dy, mover.part(work).dy_pitch,
+                   [](const auto& from, const auto& to, const auto& exist) {
+                     if (!exist[0]) return;
+                     const Chunk upper = *reinterpret_cast<const Chunk*>(from[0]),
+                                 lower = *reinterpret_cast<const Chunk*>(from[1]);
+                     store_words(to[0], upper.words);
+                     if (exist[1]) store_words(to[1], lower.words);
+                   });
 }
 
 // The reverse of load_matrices<true>(). `row` is where this lane points.
@@ -183,35 +191,43 @@ struct NormBefore {
     gate[1] = to_real(row[channel_of(work, first_input, 1)]);
   }
 
-  // Turns x into the convolution's input. The sums are of dy as it is stored, which is zero past the `rows`.
+  // Turns x into the convolution's input, and gives the gradient to store. The sums are of that as it is
+  // stored, and it is zero past the `rows`. After a gate it is not filtered, since the mean's is yet to be
+  // added.
   template <int Kind>
-  FUSEDBN_INLINE void apply(Factor& band, const Chunk (&stored)[2], int rows, const Activation& activation) {
+  FUSEDBN_INLINE Chunk apply(uint32_t (&words)[4], Values<T> dy, int step, int rows,
+                             const Activation& activation) {
     const Lane lane = fresh_lane();
+    Values<T> offsets(Chunk{words[0], words[1], words[2], words[3]}), y;
     FUSEDBN_UNROLL
-    for (int step = 0; step < 2; ++step) {
-      Values<T> values(step_of(band, step)), dy(stored[step]);
-      FUSEDBN_UNROLL
-      for (int i = 0; i < 8; ++i) {
-        const int half = i >> 1 & 1;
-        const float offset = values[i] - center[half];
-        values[i] = fma(scale[half], offset, shift[half]);
-        const float g = through_activation<T, Kind>(dy[i], values[i], activation);
-        sums[planes::kGatedSum][half] += g;
-        sums[planes::kGatedDot][half] += g * offset;
-        if constexpr (Gated) {
-          const float slope =
-              through_activation<T, Kind>(float(row_in_band(step, i, lane) < rows), values[i], activation);
-          values[i] = activate<T, Kind>(values[i], activation);
-          sums[planes::kGate][half] += dy[i] * values[i];
-          sums[planes::kSlopeSum][half] += slope;
-          sums[planes::kSlopeDot][half] += slope * offset;
-          values[i] *= gate[half];
-        }
-      }
-      const Chunk y = activated_and_rounded<T, Gated ? kIdentity : Kind>(values, activation);
-      FUSEDBN_UNROLL
-      for (int word = 0; word < 4; ++word) band.steps[step][word] = y.words[word];
+    for (int i = 0; i < 8; ++i) {
+      offsets[i] -= center[i >> 1 & 1];
+      y[i] = fma(scale[i >> 1 & 1], offsets[i], shift[i >> 1 & 1]);
+      if constexpr (!Gated) dy[i] = through_activation<T, Kind>(dy[i], y[i], activation);
     }
+    const Chunk stored = dy.rounded();
+    Chunk input = Gated ? Chunk{} : activated_and_rounded<T, Kind>(y, activation);
+    dy = Values<T>(stored);
+    FUSEDBN_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const int half = i >> 1 & 1;
+      const float g = Gated ? through_activation<T, Kind>(dy[i], y[i], activation) : dy[i];
+      sums[planes::kGatedSum][half] += g;
+      sums[planes::kGatedDot][half] += g * offsets[i];
+      if constexpr (Gated) {
+        const float slope =
+            through_activation<T, Kind>(float(row_in_band(step, i, lane) < rows), y[i], activation);
+        y[i] = activate<T, Kind>(y[i], activation);
+        sums[planes::kGate][half] += dy[i] * y[i];
+        sums[planes::kSlopeSum][half] += slope;
+        sums[planes::kSlopeDot][half] += slope * offsets[i];
+        y[i] *= gate[half];
+      }
+    }
+    if constexpr (Gated) input = y.rounded();
+    FUSEDBN_UNROLL
+    for (int word = 0; word < 4; ++word) words[word] = input.words[word];
+    return stored;
   }
 
   FUSEDBN_INLINE void store_sums(const BackwardWork& work, int first_input, int row) {
@@ -331,9 +347,9 @@ __global__ void __launch_bounds__(32 * backward_warps(Slices, Input), 1)
   });
 
   // Where this lane points for load_matrices<true>().
-  const int lane = Lane().index,
-            own_offset = recomputed(tiling.wide_offset + ((lane >> 4) * 8 + (lane & 7)) * tiling.pitch +
-                                    (2 * place.warp + (lane >> 3 & 1)) * kChunkBytes);
+  const int lane = Lane().index, own_offset = tiling.wide_offset +
+                                              ((lane >> 4) * 8 + (lane & 7)) * tiling.pitch +
+                                              (2 * place.warp + (lane >> 3 & 1)) * kChunkBytes;
   for (int left = tiles; left > 0; --left, done = tile, tile.advance(work)) {
     conv1x1::wait_until_pending<0, kMostBackwardStages - 2>(tiling.stages - 2);
     char* const stage = ring.take(ring.to_use);
@@ -354,11 +370,13 @@ __global__ void __launch_bounds__(32 * backward_warps(Slices, Input), 1)
       if constexpr (Input == kNothing) {
         if (works) store_plain_gradient<T>(dy, input, own, work);
       } else if (works) {
-        const Chunk stored[2] = {values_of<T>(dy, 0).rounded(), values_of<T>(dy, 1).rounded()};
-        store_transposed(own, stored[0]);
-        store_transposed(own + kGroupRows * tiling.pitch, stored[1]);
         with_kind<kIdentity>(work.activation.kind, [&](auto kind) {
-          norm.template apply<kind.value>(input, stored, rows - row, work.activation);
+          FUSEDBN_UNROLL
+          for (int step = 0; step < 2; ++step) {
+            store_transposed(own + step * kGroupRows * tiling.pitch,
+                             norm.template apply<kind.value>(input.steps[step], values_of<T>(dy, step), step,
+                                                             rows - row, work.activation));
+          }
         });
         if (rows - row < kBandRows) clear_from(input, rows - row);
       }

@@ -9,26 +9,57 @@ namespace fusedbn::stored1x1 {
 namespace {
 
 // The kernels count rows, a tile past the last, and planes in int.
-constexpr int64_t kMaxRows = INT32_MAX - (1 << 20), kMaxChannels = 1 << 15, kMaxPlanes = 1 << 30;
+constexpr int64_t kMaxRows = INT32_MAX - (1 << 20), kMaxChannels = 1 << 15, kMaxPlanes = 1 << 30,
+                  kMaxPitch = 1 << 24;
 
-// One call's input and weight.
+// From one position to the next, in bytes, if that is always as far and their channels are whole chunks.
+std::optional<uint32_t> pitch_of(const Tensor& part) {
+  int64_t pitch = 0, count = 1;
+  for (int dimension = part.dim() - 1; dimension >= 0; dimension -= dimension == 2 ? 2 : 1) {
+    if (part.size(dimension) == 1) continue;
+    if (count == 1) pitch = part.stride(dimension);
+    if (part.stride(dimension) != pitch * count) return {};
+    count *= part.size(dimension);
+  }
+  if (part.stride(1) != 1 || pitch % 8 != 0 || pitch > kMaxPitch || !is_aligned(part)) return {};
+  return 2 * pitch;
+}
+
+// One call's input and weight. With `parts`, the input is their `cat`, and `input` has only its channels and
+// type.
 class Convolution {
  public:
-  Convolution(const Tensor& input, const Tensor& weight, const OptionalTensor& gate)
-      : call(input, rows_format(input)) {
-    const Tensor& x = call.dense_input();
-    const int64_t inputs = x.size(1), outputs = weight.dim() == x.dim() ? weight.size(0) : 0;
-    const int64_t rows = x.numel() / inputs, samples = present(gate) ? x.size(0) : 1;
-    const auto suits = [](int64_t channels) { return channels % 8 == 0 && channels <= kMaxChannels; };
-    TORCH_CHECK(x.element_size() == 2 && x.dim() >= 4 && x.dim() <= 5 && suits(inputs) && outputs > 0 &&
-                    suits(outputs) && weight.size(1) == inputs && rows <= kMaxRows &&
-                    samples * inputs <= kMaxPlanes,
+  Convolution(const Tensor& input, at::TensorList parts, const Tensor& weight, const OptionalTensor& gate)
+      : call(input, parts.empty() ? rows_format(input) : at::MemoryFormat::Contiguous),
+        parts_(parts.empty() ? std::vector<Tensor>{call.dense_input()} : parts.vec()) {
+    const Tensor x = parts_[0];
+    const int64_t inputs = input.size(1), outputs = weight.dim() == x.dim() ? weight.size(0) : 0;
+    const auto suits = [](int64_t channels) {
+      return channels > 0 && channels % 8 == 0 && channels <= kMaxChannels;
+    };
+    const bool has_rows = x.dim() >= 4 && x.dim() <= 5 && x.numel() > 0;
+    const int64_t rows = has_rows ? x.numel() / x.size(1) : 0, samples = present(gate) ? x.size(0) : 1;
+    TORCH_CHECK(has_rows && x.element_size() == 2 && suits(inputs) && suits(outputs) &&
+                    weight.size(1) == inputs && rows <= kMaxRows && samples * inputs <= kMaxPlanes &&
+                    parts_.size() <= kMaxParts,
                 "the kernels take no ", x.scalar_type(), " input of shape ", x.sizes(),
                 " with a weight of shape ", weight.sizes());
     product = {.shape = {int(samples), int(rows / samples), int(inputs), int(outputs)},
-               .x = call.x(),
                .weight = call.saved_buffer("conv_weight", weight, x.scalar_type(), outputs * inputs)};
     if (present(gate)) product.gate = call.saved_buffer("gate", *gate, x.scalar_type(), samples * inputs);
+    int64_t first = 0;
+    for (size_t index = 0; index < parts_.size(); first += parts_[index++].size(1)) {
+      Tensor& part = parts_[index];
+      check_device("parts", part, input);
+      TORCH_CHECK(part.scalar_type() == input.scalar_type() && part.dim() == x.dim() && suits(part.size(1)) &&
+                      part.sizes() == at::IntArrayRef(sizes_with(part.size(1))),
+                  "a ", part.scalar_type(), " part of shape ", part.sizes(), " does not suit the first");
+      if (!pitch_of(part)) part = new_rows(part.size(1)).copy_(part);
+      product.parts[index] = {.x = static_cast<const char*>(part.const_data_ptr()) - 2 * first,
+                              .x_pitch = *pitch_of(part),
+                              .end = index + 1 < parts_.size() ? int(first + part.size(1)) : INT32_MAX};
+    }
+    TORCH_CHECK(first == inputs, "the parts have ", first, " channels, and not ", inputs);
   }
 
   Call call;
@@ -39,10 +70,13 @@ class Convolution {
     product.stats = call.saved_stats("coefficients", coefficients);
     product.activation = operands.activation;
   }
-  at::DimVector result_sizes() const {
-    at::DimVector sizes(call.dense_input().sizes());
-    sizes[1] = product.shape.outputs;
+  at::DimVector sizes_with(int64_t channels) const {
+    at::DimVector sizes(parts_[0].sizes());
+    sizes[1] = channels;
     return sizes;
+  }
+  Tensor new_rows(int64_t channels) const {
+    return at::empty(sizes_with(channels), parts_[0].options(), rows_format(parts_[0]));
   }
   DeviceLimits limits() const { return planning_limits(call.dense_input().device()); }
   static Choice forced() { return current_inspection() ? current_inspection()->forced : Choice{}; }
@@ -58,12 +92,13 @@ class Convolution {
                                                   : Kernels<BFloat16, kSlices[Index]>::launch(work, stream);
   }
 
-  // Gives the weight's gradient, in float32 if `wide`. `work` has only the places for the other results yet.
-  Tensor launch_backward(BackwardWork work, const Tensor& weight, bool wide, const Tensor& grad) {
-    const Tensor& x = call.dense_input();
+  // Gives the weight's gradient, in float32 if `wide`, and then each part's. `work` has the other arguments.
+  std::vector<Tensor> launch_backward(BackwardWork& work, const Tensor& weight, bool wide,
+                                      const Tensor& grad) {
+    const Tensor& x = parts_[0];
     const Shape& shape = product.shape;
     check_device("grad_out", grad, x);
-    TORCH_CHECK(grad.sizes() == at::IntArrayRef(result_sizes()),
+    TORCH_CHECK(grad.sizes() == at::IntArrayRef(sizes_with(shape.outputs)),
                 "grad_out does not have the output's shape: ", grad.sizes());
     const int most = kSliceChannels * (product.stats ? kMostNormalizedSlices : std::ranges::max(kSlices));
     TORCH_CHECK(shape.outputs <= most, "backward's kernel takes at most ", most, " output channels");
@@ -80,23 +115,31 @@ class Convolution {
     work.partial_weights = partial_weights.data_ptr<float>();
     work.partial_sums = partial_sums.data_ptr<float>();
     work.channels = {.channels = shape.inputs, .count = count_of(shape.rows())};
+    std::vector<Tensor> gradients = {dweight};
+    for (size_t index = 0, first = 0; index < parts_.size(); first += parts_[index++].size(1)) {
+      work.parts[index].dy =
+          static_cast<char*>(gradients.emplace_back(new_rows(parts_[index].size(1))).data_ptr()) - 2 * first;
+      work.parts[index].dy_pitch = 2 * parts_[index].size(1);
+    }
     launch(work);
-    return dweight;
+    return gradients;
   }
+
+ private:
+  std::vector<Tensor> parts_;
 };
 
 // Gives z, and if it `measures` the moments of z. Without coefficients, the input is convolved as it is.
 std::tuple<Tensor, Tensor> forward(const OperandList& list, int64_t activation, double parameter,
-                                   const OptionalTensor& coefficients, const OptionalTensor& gate,
-                                   const Tensor& weight, bool measures) {
+                                   const OptionalTensor& coefficients, at::TensorList parts,
+                                   const OptionalTensor& gate, const Tensor& weight, bool measures) {
   const Operands operands(list, activation, parameter);
-  Convolution convolution(operands.input(), weight, gate);
+  Convolution convolution(operands.input(), parts, weight, gate);
   convolution.normalize(operands, coefficients);
   const Call& call = convolution.call;
-  const Tensor& x = call.dense_input();
   ForwardWork work = {convolution.product, make_divider(convolution.product.shape.positions)};
   work.tiling = forward_tiling(work.shape, convolution.limits(), Convolution::forced());
-  const Tensor z = at::empty(convolution.result_sizes(), x.options(), rows_format(x));
+  const Tensor z = convolution.new_rows(work.shape.outputs);
   const Tensor moments = call.new_tensor({measures ? 3 * work.shape.outputs + 1 : 0}, at::kDouble);
   work.z = z.data_ptr();
   Tensor partials;
@@ -110,28 +153,33 @@ std::tuple<Tensor, Tensor> forward(const OperandList& list, int64_t activation, 
 }
 
 // The results are those of ops/steps.h for the norm before it. The weight's gradient stands before any sums,
-// which start with the gradient of the norm's result.
+// which start with the gradient before the activation, in as many parts as the input has.
 std::vector<Tensor> backward(const OperandList& list, int64_t activation, double parameter,
-                             const Tensor& coefficients, const Tensor& weight, bool wide, const Tensor& grad,
-                             at::TensorList sums, bool training, double eps, c10::List<bool> wanted) {
+                             const Tensor& coefficients, at::TensorList parts, const Tensor& weight,
+                             bool wide, const Tensor& grad, at::TensorList sums, bool training, double eps,
+                             c10::List<bool> wanted) {
   const Operands operands(list, activation, parameter);
-  Convolution convolution(operands.input(), weight, {});
+  Convolution convolution(operands.input(), parts, weight, {});
   convolution.normalize(operands, coefficients);
   Call& call = convolution.call;
   BackwardSteps steps(call, operands, call.backward_arguments(operands, {}, coefficients, {}, training, eps),
                       sums, wanted);
   TORCH_CHECK(!steps.resumes || sums.size() == 3, "these sums do not come from the first step");
-  const Tensor dy = steps.resumes ? sums[1] : call.new_like_input();
+  TORCH_CHECK(parts.empty() || steps.stops(), "the parts take their second steps themselves");
+  std::vector<Tensor> gradients = sums.vec();
   if (!steps.resumes) {
     BackwardWork work = {};
-    work.dy = dy.data_ptr(), work.layer = steps.layer;
-    steps.add_result(convolution.launch_backward(work, weight, wide, grad));
+    work.layer = steps.layer;
+    gradients = convolution.launch_backward(work, weight, wide, grad);
+    for (size_t index = 0; index < (steps.stops() ? gradients.size() : 1); ++index)
+      steps.add_result(gradients[index]);
   }
   if (!steps.stops()) {
-    steps.layer.dy = call.like_input("sums", dy);
+    steps.layer.dy = call.like_input("sums", gradients[1]);
+    steps.layer.activation = {kIdentity, 0};
     call.run(steps.layer, kApply);
   }
-  return steps.results(dy);
+  return steps.results();
 }
 
 // Gives the gradient of the gate's result, what `_gate_sums` gives for that, and the weight's gradient.
@@ -140,26 +188,26 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> gated_backward(const OperandList& lis
                                                           const Tensor& gate, const Tensor& weight, bool wide,
                                                           const Tensor& grad) {
   const Operands operands(list, activation, parameter);
-  Convolution convolution(operands.input(), weight, gate);
+  Convolution convolution(operands.input(), {}, weight, gate);
   convolution.normalize(operands, coefficients);
   const Call& call = convolution.call;
   const Shape& shape = convolution.product.shape;
-  const Tensor dy = call.new_like_input();
-  const Tensor dgate = call.new_tensor({shape.samples, shape.inputs}, dy.scalar_type());
+  const Tensor dgate = call.new_tensor({shape.samples, shape.inputs}, weight.scalar_type());
   const Tensor sums = call.new_tensor({shape.samples, planes::kPlaneSums, shape.inputs}, at::kFloat);
   BackwardWork work = {};
-  work.dy = dy.data_ptr(), work.dgate = dgate.data_ptr(), work.plane_sums = sums.data_ptr<float>();
-  return {dy, dgate, sums, convolution.launch_backward(work, weight, wide, grad)};
+  work.dgate = dgate.data_ptr(), work.plane_sums = sums.data_ptr<float>();
+  const std::vector<Tensor> gradients = convolution.launch_backward(work, weight, wide, grad);
+  return {gradients[1], dgate, sums, gradients[0]};
 }
 
-// For an input that no norm stands before. Gives its gradient and the weight's.
-std::tuple<Tensor, Tensor> plain_backward(const Tensor& input, const OptionalTensor& shortcut,
-                                          const Tensor& weight, bool wide, const Tensor& grad) {
-  Convolution convolution(input, weight, {});
-  const Tensor dy = convolution.call.new_like_input();
+// For an input that no norm stands before. Gives the weight's gradient, and then the input's or each part's.
+std::vector<Tensor> plain_backward(const Tensor& input, at::TensorList parts, const OptionalTensor& shortcut,
+                                   const Tensor& weight, bool wide, const Tensor& grad) {
+  Convolution convolution(input, parts, weight, {});
+  TORCH_CHECK(parts.empty() || !present(shortcut), "parts have no shortcut");
   BackwardWork work = {};
-  work.dy = dy.data_ptr(), work.shortcut = convolution.call.like_input("shortcut", shortcut);
-  return {dy, convolution.launch_backward(work, weight, wide, grad)};
+  work.shortcut = convolution.call.like_input("shortcut", shortcut);
+  return convolution.launch_backward(work, weight, wide, grad);
 }
 
 }  // namespace
@@ -167,12 +215,13 @@ std::tuple<Tensor, Tensor> plain_backward(const Tensor& input, const OptionalTen
 FUSEDBN_LIBRARY(library) {
 #define FUSEDBN_GRADIENT ", Tensor weight, bool wide, Tensor grad"
   library.def("_stored1x1(" FUSEDBN_OPERANDS
-              ", Tensor? coefficients, Tensor? gate, Tensor weight, bool measures) -> (Tensor, Tensor)");
-  library.def("_stored1x1_backward" FUSEDBN_NORMALIZED FUSEDBN_GRADIENT FUSEDBN_STEPS);
+              ", Tensor? coefficients, Tensor[] parts, Tensor? gate, Tensor weight, bool measures) -> "
+              "(Tensor, Tensor)");
+  library.def("_stored1x1_backward" FUSEDBN_NORMALIZED ", Tensor[] parts" FUSEDBN_GRADIENT FUSEDBN_STEPS);
   library.def("_stored1x1_gated_backward" FUSEDBN_NORMALIZED ", Tensor gate" FUSEDBN_GRADIENT
               ") -> (Tensor, Tensor, Tensor, Tensor)");
-  library.def("_stored1x1_plain_backward(Tensor input, Tensor? shortcut" FUSEDBN_GRADIENT
-              ") -> (Tensor, Tensor)");
+  library.def("_stored1x1_plain_backward(Tensor input, Tensor[] parts, Tensor? shortcut" FUSEDBN_GRADIENT
+              ") -> Tensor[]");
 }
 
 FUSEDBN_LIBRARY_IMPL(FUSEDBN_BACKEND, library) {

@@ -17,20 +17,19 @@ using conv1x1::fresh_lane, conv1x1::kGroupBytes, conv1x1::kChunkChannels, conv1x
 template <int Slices>
 struct Filler {
   const ForwardWork& work;
-  const char *x, *weight;  // the thread's first chunks
-  int rows_left, outputs_left, channel = 0;
+  const char* weight;  // the thread's first chunk
+  int row, outputs_left, channel = 0, part = 0;
   int tiles_left;
   bool brings_weights = true;
 
   FUSEDBN_INLINE Filler(const ForwardWork& work, const BlockPlace& place) : work(work) {
     const Lane lane;
-    const int row =
-        conv1x1::first_row_of<true>(work.tiling, place.stripe) + place.warp * kGroupRows + lane.row;
+    row = conv1x1::first_row_of<true>(work.tiling, place.stripe) + place.warp * kGroupRows + lane.row;
     // The weight's rows are dealt out so that a thread's sums are whole chunks of z.
     const int output = place.across * Slices * kSliceChannels + conv1x1::dealt(thread_index() >> 2);
-    x = DenseRows(work.x, work.shape.inputs, 0).at(row) + lane.chunk * kChunkBytes;
+
     weight = DenseRows(work.weight, work.shape.inputs, 0).at(output) + lane.chunk * kChunkBytes;
-    rows_left = work.shape.rows() - row, outputs_left = work.shape.outputs - output;
+    outputs_left = work.shape.outputs - output;
     tiles_left = work.tiling.tiles - place.stripe;
   }
 
@@ -42,21 +41,31 @@ struct Filler {
 
   FUSEDBN_INLINE void operator()(char* stage) {
     if (tiles_left <= 0) return;
-    const int thread = thread_index(),
-              inputs_left = work.shape.inputs - channel - (thread & 3) * kChunkChannels;
-    const uint32_t pitch = 2 * work.shape.inputs;
+    const int thread = thread_index(), first = channel + (thread & 3) * kChunkChannels,
+              inputs_left = work.shape.inputs - first;
     char* const to = stage + (thread >> 5) * kGroupBytes + offset_of(Lane().row, thread & 3);
-    FUSEDBN_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const int half = i / 2, slice = i % 2;
-      start_copy_or_zeros(to + slice * kInputBytes / 2 + half * kGroupBytes / 2,
-                          x + (2 * channel + half * 8 * pitch) + slice * kSliceRowBytes,
-                          8 * half < rows_left && slice * kSliceChannels < inputs_left);
+    const auto start_slice = [&](int slice, const Part& from) {
+      const char* const upper =
+          from.x + uint64_t(uint32_t(row)) * from.x_pitch + 2u * first + slice * kSliceRowBytes;
+      FUSEDBN_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        start_copy_or_zeros(to + slice * kInputBytes / 2 + half * kGroupBytes / 2,
+                            upper + half * 8 * from.x_pitch,
+                            row < work.shape.rows() - 8 * half && slice * kSliceChannels < inputs_left);
+      }
+    };
+    if (work.parts[0].end >= work.shape.inputs) {
+      start_slice(0, work.parts[0]), start_slice(1, work.parts[0]);
+    } else {
+      FUSEDBN_UNROLL
+      for (int slice = 0; slice < 2; ++slice) {
+        while (work.parts[part].end <= first + slice * kSliceChannels) ++part;
+        start_slice(slice, work.parts[part]);
+      }
     }
     if (brings_weights) start_packed(packed_of(work.tiling, stage, channel), inputs_left);
     if ((channel += kStageChannels) < work.shape.inputs) return;
-    const int rows = work.tiling.stripes * kForwardRows;
-    channel = 0, x -= uint64_t(uint32_t(rows)) * pitch, rows_left += rows, tiles_left -= work.tiling.stripes;
+    channel = part = 0, row -= work.tiling.stripes * kForwardRows, tiles_left -= work.tiling.stripes;
     brings_weights = work.tiling.streams_weights;
   }
 

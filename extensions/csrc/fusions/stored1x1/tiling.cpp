@@ -27,14 +27,13 @@ void add_stripes(Tiling& tiling, int blocks, int rows_of_a_warp) {
   tiling.stripes = int(ceil_div(tiling.tiles, tiling.span));
 }
 
-// Of the counts up to `most`, the largest with which an SM holds nearly as many working warps as with any.
-int best_warps(int bands, int most, int step) {
-  const auto working = [&](int warps) { return double(most / warps * bands) / ceil_div(bands, warps); };
-  int best = step;
-  for (int warps = step; warps <= most && warps < bands + step; warps += step) {
-    if (warps <= 4 ? working(warps) >= 0.9 * working(best) : working(warps) > 1.05 * working(best))
-      best = warps;
-  }
+// Wide blocks read whole rows, and dz least often. But an SM should hold nearly as many working warps as it
+// can.
+int best_warps(int bands, int resident) {
+  const auto working = [&](int warps) { return double(resident / warps * bands) / ceil_div(bands, warps); };
+  int best = 1;
+  for (int warps = 2; warps <= std::min(bands, 9); ++warps)
+    best = working(warps) > 0.88 * resident ? warps : best;
   return best;
 }
 
@@ -51,12 +50,11 @@ Tiling forward_tiling(const Shape& shape, const DeviceLimits& limits, const Choi
   const auto blocks_with = [&](int bytes) {
     return std::min(limits.shared_per_sm / (bytes + 1024), resident);
   };
-  const int needed =
-      int(std::min<int64_t>(ceil_div(int64_t(tiling.tiles) * tiling.blocks_across, limits.sms), 3));
-  tiling.streams_weights = forced.slots < 0
-                               ? blocks_with(kForwardStages * kInputBytes + kept) <
-                                     std::min(needed, blocks_with(kForwardStages * (kInputBytes + packed)))
-                               : forced.slots == 0 || blocks_with(kForwardStages * kInputBytes + kept) == 0;
+  // Streaming reads the weights again for each tile. That pays only if it lets a few tiles all run at once.
+  const int64_t on_an_sm = ceil_div(int64_t(tiling.tiles) * tiling.blocks_across, limits.sms);
+  const int keeping = blocks_with(kForwardStages * kInputBytes + kept);
+  const bool crowds = on_an_sm <= 3 ? keeping < on_an_sm : keeping == 1 && on_an_sm < 8;
+  tiling.streams_weights = keeping == 0 || (forced.slots < 0 ? crowds : forced.slots == 0);
   tiling.stage_bytes = kInputBytes + (tiling.streams_weights ? packed : 0);
   tiling.ring_bytes = kForwardStages * tiling.stage_bytes;
   tiling.shared_bytes = tiling.ring_bytes + (tiling.streams_weights ? 0 : kept);
@@ -71,8 +69,7 @@ Tiling backward_tiling(const Shape& shape, Before before, bool has_shortcut, con
   Tiling tiling = {};
   tiling.slices = *std::ranges::lower_bound(kSlices, int(ceil_div(shape.outputs, kSliceChannels)));
   const int resident = backward_warps(tiling.slices, before), step = warps_work_alone(tiling.slices) ? 1 : 4;
-  // Each block reads all of dz, which matters where that is not small beside its own bands.
-  const int usual = has_shortcut ? 8 : best_warps(shape.bands(), resident, step);
+  const int usual = step == 1 ? best_warps(shape.bands(), resident) : shape.bands() > 16 ? 4 : resident;
   const int most = chosen(forced.threads < 0 ? -1 : forced.threads / 32, usual, step, resident) / step;
   const int warps = step * even_part(int(ceil_div(shape.bands(), step)), most);
   tiling.threads = 32 * warps;
@@ -81,7 +78,7 @@ Tiling backward_tiling(const Shape& shape, Before before, bool has_shortcut, con
   const int row_bytes = slice_bytes(tiling.slices) + tiling.pitch * (has_shortcut ? 2 : 1);
   int sharing = chosen(forced.sharing, resident, 1, resident / warps);
   const auto stages_of = [&](int rows) { return room_for(sharing, limits) / (rows * row_bytes); };
-  while (sharing > 1 && stages_of(kMostBackwardRows) < 2) --sharing;
+  while (sharing > 1 && stages_of(kMostBackwardRows) < (sharing > 2 ? 3 : 2)) --sharing;
   const bool is_short =
       forced.width == kBandRows || shape.positions <= kBandRows || stages_of(kMostBackwardRows) < 2;
   tiling.rows = is_short ? kBandRows : kMostBackwardRows;

@@ -1,5 +1,6 @@
 """Random programs give what they give without the backend: outputs, buffers, gradients and their strides."""
 
+import copy
 import random
 
 import pytest
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from fusedbn._graph import layout_choice
-from tests.convert.random_models import check_transform, compare
+from tests.convert.random_models import check_transform, compare, forward, gradients
 from tests.graph.support import Block, Compiled, batch, twins
 from tests.graph.test_without_inductor import KEEP_CONVOLUTIONS, noisy
 
@@ -50,6 +51,19 @@ RANDOM = [
     "{0} = checkpoint(noisy, m, {1}, use_reentrant=False, context_fn=KEEP_CONVOLUTIONS)",
     "{0} = checkpoint(lambda x: F.avg_pool2d(m.other(m.wide(x)).tanh(), 3, 1, 1), {1}, use_reentrant=False)",
 ]
+
+# What is rewritten only for a compiler: the results that it applies, parts, sliding maxima and upsampling.
+NEIGHBOURS = [
+    *["{0} = F.silu(m.bn(m.wide({1})))", "{0} = {1} + m.other({0}).relu()"] * 2,
+    *["{0} = m.bn({1}).relu() * m.scale + m.shift", "{0} = torch.cat({1}.chunk(2, 1)[::-1], 1)"],
+    "p, q = {1}.split(4, 1); {0} = torch.cat([p, q + F.conv2d(q, m.wide.weight[:4, :4], padding=1)], 1)",
+    "{0} = F.conv2d({1}.chunk(2, 1)[1], m.conv.weight[:, :4])",
+    "{0} = torch.cat([{0}, {1}], 1)[:, 4:12]",
+    "{0} = F.max_pool2d({0}, 5, 1, 2)",
+    "{0} = F.interpolate({0}, size=(10, 7), mode='bilinear')[:, :, ::2, 1:6]",
+    "{0} = F.interpolate({0}, scale_factor=2)[:, :, 1:6, 2:7]",
+    *["{0} += {1}.sin()", "{0} = {1}", "{1}[:, :4] *= 2", "{0} = {1}[:]", "m.kept.append({1})"],
+]
 NAMES = {
     "torch": torch,
     "F": F,
@@ -83,31 +97,47 @@ def program(seed, statements):
     return "def forward(m, a, b):\n" + "".join(f"    {line}\n" for line in [*lines, f"return {name} * a"])
 
 
+def compare_traced(stock, model, run, inputs):
+    """A compiler chooses the strides, and refuses at once a program whose backward PyTorch would refuse."""
+    found = []
+    for module, call in (stock, stock), (model, run):
+        leaves, output, state = forward(module, call, copy.deepcopy(inputs))
+        try:
+            found.append([output, state, gradients(module, leaves, output.contiguous())])
+        except RuntimeError as error:
+            assert module is stock and "modified by an inplace operation" in str(error)
+            return False
+    torch.testing.assert_close(*found)
+    return True
+
+
 @pytest.mark.parametrize(
     ("statements", "expected"),
     [
         (STATEMENTS, {"conv", "scale", "shift", "bn", "add", "silu"}),
         (CONSUMERS, {"minus the mean", "mean", "gate", "two gradients", "the bn that adds it"}),
         (RANDOM, {"conv", "bn", "silu"}),
+        (NEIGHBOURS, {"silu", "relu", "what Inductor fuses"}),
     ],
-    ids=["sites", "consumers", "random"],
+    ids=["sites", "consumers", "random", "neighbours"],
 )
-def test_dense_programs_in_channels_last(statements, expected, kernels, monkeypatch):
+def test_dense_programs_in_channels_last(statements, expected, kernels, any_size, monkeypatch):
     monkeypatch.setattr(layout_choice, "gains_from_channels_last", lambda *_: True)
-    compiled, differentiated = [], 0
+    compiled, differentiated, traced = [], 0, statements is NEIGHBOURS
+    same = compare_traced if traced else compare
     for seed in range(9):
         namespace = dict(NAMES)
         exec(program(seed, statements), namespace)
         stock, model = twins(type("Model", (Block,), {"forward": namespace["forward"]})(None), kernels)
         stock.kept, model.kept = [], []
         torch.compiler.reset()
-        compiled.append(Compiled(model))
+        compiled.append(Compiled(model, "traced" if traced else "alone"))
         inputs = [batch(kernels), batch(kernels)]
-        if statements is CONSUMERS:
+        if statements in (CONSUMERS, NEIGHBOURS):
             inputs = [x.contiguous(memory_format=torch.channels_last) for x in inputs]
         try:
-            compare(stock, model, compiled[-1], inputs)
-            differentiated += compare(stock, model, compiled[-1], inputs)
+            same(stock, model, compiled[-1], inputs)
+            differentiated += same(stock, model, compiled[-1], inputs)
         except Exception as error:
             raise AssertionError(program(seed, statements)) from error
     assert differentiated >= len(compiled) // 4

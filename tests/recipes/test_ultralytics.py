@@ -58,17 +58,47 @@ def write_dataset(ultralytics):
     Path("data.yaml").write_text(f"path: {Path.cwd()}\ntrain: images\nval: images\nnames: [box]\n")
 
 
+@pytest.fixture
+def settings(ultralytics, kernels):
+    write_dataset(ultralytics)
+    found = {"data": "data.yaml", "epochs": 1, "imgsz": 64, "batch": 2, "workers": 0, "device": kernels}
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    yield found | {"amp": False, "plots": False, "project": str(Path.cwd())}
+    torch.use_deterministic_algorithms(deterministic)
+
+
+def record_steps(monkeypatch):
+    """A list that is given the images' side, the loss and the first layer's weight at each training step."""
+    from ultralytics.nn.tasks import DetectionModel
+
+    steps, loss = [], DetectionModel.loss
+
+    def recorded(self, batch, *arguments):
+        found = loss(self, batch, *arguments)
+        if self.training:
+            weight = self.model[0].conv.weight.detach().clone()
+            steps.append((batch["img"].size(-1), found[0].sum().item(), weight))
+        return found
+
+    monkeypatch.setattr(DetectionModel, "loss", recorded)
+    return steps
+
+
 @pytest.mark.slow
 @pytest.mark.kernel
-def test_recipe(ultralytics, kernels):
-    write_dataset(ultralytics)
-    settings = {"data": "data.yaml", "epochs": 1, "imgsz": 64, "batch": 2, "workers": 0, "device": kernels}
-    settings |= {"amp": False, "plots": False, "project": str(Path.cwd())}
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    try:
-        names, fused = follow("ultralytics", settings=settings)
-    finally:
-        torch.use_deterministic_algorithms(deterministic)
+@pytest.mark.usefixtures("without_tf32")
+def test_recipe_with_images_of_varying_sizes(ultralytics, settings, monkeypatch):
+    settings |= {"epochs": 4, "imgsz": 96, "multi_scale": 0.34, "nbs": 2, "optimizer": "SGD", "lr0": 1e-4}
+    settings |= {"warmup_epochs": 0, "mosaic": 0.0, "val": False}
+    steps = record_steps(monkeypatch)
+    ultralytics.YOLO("yolo11n.yaml").train(**settings)
+    expected = steps.copy()
+    steps.clear()
+    names, fused = follow("ultralytics", settings=settings)
+    assert len(steps) == 8 and len({step[0] for step in steps}) >= 3
+    torch.testing.assert_close(*([step[:2] for step in run] for run in (steps, expected)), rtol=1e-3, atol=0)
+    moved, stock_moved = (run[-1][2] - run[0][2] for run in (steps, expected))
+    assert (moved - stock_moved).norm() < 0.01 * stock_moved.norm()
     assert len(fused) == 81 and sum("silu" in pattern for pattern in fused) == 77
     for checkpoint in (names["model"].trainer.best, names["model"].trainer.last):
         assert b"fusedbn" not in checkpoint.read_bytes()

@@ -39,5 +39,5 @@ WITHOUT_HIDDEN_WRITES = FOR_ANY_FORMAT | FILLS | _ranked("conv_transpose")
 WITHOUT_HIDDEN_WRITES |= _names(
     "item getitem linear matmul clone contiguous to float view reshape flatten permute transpose squeeze "
     "unsqueeze expand expand_as chunk split new_empty group_norm layer_norm softmax half bfloat16 double "
-    "type_as zeros_like ones_like empty_like unbind narrow stack t as_strided"
+    "type_as zeros_like ones_like full_like empty_like unbind narrow stack t as_strided"
 )

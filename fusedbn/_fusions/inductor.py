@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor
 
 from fusedbn._fusions.depthwise import stencil_of
 from fusedbn._fusions.gate import alone_after
@@ -21,6 +21,7 @@ from fusedbn._ops.dispatch import kernels_serve
 from fusedbn._ops.operands import Coefficients, Operands
 
 _FUSABLE = ELEMENTWISE | POOLS | {"mean", "sum", "softmax", "log_softmax", "cat", "clone", "contiguous"}
+FUSABLE_WITH_BACKWARD = ELEMENTWISE | SPLITS | {"cat", "max_pool2d"}
 # Below this, a pass over the tensor takes less time than the call of an operator from Python.
 FEWEST_ELEMENTS = 2**16
 # A tensor that is larger has left the L2 cache before the kernels read it.
@@ -66,23 +67,9 @@ def match(call: FusedCall) -> None:
     """Inductor can apply the coefficients inside the operations that follow."""
     if not call.inductor or not call["training"] or call.consumer or why_stored(call.operands):
         return
-    if call.output.requires_grad:
-        pays = pays_with_backward([operation(user) for user in _readers(call.node)])
-    else:
-        pays = bool(call.node.users) and all(operation(user) in _FUSABLE for user in call.node.users)
-    if pays:
+    readers = {operation(user) for user in call.node.users} - FOR_SHAPE_ALONE
+    if readers and readers <= (FUSABLE_WITH_BACKWARD if call.output.requires_grad else _FUSABLE):
         call.extend(applied_by_aten, "what Inductor fuses", for_inductor=True)
-
-
-def pays_with_backward(readers: list[str | None]) -> bool:
-    return any(name in ELEMENTWISE | {"cat"} for name in readers)
-
-
-def _readers(node: fx.Node) -> list[fx.Node]:
-    """Its users, and for a split those of the parts."""
-    splits = [user for user in node.users if operation(user) in (*SPLITS, "getitem")]
-    own = [user for user in node.users if user not in splits and operation(user) not in FOR_SHAPE_ALONE]
-    return own + [reader for split in splits for reader in _readers(split)]
 
 
 def applied_by_aten(operands: Operands, source: Source, for_inductor: bool) -> Tensor:

@@ -1,30 +1,40 @@
-"""A convolution of some of a tensor's channels, as after YOLO's `chunk`.
+"""The parts of a `chunk` or a `split`, as in YOLO, where a kernel reads them.
 
-It needs a dense copy. Left to itself, Inductor makes one in each direction, and keeps the whole tensor for
-backward. Given the copy in the graph, it keeps that alone, and writes it as it computes the values.
+A convolution needs a dense copy. Left to itself, Inductor makes one in each direction, and keeps the whole
+tensor for backward. Given the copy in the graph, it keeps that alone. Where Inductor applies the norm before
+the split, each part is written straight to its own tensor, and the whole is never stored.
 """
 
 from torch import Tensor, fx
 
 from fusedbn._graph.effects import Memory
 from fusedbn._graph.layout import factors_of
-from fusedbn._graph.nodes import example, nodes_in, operation
-from fusedbn._graph.operations import CONSUMER, OPERATION
+from fusedbn._graph.nodes import example, operation, tensor
+from fusedbn._graph.operations import CONSUMER, FUSED, OPERATION
 from fusedbn._torch import suggest_memory_format
 
-SPLITS = ("chunk", "split")
+SPLITS = frozenset({"chunk", "split"})
 
 
 def replace_alone(node: fx.Node, memory: Memory, traced: bool) -> None:
-    factors = factors_of(node) if traced else None
-    if factors is None or operation(part := factors[0]) != "getitem" or not example(factors[1]).requires_grad:
+    if (
+        not traced
+        or operation(node) != "getitem"
+        or operation(split := node.all_input_nodes[0]) not in SPLITS
+    ):
         return
-    (whole, *_) = part.all_input_nodes
-    if operation(whole) in SPLITS and nodes_in(node.args, node.kwargs).count(part) == 1:
-        with node.graph.inserting_before(node):
-            copy = node.graph.call_function(dense, (part,))
-        copy.meta |= {"example_value": example(part), OPERATION: CONSUMER}
-        node.replace_input_with(part, copy)
+    if (value := tensor(node)) is None or not value.requires_grad:
+        return
+    whole = split.all_input_nodes[0]
+    is_unstored = operation(whole) == FUSED and "for_inductor" in whole.kwargs
+    for user in list(node.users):
+        is_convolved = (factors_of(user) or [None])[0] is node
+        if is_convolved or (is_unstored and operation(user) in (FUSED, CONSUMER)):
+            # A copy for each user, since the part may change between them. The compiler merges equal ones.
+            with node.graph.inserting_before(user):
+                copy = node.graph.call_function(dense, (node,))
+            copy.meta |= {"example_value": example(node), OPERATION: CONSUMER}
+            user.replace_input_with(node, copy)
 
 
 def dense(part: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ Nearest upsampling by a whole factor, as in a feature pyramid, is spelt as a bro
 plain sum. In the linear modes, each input sums the outputs that it reached, along one dimension at a time.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor, fx
 from torch.nn import functional as F
 
 from fusedbn._graph.effects import Memory
-from fusedbn._graph.nodes import bind, is_dynamic, nodes_in, operation, tensor
+from fusedbn._graph.nodes import bind, is_dynamic, nodes_in, operation, tensor, usual_size
 from fusedbn._graph.operations import CONSUMER
 from fusedbn._ops.checks import per_dimension
 from fusedbn._torch import suggest_memory_format
@@ -20,7 +21,6 @@ from fusedbn._torch import suggest_memory_format
 _SETTINGS = {"size": None, "scale_factor": None, "mode": "nearest", "align_corners": None}
 _SETTINGS |= {"recompute_scale_factor": None, "antialias": False}  # type: ignore[dict-item]
 _LINEAR = ("linear", "bilinear", "trilinear")
-MOST_UNROLLED = 0
 _FACTORS = (2, 4, 8)  # PyTorch finds each source in floating point, which is exact for these.
 
 
@@ -30,23 +30,23 @@ def replace_alone(node: fx.Node, memory: Memory, traced: bool) -> None:
         return
     source = given.pop("input")
     input, output = tensor(source), tensor(node)
-    if input is None or output is None or not output.requires_grad or output.numel() == 0:
+    if input is None or output is None or not output.requires_grad or usual_size(output.numel()) == 0:
         return
-    if is_dynamic([input.shape[1:], output.shape[1:]]):
-        return
-    if factors := _whole_factors(input, output, given):
+    is_static = not is_dynamic([input.shape[2:], output.shape[2:]])
+    if factors := _whole_factors(input, output, given, is_static):
         memory.replace([node], CONSUMER, repeated, source, factors, output.dtype)
-    elif given["mode"] in _LINEAR and all(output.size(i) >= input.size(i) for i in range(2, input.dim())):
+    elif given["mode"] in _LINEAR and is_static and all(map(operator.le, input.shape[2:], output.shape[2:])):
         memory.replace([node], CONSUMER, upsampled, source, **given)
 
 
-def _whole_factors(input: Tensor, output: Tensor, given: dict[str, Any]) -> tuple[int, ...] | None:
-    if given["mode"] != "nearest" or input.dim() != 4 or min(input.shape[1:]) < 2:
+def _whole_factors(input: Tensor, output: Tensor, given: dict, is_static: bool) -> tuple[int, ...] | None:
+    if given["mode"] != "nearest" or input.dim() != 4 or min(map(usual_size, input.shape[1:])) < 2:
         return None
-    factors = [output.size(i) / input.size(i) for i in (2, 3)]
-    is_whole = all(factor in _FACTORS for factor in factors)
-    is_exact = given["scale_factor"] is None or per_dimension(given["scale_factor"], 2) == factors
-    return tuple(map(int, factors)) if is_whole and is_exact else None
+    if given["scale_factor"] is not None:
+        factors = per_dimension(given["scale_factor"], 2)
+    else:
+        factors = [output.size(i) / input.size(i) if is_static else 0 for i in (2, 3)]
+    return tuple(map(int, factors)) if all(factor in _FACTORS for factor in factors) else None
 
 
 def repeated(input: Tensor, factors: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -68,25 +68,28 @@ class _Upsampled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, settings: dict[str, Any]) -> Tensor:
         ctx.plane, ctx.dtype, ctx.settings = input.shape[2:], input.dtype, settings
+        ctx.is_channels_last = suggest_memory_format(input) != torch.contiguous_format
         return F.interpolate(input, **settings)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        total = grad.to(torch.promote_types(grad.dtype, torch.float32))
-        for dim, length in enumerate(ctx.plane, 2):
+        # Inductor writes each sum contiguously, so the dimensions go in the order that they have in memory.
+        channels = -1 if ctx.is_channels_last else 1
+        total = grad.to(torch.promote_types(grad.dtype, torch.float32)).movedim(1, channels)
+        for axis, length in enumerate(ctx.plane):
+            dim = axis + (1 if ctx.is_channels_last else 2)
             if length == 1:
                 total = total.sum(dim, keepdim=True)
             else:
-                sources = _sources(total, dim, ctx.plane, ctx.settings)
-                total = _gathered(total, dim, *_taps(sources, length))
-        return total.to(ctx.dtype), None
+                total = _gathered(total, dim, *_taps(_sources(total, axis, ctx.plane, ctx.settings), length))
+        return total.to(ctx.dtype).movedim(channels, 1), None
 
 
-def _sources(like: Tensor, dim: int, plane: Sequence[int], settings: dict[str, Any]) -> Tensor:
-    """Where in the input each output lies along this dimension, from PyTorch's operator itself."""
-    ramp = torch.arange(plane[dim - 2], device=like.device, dtype=like.dtype)
-    ramps = ramp.view(-1, *[1] * (like.dim() - 1 - dim)).expand(1, 1, *plane)
-    return F.interpolate(ramps, **settings).movedim(dim, -1)[(0,) * (like.dim() - 1)]
+def _sources(like: Tensor, axis: int, plane: Sequence[int], settings: dict[str, Any]) -> Tensor:
+    """Where in the input each output lies along this axis of the plane, from PyTorch's operator itself."""
+    ramp = torch.arange(plane[axis], device=like.device, dtype=like.dtype)
+    ramps = ramp.view(-1, *[1] * (len(plane) - 1 - axis)).expand(1, 1, *plane)
+    return F.interpolate(ramps, **settings).movedim(2 + axis, -1)[(0,) * (len(plane) + 1)].clone()
 
 
 def _taps(sources: Tensor, length: int) -> tuple[Tensor, Tensor]:
@@ -101,9 +104,6 @@ def _taps(sources: Tensor, length: int) -> tuple[Tensor, Tensor]:
 
 
 def _gathered(grad: Tensor, dim: int, places: Tensor, weights: Tensor) -> Tensor:
+    """An output out of reach adds nothing, even if it is not finite."""
     weights = weights.view(*places.shape, *[1] * (grad.dim() - 1 - dim))
-    if places.size(1) > MOST_UNROLLED:
-        terms = grad[(slice(None),) * dim + (places,)]
-        return (terms * weights).where(weights > 0, 0).sum(dim + 1)
-    pairs = zip(places.unbind(1), weights.unbind(1), strict=True)
-    return sum((grad.index_select(dim, place) * weight).where(weight > 0, 0) for place, weight in pairs)
+    return (grad[(slice(None),) * dim + (places,)] * weights).where(weights > 0, 0).sum(dim + 1)

@@ -26,7 +26,7 @@ def split_and_joined(m, x):
 
 def pyramid(m, x):
     levels = [F.silu(m.bn(m.wide(x)))]
-    levels.append(F.max_pool2d(levels[-1], 3, 1, 1))
+    levels.append(F.max_pool2d(levels[-1], 5, 1, 2))
     return F.interpolate(torch.cat(levels, 1), scale_factor=1.5, mode="bilinear")
 
 

@@ -235,7 +235,7 @@ def test_a_result_that_is_handed_out_gets_its_whole_gradient(kernels):
 def test_inductor_keeps_what_it_can_fuse_further(kernels):
     compiled = check(lambda m, x: drop_path(m, x).relu(), kernels, "traced")
     assert not any(site.ending for site in compiled.sites) or compiled.patterns == ["not fused"]
-    assert check(mean_and_another_use, kernels, "traced").patterns == ["bn + what Inductor fuses"]
+    assert check(mean_and_another_use, kernels, "traced").patterns == ["bn"]
 
 
 def test_without_a_backward_inductor_is_given_the_statistics(kernels):

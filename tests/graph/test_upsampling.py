@@ -32,14 +32,25 @@ def gradients(x, settings, change=lambda dy: dy):
     return [torch.autograd.grad(y, x, dy)[0] for y in outputs]
 
 
+def test_a_broadcast_serves_any_size(monkeypatch):
+    calls = spy_on(monkeypatch, upsampling, "repeated")
+    stock, model = twins(Block(lambda m, x: F.interpolate(x, scale_factor=2)), "cpu")
+    compiled = Compiled(model, "traced", dynamic=True)
+    for plane in (5, 6), (7, 4):
+        x = batch("cpu", shape=(3, 8, *plane)).contiguous(memory_format=torch.channels_last)
+        assert_same_step(stock, compiled, x)
+    assert calls
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("align_corners", [False, True])
-def test_every_output_is_gathered(align_corners):
+def test_every_output_is_gathered(align_corners, memory_format):
     mode = {"mode": "bilinear", "align_corners": align_corners}
     targets = [{"size": (size, 2 * size + 1)} for size in (7, 8, 13, 14, 21, 57)]
     for factor, recomputes in itertools.product((1.0, 1.1, 1.5, 2.0, 2.7, 8.0), (None, True)):
         targets.append({"scale_factor": factor, "recompute_scale_factor": recomputes})
     for plane, target in itertools.product([(1, 1), (1, 4), (2, 3), (7, 5), (6, 15)], targets):
-        x = torch.randn(2, 2, *plane, dtype=torch.float64, requires_grad=True)
+        x = torch.randn(2, 2, *plane, dtype=torch.float64).to(memory_format=memory_format).requires_grad_()
         torch.testing.assert_close(*gradients(x, mode | target), msg=f"{plane} {target}")
 
 

@@ -22,11 +22,11 @@ def _takes(weight: Tensor, geometry: Geometry) -> bool:
 
 
 def is_faster(rows: int, inputs: int, activation: Activation) -> bool:
-    """From `python tools/sweep_convolution.py inputs` on an H200.
+    """From `python tools/sweep_convolution.py inputs` on an H100.
 
     It saves a pass, and costs arithmetic in every block that loads a tile. A wide result has many of them.
     """
-    return activation == RELU and inputs <= 64 and rows * inputs >= 2**24
+    return activation == RELU and inputs <= 64 and rows * inputs >= 2**25
 
 
 def match(call: FusedCall) -> None:

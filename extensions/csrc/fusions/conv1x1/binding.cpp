@@ -70,7 +70,8 @@ class Factors {
     shape = {.rows = int(rows),
              .inputs = int(inputs),
              .outputs = int(outputs),
-             .normalizes = present(before.coefficients)};
+             .normalizes = present(before.coefficients),
+             .bfloat16 = type == at::kBFloat16};
     if (!shape.normalizes) return;
     TORCH_CHECK_VALUE(before.activation >= 0 && before.activation < kActivationKinds, "unknown activation ",
                       before.activation);

@@ -221,7 +221,7 @@ __global__ void __launch_bounds__(32 * resident_warps(kGradientSums, Depth), 1)
       publish_to_warp_groups();
       block_barrier();
       ring.refill(fill);
-      constexpr int kRuns = runs_at_once(Depth, recomputes);
+      constexpr int kRuns = runs_at_once(Depth, recomputes, std::is_same_v<T, BFloat16>);
       FUSEDBN_NO_UNROLL
       for (int row = 0; row < rows; row += kRuns * kBandRows) {
         const char* const start = stage + row * kSliceRowBytes;

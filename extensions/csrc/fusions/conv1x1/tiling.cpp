@@ -43,18 +43,17 @@ TilingChoice choose(Kernel kernel, const Shape& shape, const DeviceLimits& limit
   const int long_rows = int(std::bit_floor(unsigned(std::clamp(shape.rows / sms / 3, 64, 256))));
   const int rows = std::min(long_rows, 128);
   if (kernel == kMoments)
-    return {.slices = 8, .rows = depth <= 128 ? long_rows : 128, .stages = 3, .sharing = 6};
+    return {.slices = 8, .rows = depth <= 64 ? long_rows : 128, .stages = 3, .sharing = 6};
   if (kernel == kGradientSums) {
-    const bool reads_dy_alone = shape.side == Side::kNone && !shape.two_gradients && !shape.recomputes;
-    return {.slices = 8,
-            .rows = reads_dy_alone && depth == 64 ? std::max(long_rows, 128) : 128,
-            .stages = 3,
-            .sharing = 6};
+    // The tensor cores take a tile's plain sums, so a long tile too is only for bfloat16.
+    const bool is_long = depth == 64 && shape.bfloat16 && shape.side == Side::kNone && !shape.two_gradients &&
+                         !shape.recomputes;
+    return {.slices = 8, .rows = is_long ? std::max(long_rows, 128) : 128, .stages = 3, .sharing = 6};
   }
   if (kernel == kInputGradient) return choose_for_input_gradient(shape, warps, limits);
   const bool adds = shape.side == Side::kResidual;
   // Twelve or eight warps are best split into several blocks, unless the input is then read too often.
-  const int most = depth > 64 && depth <= (adds ? 128 : 192) ? 4 : std::min(warps, 8);
+  const int most = !adds && depth > 64 && depth <= 192 ? 4 : std::min(warps, 8);
   const int slices = int(ceil_div(shape.slices(), ceil_div(shape.slices(), most)));
   const int row_warps = std::max(most / slices, 1);
   if (adds)
@@ -93,8 +92,8 @@ void assign_warps(Tiling& tiling, Kernel kernel, const Shape& shape, const Tilin
     assign_bands(tiling, shape, shape.covariance ? int(ceil_div(shape.inputs, kBandChannels)) : 0,
                  choice.slices, most);
     // One copy brings a warp the masks of 8 groups.
-    tiling.rows =
-        round_up(std::min(choice.rows, 256), kBandRows * runs_at_once(shape.depth(), shape.recomputes));
+    tiling.rows = round_up(std::min(choice.rows, 256),
+                           kBandRows * runs_at_once(shape.depth(), shape.recomputes, shape.bfloat16));
   } else if (kernel == kOutput) {
     tiling.blocks_across = int(ceil_div(shape.slices(), at_most(choice.slices, most)));
     tiling.slices = int(ceil_div(shape.slices(), tiling.blocks_across));

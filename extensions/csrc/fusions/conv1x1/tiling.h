@@ -30,7 +30,10 @@ constexpr int resident_warps(Kernel kernel, int depth) {
 }
 
 // The runs of kBandRows that the gradient sums add up in the tensor cores, as far as the registers allow.
-constexpr int runs_at_once(int depth, bool recomputes) { return recomputes || depth <= 32 ? 1 : 2; }
+// Those sums are truncated, and beside float16's finer rounding a longer one would show.
+constexpr int runs_at_once(int depth, bool recomputes, bool bfloat16) {
+  return bfloat16 && !recomputes && depth > 32 ? 2 : 1;
+}
 
 constexpr int kWarpStateBytes = 336;  // for each warp of the gradient sums
 constexpr int kOnesBytes = 512;       // of a second factor with which the tensor cores take plain sums
@@ -73,6 +76,7 @@ struct Shape {
   bool covariance;     // backward also sums the input's own products, as training needs
   bool two_gradients;  // backward adds a second dy
   bool normalizes;     // the input is another norm's, which is yet to be applied
+  bool bfloat16;
 
   int depth() const;  // 0 if there are too many inputs
   constexpr int slices() const { return (outputs + kSliceChannels - 1) >> 5; }

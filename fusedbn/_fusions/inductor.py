@@ -4,12 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from fusedbn._fusions.depthwise import stencil_of
 from fusedbn._fusions.gate import alone_after
 from fusedbn._fusions.parts import SPLITS
-from fusedbn._fusions.product import Geometry, convolution_at
 from fusedbn._graph.layout import runs_channels_last
-from fusedbn._graph.nodes import describe, example, operation, usual_size
+from fusedbn._graph.nodes import describe, operation, usual_size
 from fusedbn._graph.operations import ELEMENTWISE, FOR_SHAPE_ALONE, POOLS
 from fusedbn._graph.site import FusedCall, Site
 from fusedbn._graph.trial import Trial
@@ -34,7 +32,7 @@ def why_inductor(site: Site, trial: Trial, moves: bool, is_copied: bool) -> str 
         return "it is tiny"
     if not trial.stores_product or any("split_linear" in name for name in trial.operators):
         return None
-    if not site.training and not (site.output.requires_grad and is_beside_depthwise(site, trial, moves)):
+    if not site.training:
         return "with fixed statistics it is one elementwise pass"
     is_large = usual_size(site.output.numel()) * site.output.element_size() > MOST_CACHED_BYTES
     if operation(site.input) == "cat" and is_large and not site.output.requires_grad:
@@ -49,18 +47,6 @@ def why_inductor(site: Site, trial: Trial, moves: bool, is_copied: bool) -> str 
     if len(followers) == 1 and operation(followers[0]) in ELEMENTWISE and site.activation[0] == 0:
         return f"it can fuse the {describe(followers[0])} that follows"
     return None
-
-
-def is_beside_depthwise(site: Site, trial: Trial, moves: bool) -> bool:
-    """Those kernels apply the norm before them as they load, and their backward takes the norm after them."""
-    if site.product is not None and site.product[2] and not trial.in_cudnn:
-        return example(site.product[0]).size(1) == 1
-    users = list(site.last.users)
-    found = convolution_at(users[0]) if len(users) == 1 and site.residual is None else None
-    if found is None or found[0] is not site.last or not (moves or runs_channels_last(site.last)):
-        return False
-    weight, _, settings = found[1]
-    return stencil_of(site.output, example(weight), Geometry(*settings), site.output.dtype) is not None
 
 
 def match(call: FusedCall) -> None:

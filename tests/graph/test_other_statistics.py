@@ -9,7 +9,6 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import fusedbn
-from fusedbn._fusions import depthwise
 from tests.convert.helpers import randomise, step
 from tests.graph.support import (
     Block,
@@ -89,14 +88,6 @@ def test_a_frozen_backbone_under_autocast(kind, form, kernels):
     model = copy.deepcopy(stock)
     assert_as_accurate(stock, compiled := Compiled(model, form), rows(kernels).float(), torch.float16)
     assert sum("(never stored) + Frozenbn" in pattern for pattern in compiled.patterns) == 5
-
-
-def test_beside_inductor_a_depthwise_convolution_keeps_its_frozen_norms(kernels, monkeypatch):
-    monkeypatch.setattr(depthwise, "is_faster", lambda *_: True)
-    layers = Frozen(C), nn.SiLU(), nn.Conv2d(C, C, 3, groups=C, bias=False), Frozen(C), nn.SiLU()
-    stock, model = twins(nn.Sequential(nn.Conv2d(C, C, 3), *layers), kernels, torch.float32)
-    assert_same_step(stock, compiled := Compiled(model, "traced"), rows(kernels).float())
-    assert compiled.patterns[0].endswith("the depthwise convolution after it") and compiled.sites[1].fused
 
 
 def read_in_both_types(m, x):

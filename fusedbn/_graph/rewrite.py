@@ -1,12 +1,14 @@
 """Grows a site around each BatchNorm of a graph, and replaces it by one call."""
 
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 
 from fusedbn._graph import layout, layout_choice
 from fusedbn._graph.effects import Memory, storages, tidy
@@ -59,6 +61,16 @@ class Settings(NamedTuple):
     has_foreign_backward: bool = False  # the graph holds code of its own that is given gradients
 
 
+@contextlib.contextmanager
+def _unseen_by_saving_hooks() -> Iterator[None]:
+    """Trials record autograd on fake tensors. A checkpoint around the compiled model must not count those."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(RuntimeError):  # torch.func allows no hooks, so there are none
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach))
+        yield
+
+
+@_unseen_by_saving_hooks()
 def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> list[Outcome]:
     """Changes the graph in place, and the graphs of its checkpointed regions."""
     for input in inputs:

@@ -203,7 +203,8 @@ def test_a_checkpointed_region(norm, kernels, any_size):
     model.function = lambda m, x: checkpoint(block, m, x, use_reentrant=False)
     compiled = Compiled(model, "traced")
     assert_same_step(stock, compiled, batch(kernels))
-    assert compiled.patterns == ["conv + bn + add + relu6" if norm is nn.BatchNorm2d else "conv + bn"]
+    ending = "add + relu6" if norm is nn.BatchNorm2d else "what Inductor fuses"
+    assert compiled.patterns == [f"conv + bn + {ending}"]
 
 
 def test_a_checkpointed_region_without_inductor(kernels):

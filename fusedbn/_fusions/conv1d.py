@@ -40,8 +40,8 @@ def _fits(input: Tensor, outputs: int, padding: int) -> bool:
     )
 
 
-# Both rules are from `python tools/sweep_mobile.py sequences` on an H200. They are given the sizes that a
-# graph was traced with, since a guard would compile it again and again for sequences of other lengths.
+# Both rules are from `python tools/sweep_mobile.py sequences` on an H100 and an H200. They are given the
+# sizes that a graph was traced with, since a guard would compile it again for other lengths.
 
 
 def depthwise_is_faster(products: int, windows: int, has_backward: bool) -> bool:
@@ -53,4 +53,5 @@ def one_by_one_is_faster(samples: int, length: int, inputs: int, outputs: int) -
     """cuDNN needs no copies where planes are whole chunks, and is the slower the less they are aligned."""
     if length % 8 == 0 or inputs % 8 != 0 or outputs % 8 != 0 or samples * length < 1024:
         return False
-    return min(inputs, outputs) >= (128 if length % 2 == 1 else 512)
+    narrower = min(inputs, outputs)
+    return narrower >= (128 if length % 2 == 1 else 512) and samples * length * narrower >= 2**18

@@ -24,6 +24,7 @@ def test_depthwise(shape, window, trains, is_taken):
     [
         (397, 256, True),
         (397, 64, False),
+        (33, 128, False),
         (397, 250, False),
         (398, 256, False),
         (398, 512, True),

@@ -1,7 +1,7 @@
 """A network's first convolution has too few channels for tensor cores. These are the same sums with more.
 
 The input and the weight are rearranged. Their extra elements are zeros, and autograd does the rest.
-An input that needs no gradient is rearranged by a kernel.
+An input that needs no gradient is rearranged by a kernel, and a 7x7 then has kernels of its own.
 """
 
 from typing import Any, NamedTuple
@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fusedbn._fusions import conv1x1
+from fusedbn._fusions import conv1x1, stored1x1
 from fusedbn._fusions.product import Convolution, Produced
-from fusedbn._norm import Operands, Source
+from fusedbn._norm import Normalized, Operands, Source
+from fusedbn._norm.consumer import Steps, Tensors
+from fusedbn._norm.value import as_it_is
 from fusedbn._ops.checks import needs_gradient, per_dimension, smaller
 from fusedbn._ops.dispatch import lazy_extension
+from fusedbn._ops.fakes import new_rows
 from fusedbn._ops.operands import replaced
 from fusedbn._torch import suggest_memory_format
 from fusedbn.extensions.loader import OPS
@@ -23,7 +26,7 @@ from fusedbn.extensions.loader import OPS
 FEWEST_ROWS = 200_000
 MOST_CHANNELS = 4
 _MOST_IN_A_PATCH, _BLOCK_CHANNELS = 32, 16
-_MAX_SIDE = 2**24  # the limit of csrc/fusions/stem/binding.cpp
+_MAX_SIDE, _MAX_POSITIONS, _MAX_OUTPUTS = 2**24, 2**30, 2**10  # the limits of csrc/fusions/stem/binding.cpp
 
 
 def produce(convolution: Convolution, operands: Operands, source: Source) -> Produced | None:
@@ -48,7 +51,11 @@ def produce(convolution: Convolution, operands: Operands, source: Source) -> Pro
         return conv1x1.with_projection(replaced(operands, input=patches), flat, dtype), source
     # A zero weight spreads a NaN to more positions. In training its whole channel is NaN either way.
     if source.training and stem.suits_blocks():
-        return replaced(operands, input=F.conv2d(*stem.as_blocks())), source
+        blocks, weight = stem.as_blocks()
+        if not _kernels_convolve(blocks, weight):
+            return replaced(operands, input=F.conv2d(blocks, weight)), source
+        operands = replaced(operands, input=blocks)
+        return stored1x1.produced(_OfBlocks, as_it_is(blocks), weight, operands, source, None)[0]
     return None
 
 
@@ -110,8 +117,39 @@ def _in_blocks(image: Tensor, paddings: list[int], plane: list[int]) -> Tensor:
     return F.pad(blocks.flatten(3), (0, _BLOCK_CHANNELS - 4 * image.size(1))).contiguous().movedim(-1, 1)
 
 
+def _kernels_convolve(blocks: Tensor, weight: Tensor) -> bool:
+    outputs, positions = weight.size(0), blocks.numel() // _BLOCK_CHANNELS
+    fits = (
+        weight.shape[2:] == (4, 4)
+        and outputs % 8 == 0
+        and outputs <= _MAX_OUTPUTS
+        and positions <= _MAX_POSITIONS
+    )
+    return fits and not needs_gradient(blocks) and stem_kernels()
+
+
+class _OfBlocks(stored1x1.Stored1x1):
+    """Its input is a plain tensor, which gets no gradient."""
+
+    def forward(self, value: Normalized, for_backward: bool, *others: Any) -> tuple[Tensors, Tensors]:
+        return OPS._stem.default(value.operands.input, others[1], self.measures), [others[1], None]
+
+    def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
+        return [OPS._stem_backward.default(steps.value.operands.input, grads[0])]
+
+
+def _fake_forward(input: Tensor, weight: Tensor, measures: bool) -> tuple[Tensor, Tensor]:
+    moments = input.new_empty(3 * weight.size(0) + 1 if measures else 0, dtype=torch.float64)
+    return new_rows(input, (input.size(0), weight.size(0), input.size(2) - 3, input.size(3) - 3)), moments
+
+
+def _fake_backward(input: Tensor, grad: Tensor) -> Tensor:
+    return input.new_empty(grad.size(1), 4, 4, _BLOCK_CHANNELS, dtype=torch.float32).movedim(-1, 1)
+
+
 def _fake_patches(image: Tensor, *rest: Any) -> Tensor:
     return torch.empty(rest[-2], dtype=rest[-1], device=image.device, memory_format=torch.channels_last)
 
 
-stem_kernels = lazy_extension("stem", {"_patches": _fake_patches})
+_FAKES: Any = {"_patches": _fake_patches, "_stem": _fake_forward, "_stem_backward": _fake_backward}
+stem_kernels = lazy_extension("stem", _FAKES)

@@ -110,8 +110,9 @@ def produced(
     # Otherwise the statistics are not those of z as it is stored: a synchronised norm folds nothing.
     measures = source.training and not comes_first(operands.activation) and not (folds and source.exchange)
     measures = measures and measuring_pays(input.numel() // input.size(1) * weight.size(0), source)
-    consumer = kind(weight.dtype != input.dtype, bool(measures))
-    z, moments, *rest = consume(consumer, value, weight, weight.to(input.dtype), *others)
+    wide = weight.dtype != input.dtype
+    cast = weight.to(input.dtype) if wide else weight.view_as(weight)  # Dynamo takes no tensor twice.
+    z, moments, *rest = consume(kind(wide, bool(measures)), value, weight, cast, *others)
     if measures and moments is not None:
         source = replaced(source, moments=moments.detach())
     return (replaced(operands, input=z), source), rest

@@ -5,8 +5,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from fusedbn._fusions import inductor, stem
+from fusedbn._fusions import inductor, stem, stored1x1
 from fusedbn.functional import conv_batch_norm
+from tests import backends
 from tests.conv.steps import ConvStep, stock
 from tests.graph.support import Compiled, assert_as_accurate, batch, twins
 
@@ -34,7 +35,8 @@ def convolutions(monkeypatch):
         (3, 3, 1, 0, ("x",), []),
         (2, 4, (3, 1), (0, 3), ("x",), []),
         (3, 3, 2, 1, (), [(3, 3, 3)]),
-        (3, 7, 2, 3, ("x",), [(16, 4, 4)]),
+        (3, 7, 2, 3, ("x",), []),
+        (3, 5, 2, 2, ("x",), [(16, 3, 3)]),
         (3, 7, 2, 0, (), [(16, 4, 4)]),
         (4, 6, 2, (2, 5), (), [(16, 3, 3)]),
         (3, 7, 1, 3, ("x",), [(3, 7, 7)]),
@@ -46,6 +48,19 @@ def test_stems(channels, kernel, stride, padding, frozen, expected, kernels, con
     step = ConvStep.random(kernels, (3, channels, 14, 11), 32, activation="silu", **settings)
     assert step.check()["y"].is_contiguous(memory_format=torch.channels_last)
     assert convolutions == expected
+
+
+@pytest.mark.parametrize("measures", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "outputs"),
+    [((2, 2, 19, 35), 72), ((1, 4, 9, 231), 8), pytest.param((16, 3, 224, 224), 64, marks=pytest.mark.gpu)],
+)
+def test_the_kernels_of_a_7x7(shape, outputs, measures, kernels, convolutions, monkeypatch):
+    monkeypatch.setattr(stored1x1, "measuring_pays", lambda *_: measures)
+    settings = {"kernel": 7, "geometry": {"stride": 2, "padding": 3}, "frozen": ("x",)}
+    with backends.forced_plan(backends.GPUS["sm_86"]._replace(sms=2) if shape[0] < 16 else ()):
+        ConvStep.random(kernels, shape, outputs, activation="silu", **settings).check()
+    assert convolutions == []
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -70,9 +85,8 @@ def test_under_the_backend_with_sizes_that_vary(kernel, form, kernels, monkeypat
     compiled = Compiled(model, form, dynamic=True)
     for shape in [(4, 3, 12, 14), (5, 3, 9, 16)]:
         assert_as_accurate(original, compiled, batch(kernels, torch.float32, shape))
-    assert compiled.patterns[0] == ("conv (never stored)" if kernel == 3 else "conv") + " + bn + silu", (
-        compiled.reasons
-    )
+    expected = ("conv (never stored)" if kernel == 3 else "conv") + " + bn + silu"
+    assert compiled.patterns[0].startswith(expected), compiled.reasons
 
 
 class Image(nn.Sequential):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from fusedbn._fusions import parts
 from tests.graph.support import Block, C, Compiled, assert_same_step, rows, spy_on, twins, widest
@@ -56,3 +57,18 @@ def test_a_learned_scale_does_not_keep_the_activation(kernels):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
         compiled(x)
     assert saved.count(x.shape) == 2  # the inputs of the norm and of the convolution
+
+
+def test_in_a_checkpoint_the_buffers_move_once(kernels):
+    stock, model = pair(added_after_the_activation, kernels)
+    model.function = lambda m, x: checkpoint(added_after_the_activation, m, x, use_reentrant=False)
+    compiled = Compiled(model, "traced", fullgraph=True)
+    assert_same_step(stock, compiled, rows(kernels))
+    assert compiled.sites[0].ending == ("what Inductor fuses",)
+
+
+def test_a_result_that_is_stored_anyway_is_the_kernels(kernels):
+    stock, model = pair(lambda m, x: (y := m.bn(x).relu()) + m.wide(y), kernels)
+    compiled = Compiled(model, "traced")
+    assert_same_step(stock, compiled, rows(kernels))
+    assert compiled.patterns == ["bn + relu"]

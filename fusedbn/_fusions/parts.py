@@ -16,12 +16,8 @@ from fusedbn._torch import suggest_memory_format
 SPLITS = frozenset({"chunk", "split"})
 
 
-def replace_alone(node: fx.Node, memory: Memory, traced: bool) -> None:
-    if (
-        not traced
-        or operation(node) != "getitem"
-        or operation(split := node.all_input_nodes[0]) not in SPLITS
-    ):
+def respell(node: fx.Node, memory: Memory) -> None:
+    if operation(node) != "getitem" or operation(split := node.all_input_nodes[0]) not in SPLITS:
         return
     if (value := tensor(node)) is None or not value.requires_grad:
         return

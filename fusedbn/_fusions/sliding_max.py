@@ -18,8 +18,8 @@ from fusedbn._patches import replaced_part
 _SMALLEST = 5  # Below that, a second pass saves few comparisons.
 
 
-def replace_alone(node: fx.Node, memory: Memory, traced: bool) -> None:
-    found = pooling_at(node) if traced else None
+def respell(node: fx.Node, memory: Memory) -> None:
+    found = pooling_at(node)
     if found is None or nodes_in(*found[1]) or not example(node).requires_grad or replaced_part(nn.MaxPool2d):
         return
     window = window_of(found[1])

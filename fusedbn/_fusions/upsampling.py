@@ -24,8 +24,9 @@ _LINEAR = ("linear", "bilinear", "trilinear")
 _FACTORS = (2, 4, 8)  # PyTorch finds each source in floating point, which is exact for these.
 
 
-def replace_alone(node: fx.Node, memory: Memory, traced: bool) -> None:
-    given = bind(node, "input", **_SETTINGS) if traced and operation(node) == "interpolate" else None
+def respell(node: fx.Node, memory: Memory) -> None:
+    is_stock = operation(node) == "interpolate" and node.target is F.interpolate
+    given = bind(node, "input", **_SETTINGS) if is_stock else None
     if given is None or given["antialias"] or nodes_in(given["scale_factor"]):
         return
     source = given.pop("input")

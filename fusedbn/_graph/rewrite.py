@@ -38,6 +38,7 @@ class Fusions(NamedTuple):
     - `match(call)` looks at how a `FusedCall`'s result is used, once the memory format is settled. It gives
       the call a consumer, and changes the graph itself.
     - `replace_alone(node, memory, traced)` is shown each node last, and may replace one that no site holds.
+    - `respell(node, memory)` is the same under Inductor, for operations that it compiles badly.
     - `finish(graph)` changes a graph with fused calls once more, before Inductor is given it.
     - `why_in_cudnn(call)` says for the report why no producer has taken a call's convolution.
 
@@ -115,6 +116,10 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -
         memory = Memory(graph)
         for node in list(graph.nodes):
             replace(node, memory, settings.traced)
+    for respell in hooks("respell") if inductor else ():
+        memory = Memory(graph)
+        for node in list(graph.nodes):
+            respell(node, memory)
     for finish in hooks("finish") if inductor and is_fused and not settings.checkpointed else ():
         finish(graph)
     graph.lint()

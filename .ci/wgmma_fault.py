@@ -7,6 +7,7 @@ one turn and the next with no new load.
 
 check_cuda_build.py searches the code of torch's own compiler. `python .ci/wgmma_fault.py CUDA_HOME` compiles
 the kernels with one that is known to have the fault. It must show there once take_input()'s guard is removed.
+With --all after that, it compiles every depth, and not only the first two.
 """
 
 import re
@@ -15,7 +16,6 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -118,8 +118,7 @@ def disassemble(compiled: Path, tools: Path) -> str:
         return "".join(subprocess.check_output([tools / "nvdisasm", "-c", it], text=True) for it in cubins)
 
 
-def check(objects: Sequence[Path], tools: Path) -> None:
-    listing = "".join(disassemble(compiled, tools) for compiled in objects)
+def check(listing: str) -> None:
     if "HGMMA" not in listing:
         sys.exit(
             "the 1x1 convolution's kernels hold no wgmma: test this CUDA on a GPU, and extend WGMMA_TESTED"
@@ -142,9 +141,11 @@ def _compile(home: Path, sources: Path, macros: str, made: Path) -> Path:
 
 def main(home: Path) -> None:
     tools = toolchain.find_toolkits()[0].nvcc.parent
-    units = [macros for macros in VARIANTS[_UNIT] if "BFloat16" in macros]  # each depth once
+    units = [macros for macros in VARIANTS[_UNIT] if "BFloat16" in macros]
+    units = units if "--all" in sys.argv else units[:2]  # The fault has shown only where there is one slice.
     with tempfile.TemporaryDirectory() as folder:
-        check([_compile(home, _SOURCES, unit, Path(folder, f"{i}.o")) for i, unit in enumerate(units)], tools)
+        made = [_compile(home, _SOURCES, unit, Path(folder, f"{i}.o")) for i, unit in enumerate(units)]
+        check("".join(disassemble(compiled, tools) for compiled in made))
         planted = shutil.copytree(_SOURCES, Path(folder, "csrc"))
         kernel = planted / "fusions/conv1x1/input_gradient.cuh"
         kernel.write_text(kernel.read_text().replace(_GUARD, "Depth / kSliceChannels;"))

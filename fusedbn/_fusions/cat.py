@@ -41,7 +41,7 @@ _MAX_PARTS = 64  # and readers of a part: the limits of arguments.h in csrc/fusi
 _STEP_ROWS = 4  # `StepRow` there
 
 
-def is_faster(rows: int, inputs: int, outputs: int, normalizes: bool) -> bool:
+def is_faster(rows: int, inputs: int, normalizes: bool) -> bool:
     """The kernels' times in `python tools/sweep_stored1x1.py routes`, less the passes that a `cat` takes."""
     return rows >= (3 if normalizes else 25) * inputs
 
@@ -225,13 +225,14 @@ def match(call: FusedCall) -> None:
     else:
         return
     parts = given["tensors"]
+    rows, inputs, _ = stored1x1.sizes_of(whole, weight)
     suits = (
         isinstance(parts, (list, tuple))
         and all(_may_be_part(tensor(it), whole) for it in parts)
         and nodes_in(call.node.kwargs).count(node) == 1
         and _takes(whole, weight, geometry, call.others[user].output.dtype, normalizes)
-        and is_faster(*(sizes := stored1x1.sizes_of(whole, weight)), normalizes)
-        and is_worth_the_host(sizes[0] * sizes[1], call["traced"])
+        and is_faster(rows, inputs, normalizes)
+        and is_worth_the_host(rows * inputs, call["traced"])
     )
     if not suits or not (stored1x1.stored1x1_kernels() and cat_kernels()):
         return

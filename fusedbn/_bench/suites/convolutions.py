@@ -95,7 +95,7 @@ class InvertedResidual(Convolution):
         "default": (128, 24, 56, 56, 144),
         "small": (128, 96, 14, 14, 576),
     }
-    extensions = ("batch_norm", "conv1x1", "depthwise", "stored1x1")
+    extensions: tuple[str, ...] = ("batch_norm", "conv1x1", "depthwise", "stored1x1")
 
     def floor(self, case: Case) -> Floor | None:
         """Its wide tensors are all inside it, so a copy of its input would say nothing."""

@@ -12,6 +12,12 @@ namespace fusedbn::stored1x1 {
 using conv1x1::step_of;
 using planes::kPlaneSums;
 
+#if __CUDA_ARCH__ >= 900
+constexpr bool kFromHopper = true;
+#else
+constexpr bool kFromHopper = false;
+#endif
+
 struct Tile {
   int first_row, left;  // the latter in its sample
 
@@ -30,8 +36,9 @@ struct Tile {
 
 // A thread's share of a block's columns of the input: the same chunk in each group of rows.
 struct Mover {
-  int in_stage;
-  uint32_t packed;  // its row, its part and its first channel, for want of registers
+  // Packed for want of registers.
+  uint32_t offsets;  // in a stage: of its first chunk, and of where it points for load_matrices<true>()
+  uint32_t packed;   // its row, its part and its first channel
 
   FUSEDBN_INLINE Mover(const BackwardWork& work, int across) {
     const int chunks = work.tiling.threads >> 4, chunk = thread_index() % chunks,
@@ -39,7 +46,11 @@ struct Mover {
     const int channel = (across * chunks + chunk) * kChunkChannels;
     int part = 0;
     while (work.parts[part].end <= channel) ++part;
-    in_stage = recomputed(work.tiling.wide_offset + row * work.tiling.pitch + chunk * kChunkBytes);
+    const auto offset = [&](int row, int chunk) {
+      return uint32_t(work.tiling.wide_offset + row * work.tiling.pitch + chunk * kChunkBytes);
+    };
+    const int lane = Lane().index, band = thread_index() >> 5;
+    offsets = offset(row, chunk) | offset((lane >> 4) * 8 + (lane & 7), 2 * band + (lane >> 3 & 1)) << 16;
     packed = (channel < work.shape.inputs ? row : kMostBackwardRows) | part << 8 | uint32_t(channel) << 16;
   }
 
@@ -59,7 +70,7 @@ struct Mover {
     FUSEDBN_UNROLL
     for (int top = 0; top < kMostBackwardRows; top += kBandRows, own += kBandRows * pitch) {
       if (top == kBandRows && rows <= kBandRows) break;
-      char* const upper = stage + in_stage + top * work.tiling.pitch;
+      char* const upper = stage + (recomputed(offsets) & 0xffff) + top * work.tiling.pitch;
       char *const chunks[2] = {upper, upper + kGroupRows * work.tiling.pitch}, *const places[2] = {
                                                                                    own,
                                                                                    own + kGroupRows * pitch};
@@ -319,7 +330,7 @@ struct Products {
 };
 
 template <class T, int Slices, Before Input>
-__global__ void __launch_bounds__(32 * backward_warps(Slices, Input), 1)
+__global__ void __launch_bounds__(32 * backward_warps(Slices, Input, kFromHopper), 1)
     backward_kernel(const __grid_constant__ BackwardWork work) {
   const Tiling& tiling = work.tiling;
   const BlockPlace place(tiling);
@@ -346,10 +357,6 @@ __global__ void __launch_bounds__(32 * backward_warps(Slices, Input), 1)
     load_columns<T>(products.weights, work, first_input);
   });
 
-  // Where this lane points for load_matrices<true>().
-  const int lane = Lane().index, own_offset = tiling.wide_offset +
-                                              ((lane >> 4) * 8 + (lane & 7)) * tiling.pitch +
-                                              (2 * place.warp + (lane >> 3 & 1)) * kChunkBytes;
   for (int left = tiles; left > 0; --left, done = tile, tile.advance(work)) {
     conv1x1::wait_until_pending<0, kMostBackwardStages - 2>(tiling.stages - 2);
     char* const stage = ring.take(ring.to_use);
@@ -361,7 +368,7 @@ __global__ void __launch_bounds__(32 * backward_warps(Slices, Input), 1)
     FUSEDBN_NO_UNROLL
     for (int row = 0; row < rows; row += kBandRows) {
       const char* const dz = stage + row * kSliceRowBytes;
-      char* const own = stage + row * tiling.pitch + own_offset;
+      char* const own = stage + row * tiling.pitch + (uint32_t(recomputed(mover.offsets)) >> 16);
       Factor input;
       const Sums16x32 dy = products.input_gradient(dz, slice_bytes(tiling.rows), [&] {
         load_matrices<true>(input.steps[0], own);

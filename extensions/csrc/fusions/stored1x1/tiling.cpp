@@ -68,7 +68,8 @@ Tiling backward_tiling(const Shape& shape, Before before, bool has_shortcut, con
                        const Choice& forced) {
   Tiling tiling = {};
   tiling.slices = *std::ranges::lower_bound(kSlices, int(ceil_div(shape.outputs, kSliceChannels)));
-  const int resident = backward_warps(tiling.slices, before), step = warps_work_alone(tiling.slices) ? 1 : 4;
+  const int resident = backward_warps(tiling.slices, before, limits.max_cluster > 1),
+            step = warps_work_alone(tiling.slices) ? 1 : 4;
   const int usual = step == 1 ? best_warps(shape.bands(), resident) : shape.bands() > 16 ? 4 : resident;
   const int most = chosen(forced.threads < 0 ? -1 : forced.threads / 32, usual, step, resident) / step;
   const int warps = step * even_part(int(ceil_div(shape.bands(), step)), most);

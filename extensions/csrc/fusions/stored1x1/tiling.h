@@ -23,8 +23,10 @@ enum Before { kNothing, kNorm, kGate };
 
 // The warps that a kernel's register use lets an SM hold.
 constexpr int forward_warps(int slices) { return slices == 1 ? 24 : slices == 2 ? 16 : 12; }
-constexpr int backward_warps(int slices, Before before) {
-  return slices == 1 && before != kGate ? 20 : slices <= 2 ? 16 : slices <= 4 ? 12 : 8;
+// Before Hopper, storing a band transposed takes a few registers more.
+constexpr int backward_warps(int slices, Before before, bool from_hopper) {
+  if (slices <= 2) return slices == 1 && before != kGate && from_hopper ? 20 : 16;
+  return slices <= 4 && (from_hopper || before == kNothing) ? 12 : 8;
 }
 
 // With few outputs, a warp group's products would save nothing, and its warps might not all have a band.

@@ -8,9 +8,10 @@ python -c "from tests import backends; assert backends.HAS_GPU, 'no GPU'; backen
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 # The tools cannot follow cuDNN's kernels, so the convolutions that ours are compared with run on the CPU.
 export FUSEDBN_TEST_PEERS=cpu
-tests=(tests/kernels/test_schedules.py tests/conv/test_{kernels,steps}.py tests/fusions tests/mobile/test_{depthwise,stored1x1}.py)
+tests=(tests/kernels/test_schedules.py tests/conv/test_{kernels,steps}.py tests/fusions tests/mobile/test_{depthwise,stored1x1,cat}.py)
+tests+=(tests/conv/test_stems.py::test_the_kernels_of_a_7x7)
 tests+=(tests/sequence/test_depthwise1d.py tests/sequence/test_planar1x1.py::test_sums_stay_in_float32)
-for file in conv/test_steps fusions/test_kernels mobile/test_{depthwise,stored1x1} sequence/test_depthwise1d; do
+for file in conv/test_steps fusions/test_kernels mobile/test_{depthwise,stored1x1,cat} sequence/test_depthwise1d; do
   for large in test_at_a_networks_sizes test_more_than; do tests+=(--deselect "tests/$file.py::$large"); done
 done
 logs=$(mktemp -d)

@@ -7,13 +7,14 @@ import torch
 from torch.nn import functional as F
 
 from fusedbn import fused
-from fusedbn._fusions import shortcut, stored1x1
+from fusedbn._fusions import cat, shortcut, stem, stored1x1
 from fusedbn._fusions.deferred import defer, input_of
 from fusedbn._fusions.gate import gated
 from fusedbn._fusions.producers import convolved, convolved_after
 from fusedbn._fusions.product import Geometry, convolve
 from fusedbn._live_layers import ACTIVATIONS
 from fusedbn._norm import normalize
+from fusedbn.extensions.loader import OPS
 from tests import backends
 from tests.fusions.test_kernels import Run, stock
 from tests.mobile.support import assert_as_accurate, norm_of, results_of
@@ -33,6 +34,7 @@ class Chain(NamedTuple):
     depthwise: bool = False
     training: bool = True
     shift: float = 1.0
+    constant: bool = False
     operator: str = "_stored1x1"
 
     @property
@@ -44,6 +46,8 @@ class Chain(NamedTuple):
     def __call__(self, run):
         x, channels = run.leaf(self.shape, shift=self.shift), self.shape[1]
         weight, means = run.leaf((self.outputs, channels, 1, 1)), []
+        if self.constant:
+            x.data[:, ::2], weight.data[1::4] = 3.0, 0.0
         stencil = (run.leaf((channels, 1, 3, 3)), Geometry(1, 1, 1, channels)) if self.depthwise else None
         if stencil and run.is_stock:
             x = F.conv2d(x, stencil[0], None, *stencil[1])
@@ -214,6 +218,22 @@ def test_second_derivatives_and_frozen_tensors(settings, gate, kernels):
     assert_as_accurate(Chain((4, 16, 6, 5), 8, gate=gate, depthwise=True), kernels, torch.float16, **settings)
 
 
+@pytest.mark.parametrize("gate", [False, True])
+@pytest.mark.parametrize("hard", [{"shift": 300.0}, {"constant": True}], ids=str)
+def test_hard_inputs(hard, gate, kernels):
+    assert_as_accurate(
+        Chain(gate=gate, **hard), kernels, torch.float16 if "shift" in hard else torch.bfloat16
+    )
+
+
+def test_a_constant_gradient_leaves_nothing(kernels):
+    x = Run(kernels, torch.bfloat16, False).leaf((3, 40, 7, 9))
+    first, second = torch.nn.BatchNorm2d(40, device=kernels), torch.nn.BatchNorm2d(8, device=kernels).eval()
+    conv = torch.nn.Conv2d(40, 8, 1, device=kernels, dtype=x.dtype)
+    y = fused.batch_norm(fused.batch_norm(x, first, defer_for="convolution"), second, product=conv)
+    assert torch.autograd.grad(y, x, torch.full_like(y, 0.75))[0].abs().max() < 1e-6
+
+
 def test_results_repeat_bit_for_bit(kernels):
     first, second = (
         results_of(Chain((6, 40, 20, 20), gate=True), kernels, torch.bfloat16, "ours") for _ in "12"
@@ -279,3 +299,20 @@ def test_more_than_2_to_the_31_elements(kernels):
     # Copies of a batch have its statistics, so the last copy must get what the batch alone gets.
     for small, large in zip(*found, strict=True):
         assert (small - large).float().norm() <= 2**-7 * small.float().norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["shortcut", "parts", "stem"])
+def test_more_than_2_to_the_31_elements_in_the_other_kernels(name, kernels):
+    """Each sample's result depends on that sample alone."""
+    run = Run(kernels, torch.bfloat16, False)
+    assert stored1x1.stored1x1_kernels() and cat.cat_kernels() and stem.stem_kernels()
+    weight, window, step = run.draw((8, 64, 1, 1)), run.draw((64, 16, 4, 4)), run.draw((4, 64), torch.float32)
+    function = {
+        "shortcut": lambda x: OPS._stored1x1_plain_backward(x, [], x, weight, False, x[:, :8])[1],
+        "parts": lambda x: OPS._second_steps(x, [x], [step]),
+        "stem": lambda x: OPS._stem(x[:, :16], window, False)[0],
+    }[name]
+    batch = run.draw((2, 64, 131, 131))
+    copies = batch.movedim(1, -1).repeat(2**31 // (2 * 64 * 128**2) + 1, 1, 1, 1).movedim(-1, 1)
+    assert torch.equal(function(copies)[-2:], function(batch))

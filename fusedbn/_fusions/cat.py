@@ -157,7 +157,7 @@ class _OfParts(stored1x1.Stored1x1):
         own = weight, self.wide, grads[0]
         if value.coefficients is None:
             dweight, *gradients = OPS._stored1x1_plain_backward.default(
-                value.operands.input, parts, None, *own
+                value.operands.input, parts, None, False, *own
             )
             return dweight, None, None, *gradients
         if not self.sends:

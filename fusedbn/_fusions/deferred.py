@@ -37,6 +37,9 @@ class Deferred(NamedTuple):
     gate: Tensor | None = None  # that a convolution is yet to apply
     # For a stored ReLU whose users must filter its gradient: its second name, once a convolution gives one.
     second_name: list[Tensor] | None = None
+    strided: bool = (
+        False  # Its shortcut is a 1x1 convolution of stride 2, which sends its gradient to a mailbox.
+    )
     # For a `cat` that is not stored: its parts, and any norm of it. `value` then has only its shape and type.
     parts: Sequence[Any] = ()
     of_parts: Normalized | None = None

@@ -2,12 +2,14 @@
 
 The convolution hands the result on to the shortcut under a second name. So its backward is given the
 shortcut's gradient. It adds that and applies the ReLU's derivative as it stores, which saves a pass.
+A shortcut of stride 2 sends only the quarter of its gradient that is not zero.
 """
 
+import functools
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from fusedbn._fusions import stored1x1
 from fusedbn._fusions.deferred import Deferred
@@ -25,18 +27,22 @@ from fusedbn._graph.nodes import example, nodes_in, operation
 from fusedbn._graph.operations import CONSUMER, FUSED, OPERATION
 from fusedbn._graph.site import FusedCall
 from fusedbn._norm import Normalized, Operands, Source, layer_kernels, normalize
-from fusedbn._norm.consumer import Steps, Tensors
+from fusedbn._norm.consumer import Consumer, Steps, Tensors, consume, total_of
 from fusedbn._norm.recompute import gradients_of
 from fusedbn._norm.value import as_it_is
 from fusedbn._ops.activations import RELU, RELU_FILTERED_BY_USER
+from fusedbn._ops.checks import per_dimension
 from fusedbn._ops.dispatch import kernels_serve
 from fusedbn._ops.operands import replaced
 from fusedbn._torch import suggest_memory_format
 from fusedbn.extensions.loader import OPS
 
+# With more, or where it would not take the moments, our forward is no faster than PyTorch's.
+_MOST_INPUTS_IN_FORWARD = 256
+
 
 def is_faster(rows: int, inputs: int, outputs: int) -> bool:
-    """From `python tools/sweep_stored1x1.py shortcuts` on an H200. Forward is faster by PyTorch."""
+    """From `python tools/sweep_stored1x1.py shortcuts` on an H200."""
     return outputs <= inputs and rows * inputs >= 2**22 and (outputs <= 128 or rows >= 25_000)
 
 
@@ -61,7 +67,8 @@ def match(call: FusedCall) -> None:
     )
     if not suits or not stored1x1.stored1x1_kernels():
         return
-    call.extend(with_shortcut, "two gradients", reason=call.outcome.reason, with_shortcut=True)
+    strided = len(users) == 2 and _is_strided_convolution(call, users[1])
+    call.extend(with_shortcut, "two gradients", reason=call.outcome.reason, with_shortcut=1 + strided)
     stored1x1.mark_as_ours(call.others[first])
     with node.graph.inserting_after(first):
         second = node.graph.call_function(second_name, (node,))
@@ -76,51 +83,107 @@ def _takes(input: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype
     return fits and stored1x1.takes(input, weight, geometry, dtype)
 
 
-def with_shortcut(operands: Operands, source: Source, with_shortcut: bool = True) -> Deferred:
+def _is_strided_convolution(call: FusedCall, user: fx.Node) -> bool:
+    found = convolution_at(user) if operation(user) == FUSED else None
+    if found is None or found[0] is not call.node or nodes_in(user.kwargs).count(call.node) != 1:
+        return False
+    return call.others[user].outcome.stores_product and _halves(example(found[1][0]), Geometry(*found[1][2]))
+
+
+def _halves(weight: Tensor, geometry: Geometry) -> bool:
+    (stride, padding, _, groups), is_1x1 = geometry, weight.shape[2:] == (1, 1)
+    is_unpadded = isinstance(padding, str) or max(per_dimension(padding)) == 0
+    return is_1x1 and groups == 1 and per_dimension(stride, 2) == [2, 2] and is_unpadded
+
+
+def with_shortcut(operands: Operands, source: Source, with_shortcut: int = 1) -> Deferred:
+    """`with_shortcut` is the shortcut's stride."""
     if operands.activation != RELU or not kernels_serve(operands.input, layer_kernels):
         return Deferred("convolution", [], normalize(operands, source))
     output = normalize(replaced(operands, activation=RELU_FILTERED_BY_USER), source)
-    return Deferred("convolution", [], output, second_name=[])
+    return Deferred("convolution", [], output, second_name=[], strided=with_shortcut == 2)
 
 
 CONSUMERS = {"with_shortcut": with_shortcut}
 
 
-def second_name(held: Deferred) -> Tensor:
-    return held.second_name[0] if held.second_name else stored_after_all(held)
+def second_name(held: Deferred) -> Any:
+    if not held.second_name:
+        return stored_after_all(held)
+    return (
+        Deferred("convolution", [], *held.second_name, strided=True) if held.strided else held.second_name[0]
+    )
 
 
 def load(held: Deferred, convolution: Convolution, operands: Operands, source: Source) -> Produced | None:
     input, (weight, geometry, _, dtype) = held.value, convolution
-    if held.second_name is None or suggest_memory_format(input) == torch.contiguous_format:
+    if held.second_name is None:
+        if not (held.strided and _halves(weight, geometry) and input.dtype == dtype):
+            return None
+        return replaced(
+            operands, input=consume(_Strided(), as_it_is(input), weight.to(dtype), held.mailbox)[0]
+        ), source
+    if suggest_memory_format(input) == torch.contiguous_format:
         return None
     if not _takes(input, weight, geometry, dtype) or not stored1x1.stored1x1_kernels():
         return None
-    result, held.second_name[:] = stored1x1.produced(
-        _BesideShortcut, as_it_is(input), weight, operands, source, None
-    )
+    kind = functools.partial(_BesideShortcut, held.strided)
+    result, held.second_name[:] = stored1x1.produced(kind, as_it_is(input), weight, operands, source, None)
     return result
 
 
 class _BesideShortcut(stored1x1.Stored1x1):
+    """After its result and moments, it gives the second name, and for a strided shortcut the mailbox."""
+
+    def __init__(self, strided: bool, wide: bool, measures: bool) -> None:
+        super().__init__(wide, measures)
+        self.strided = strided
+
     def forward(self, value: Normalized, for_backward: bool, *others: Any) -> tuple[Tensors, Tensors]:
         input, weight = value.operands.input, others[1]
-        return [convolve(input, weight), None, input.detach()], [weight]
+        is_ours = self.measures and input.size(1) <= _MOST_INPUTS_IN_FORWARD
+        outputs = (
+            super().forward(value, for_backward, *others)[0] if is_ours else (convolve(input, weight), None)
+        )
+        shape = *input.shape[:2], *[(size + 1) // 2 for size in input.shape[2:]]
+        mailbox = input.new_empty_strided(shape, [0] * len(shape)) if self.strided else None
+        return [*outputs, input.detach(), mailbox], [weight]
 
     def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
-        input, (weight,), (dz, _, shortcut) = steps.value.operands.input, saved, grads
-        if dz is None or shortcut is None:
+        input, (weight,), (dz, _, whole, quarter) = steps.value.operands.input, saved, grads
+        if dz is None or (whole is None) == (quarter is None):
             steps.gradients[0], *others = self.portable_backward(input, saved, *grads)
             return others
+        shortcut = (whole, False) if quarter is None else (quarter, True)
         dweight, steps.gradients[0] = OPS._stored1x1_plain_backward.default(
-            input, [], shortcut, weight, self.wide, dz
+            input, [], *shortcut, weight, self.wide, dz
         )
         return [dweight]
 
     def portable_backward(self, y: Tensor, saved: Tensors, *grads: Any) -> Tensors:
         """Whatever reaches y, in a second derivative too, must come through a ReLU."""
-        (dz, _, shortcut), dweight = grads, None
+        (dz, _, whole, quarter), dy, dweight, spread = grads, None, None, None
         if dz is not None:
             dy, dweight = gradients_of(convolve, [y.relu(), *saved], [True, True], dz)
-            shortcut = dy if shortcut is None else dy + shortcut
-        return shortcut.masked_fill(y <= 0, 0), None, dweight
+        if quarter is not None:
+            spread = torch.zeros_like(y)
+            spread[:, :, ::2, ::2] = quarter
+        return total_of([dy, whole, spread]).masked_fill(y <= 0, 0), None, dweight
+
+
+class _Strided(Consumer):
+    """By PyTorch's products. It is given the weight and the mailbox."""
+
+    def forward(self, value: Normalized, for_backward: bool, *others: Any) -> tuple[Tensors, Tensors]:
+        return [convolve(value.operands.input, others[0], None, 2)], others[:1]
+
+    def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
+        input, (weight,), (dz,) = steps.value.operands.input, saved, grads
+        geometry = [2, 2], [0, 0], [1, 1], False, [0, 0], 1
+        dweight = torch.ops.aten.convolution_backward(
+            dz, input, weight, None, *geometry, [False, True, False]
+        )[1]
+        return dweight, (dz.movedim(1, -1) @ weight.flatten(1)).movedim(-1, 1)
+
+    def portable_backward(self, y: Tensor, saved: Tensors, *grads: Any) -> Tensors:
+        return gradients_of(lambda y, weight: convolve(y, weight, None, 2), [y, *saved], [True, True], *grads)

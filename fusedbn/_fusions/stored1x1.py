@@ -172,7 +172,7 @@ class Stored1x1(Consumer):
             return _backward_by_products(steps, weight, gate, dz)
         if value.coefficients is None:
             dweight, steps.gradients[0] = OPS._stored1x1_plain_backward.default(
-                value.operands.input, [], None, *own
+                value.operands.input, [], None, False, *own
             )
             return [dweight]
         if gate is not None:
@@ -216,15 +216,13 @@ def _fake_forward(tensors: list[Any], *rest: Any) -> tuple[Tensor, Tensor]:
     return new_rows(input, (input.size(0), weight.size(0), *input.shape[2:])), moments
 
 
-def _fake_plain_backward(
-    input: Tensor, parts: list[Tensor], _: Any, weight: Tensor, wide: bool, dz: Tensor
-) -> list[Tensor]:
-    return [new_weight_gradient(weight, wide), *(new_rows(part, part.shape) for part in parts or [input])]
+def _fake_plain_backward(input: Tensor, parts: list[Tensor], *rest: Any) -> list[Tensor]:
+    return [new_weight_gradient(*rest[-3:-1]), *(new_rows(part, part.shape) for part in parts or [input])]
 
 
 def _fake_backward(*arguments: Any) -> list[Tensor]:
     input, sums, wanted, found = arguments[0][0], arguments[-4], arguments[-1], fake_steps(*arguments)
-    dweight, *gradients = _fake_plain_backward(input, arguments[4], None, *arguments[5:8])
+    dweight, *gradients = _fake_plain_backward(input, *arguments[4:8])
     if not wanted[0]:
         return [*found[:-1], dweight, *gradients, found[-1]]
     return gradients if sums else [*gradients, *found[1:], dweight]
@@ -232,7 +230,7 @@ def _fake_backward(*arguments: Any) -> list[Tensor]:
 
 def _fake_gated_backward(tensors: list[Any], *rest: Any) -> tuple[Tensor, ...]:
     input, (batch, channels) = tensors[0], tensors[0].shape[:2]
-    dweight, dy = _fake_plain_backward(input, [], *rest[-4:])
+    dweight, dy = _fake_plain_backward(input, [], *rest)
     return dy, input.new_empty(batch, channels), new_real(input, batch, PLANE_SUMS, channels), dweight
 
 

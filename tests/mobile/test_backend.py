@@ -201,6 +201,26 @@ def test_the_convolution_beside_a_shortcut_adds_its_gradient(form, between, is_t
     assert any("_stored1x1_plain_backward" in event.name for event in profile.events()) == is_taken
 
 
+class Halving(Bottlenecks):
+    def __init__(self):
+        super().__init__(nn.Sequential(nn.Conv2d(C, C, 1, stride=2, bias=False), nn.BatchNorm2d(C)))
+        self.wide.stride = 2, 2
+
+
+@pytest.mark.parametrize("form", ["alone", "traced", pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_a_strided_shortcut_sends_a_quarter_of_its_gradient(form, kernels, monkeypatch):
+    monkeypatch.setattr("fusedbn._fusions.conv1x1.is_faster", lambda *_: False)
+    stock, model = twins(Halving(), kernels, torch.float32)
+    compiled = Compiled(model, form, dynamic=form == "traced")
+    assert_as_accurate(stock, compiled, images(kernels))
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
+    ) as profile:
+        assert_as_accurate(stock, compiled, images(kernels))
+    (call,) = [event for event in profile.events() if event.name == "fusedbn::_stored1x1_plain_backward"]
+    assert call.input_shapes[2] == [3, C, 5, 4]
+
+
 def test_the_function_under_another_backend(kernels):
     def function(x, weight, gamma):
         return functional.conv_batch_norm(

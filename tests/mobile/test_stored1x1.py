@@ -69,7 +69,7 @@ class Plain(NamedTuple):
 
     shape: tuple = (3, 264, 5, 3)
     outputs: int = 24
-    shortcut: bool = False
+    shortcut: int = 0  # its stride
     uses: tuple = (0, 1)  # of the convolution and the shortcut
     backward: str = "_stored1x1_plain_backward"
 
@@ -84,7 +84,7 @@ class Plain(NamedTuple):
         )
         if self.shortcut:
             layer = norm_of(run, x, "relu", True, residual=run.leaf(self.shape))
-            x = stock(*layer) if run.is_stock else shortcut.with_shortcut(*layer)
+            x = stock(*layer) if run.is_stock else shortcut.with_shortcut(*layer, self.shortcut)
         if run.is_stock:
             outputs = [stock(*norm_of(run, convolve(x, weight), "silu", True)), x]
         else:
@@ -95,6 +95,13 @@ class Plain(NamedTuple):
             )
             output = normalize(*(convolved_after(x, *layer) if self.shortcut else convolved(*layer)))
             outputs = [output, shortcut.second_name(x) if self.shortcut else x]
+        if self.shortcut == 2:
+            weight, geometry = run.leaf((16, self.shape[1], 1, 1)), Geometry(2, 0, 1, 1)
+            layer = norm_of(run, input_of(outputs[1]), None, True, channels=16)
+            if run.is_stock:
+                outputs[1] = stock(layer[0]._replace(input=convolve(x, weight, None, 2)), layer[1])
+            else:
+                outputs[1] = normalize(*convolved_after(outputs[1], *layer, weight, geometry))
         return [outputs[use] for use in self.uses]
 
 
@@ -130,6 +137,8 @@ def test_each_size(shape, outputs, gate, dtype, kernels):
         Plain(outputs=264, backward="_store_backward"),
         Plain((3, 72, 7, 5), 64, shortcut=True),
         Plain((2, 136, 5, 4), 256, shortcut=True),
+        Plain((3, 72, 7, 10), 128, shortcut=2),
+        Plain((2, 16, 6, 5), 8, shortcut=2),
         Plain((2, 16, 5, 4), 8, True, (0,), "_backward"),
     ],
     ids=str,
@@ -138,15 +147,17 @@ def test_each_size_with_no_norm_before(chain, kernels):
     assert_as_accurate(chain, kernels, torch.bfloat16)
 
 
-def test_only_the_shortcut_has_a_gradient(kernels):
-    chain = Plain((2, 16, 5, 4), 8, True, (1,), "_backward")
+@pytest.mark.parametrize("stride", [1, 2])
+def test_only_the_shortcut_has_a_gradient(stride, kernels):
+    chain = Plain((2, 16, 5, 4), 8, stride, (1,), "_backward")
     assert_as_accurate(chain, kernels, torch.bfloat16, frozen=(1, 5, 6))
 
 
+@pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("settings", [{"order": 2}, {"frozen": (0, 1)}, {"frozen": (0, 2, 3, 4)}], ids=str)
-def test_second_derivatives_and_frozen_tensors_beside_a_shortcut(settings, kernels):
+def test_second_derivatives_and_frozen_tensors_beside_a_shortcut(settings, stride, kernels):
     chain = Plain(
-        (4, 16, 6, 5), 8, True, backward="_train" if "order" in settings else "_stored1x1_plain_backward"
+        (4, 16, 6, 5), 8, stride, backward="_train" if "order" in settings else "_stored1x1_plain_backward"
     )
     assert_as_accurate(chain, kernels, torch.float16, **settings)
 
@@ -270,7 +281,9 @@ def test_at_a_networks_sizes(shape, outputs, dtype, kernels):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("side", "inputs"), [(56, 256), (28, 512), (14, 1024)])
 def test_at_a_resnets_sizes(side, inputs, kernels):
-    assert_as_accurate(Plain((16, inputs, side, side), inputs // 4, shortcut=True), kernels, torch.bfloat16)
+    assert_as_accurate(
+        Plain((16, inputs, side, side), inputs // 4, shortcut=1 + (side < 56)), kernels, torch.bfloat16
+    )
 
 
 @pytest.mark.gpu
@@ -309,7 +322,7 @@ def test_more_than_2_to_the_31_elements_in_the_other_kernels(name, kernels):
     assert stored1x1.stored1x1_kernels() and cat.cat_kernels() and stem.stem_kernels()
     weight, window, step = run.draw((8, 64, 1, 1)), run.draw((64, 16, 4, 4)), run.draw((4, 64), torch.float32)
     function = {
-        "shortcut": lambda x: OPS._stored1x1_plain_backward(x, [], x, weight, False, x[:, :8])[1],
+        "shortcut": lambda x: OPS._stored1x1_plain_backward(x, [], x, False, weight, False, x[:, :8])[1],
         "parts": lambda x: OPS._second_steps(x, [x], [step]),
         "stem": lambda x: OPS._stem(x[:, :16], window, False)[0],
     }[name]

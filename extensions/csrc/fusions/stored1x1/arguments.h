@@ -42,6 +42,8 @@ struct BackwardWork : Product {
   // Without `stats`, x may be a ReLU's result, in one part. Then this is the gradient of its other use, and
   // dy is the whole gradient before that ReLU.
   const void* shortcut;
+  bool is_strided;  // The shortcut has only every other row and column of these planes.
+  Divider by_width, by_height;
 
   ChannelVector dweight;
   float* partial_weights;  // [stripes, weight_sums()], as the threads hold them

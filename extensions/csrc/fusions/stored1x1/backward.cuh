@@ -54,6 +54,7 @@ struct Mover {
     packed = (channel < work.shape.inputs ? row : kMostBackwardRows) | part << 8 | uint32_t(channel) << 16;
   }
 
+  FUSEDBN_INLINE int row() const { return recomputed(packed) & 0xff; }
   FUSEDBN_INLINE const Part& part(const BackwardWork& work) const {
     return work.parts[recomputed(packed) >> 8 & 0xff];
   }
@@ -89,9 +90,24 @@ FUSEDBN_INLINE void start_tile(char* stage, const BackwardWork& work, const Tile
     start_copy_or_zeros(to[1], from[1], exist[1]);
   };
   mover.each_chunk(work, tile, stage, mover.part(work).x, mover.part(work).x_pitch, copy);
-  if (has_shortcut)
-    mover.each_chunk(work, tile, stage + (tiling.side_offset - tiling.wide_offset), work.shortcut,
-                     2 * work.shape.inputs, copy);
+  char* const side = stage + (tiling.side_offset - tiling.wide_offset);
+  if (has_shortcut && !work.is_strided)
+    mover.each_chunk(work, tile, side, work.shortcut, 2 * work.shape.inputs, copy);
+  if (has_shortcut && work.is_strided) {
+    int row = tile.first_row + mover.row();
+    mover.each_chunk(
+        work, tile, side, work.shortcut, 0, [&](const auto& to, const auto& from, const auto& exist) {
+          FUSEDBN_UNROLL
+          for (int half = 0; half < 2; ++half, row += kGroupRows) {
+            const uint32_t width = work.by_width.divisor, height = work.by_height.divisor;
+            const uint32_t line = divide(row, work.by_width), sample = divide(line, work.by_height);
+            const uint32_t right = row - line * width, down = line - sample * height;
+            const uint32_t own = (sample * ((height + 1) / 2) + down / 2) * ((width + 1) / 2) + right / 2;
+            start_copy_or_zeros(to[half], from[half] + uint64_t(own) * uint32_t(2 * work.shape.inputs),
+                                exist[half] && (right | down) % 2 == 0);
+          }
+        });
+  }
   const int thread = recomputed(thread_index()), rows = tile.rows(tiling), step = tiling.threads >> 2;
   const int outputs_left = work.shape.outputs - (thread & 3) * kChunkChannels;
   const uint32_t pitch = 2 * work.shape.outputs;

@@ -202,11 +202,21 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> gated_backward(const OperandList& lis
 
 // For an input that no norm stands before. Gives the weight's gradient, and then the input's or each part's.
 std::vector<Tensor> plain_backward(const Tensor& input, at::TensorList parts, const OptionalTensor& shortcut,
-                                   const Tensor& weight, bool wide, const Tensor& grad) {
+                                   bool strided, const Tensor& weight, bool wide, const Tensor& grad) {
   Convolution convolution(input, parts, weight, {});
   TORCH_CHECK(parts.empty() || !present(shortcut), "parts have no shortcut");
   BackwardWork work = {};
-  work.shortcut = convolution.call.like_input("shortcut", shortcut);
+  Tensor dense;
+  if (present(shortcut)) {
+    at::DimVector sizes(input.sizes());
+    for (int i = 2; i < 4 && strided; ++i) sizes[i] = ceil_div(sizes[i], 2);
+    check_device("shortcut", *shortcut, input);
+    TORCH_CHECK(shortcut->sizes() == at::IntArrayRef(sizes) && (!strided || input.dim() == 4),
+                "a shortcut of shape ", shortcut->sizes(), " does not suit the input");
+    dense = dense_and_aligned(*shortcut, input.scalar_type(), rows_format(input));
+    work.shortcut = dense.const_data_ptr(), work.is_strided = strided;
+    work.by_height = make_divider(input.size(2)), work.by_width = make_divider(input.size(3));
+  }
   return convolution.launch_backward(work, weight, wide, grad);
 }
 
@@ -220,8 +230,9 @@ FUSEDBN_LIBRARY(library) {
   library.def("_stored1x1_backward" FUSEDBN_NORMALIZED ", Tensor[] parts" FUSEDBN_GRADIENT FUSEDBN_STEPS);
   library.def("_stored1x1_gated_backward" FUSEDBN_NORMALIZED ", Tensor gate" FUSEDBN_GRADIENT
               ") -> (Tensor, Tensor, Tensor, Tensor)");
-  library.def("_stored1x1_plain_backward(Tensor input, Tensor[] parts, Tensor? shortcut" FUSEDBN_GRADIENT
-              ") -> Tensor[]");
+  library.def(
+      "_stored1x1_plain_backward(Tensor input, Tensor[] parts, Tensor? shortcut, bool "
+      "strided" FUSEDBN_GRADIENT ") -> Tensor[]");
 }
 
 FUSEDBN_LIBRARY_IMPL(FUSEDBN_BACKEND, library) {

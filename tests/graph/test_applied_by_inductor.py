@@ -72,3 +72,9 @@ def test_a_result_that_is_stored_anyway_is_the_kernels(kernels):
     compiled = Compiled(model, "traced")
     assert_same_step(stock, compiled, rows(kernels))
     assert compiled.patterns == ["bn + relu"]
+
+
+def test_inductor_does_not_write_over_the_coefficients(kernels):
+    """The scale's gradient has the size of one of their rows, and Inductor reuses what it has kept."""
+    stock, model = pair(scaled_after_the_activation, kernels)
+    assert_same_step(stock, Compiled(model, "inductor"), rows(kernels))

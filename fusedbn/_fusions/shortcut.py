@@ -110,9 +110,8 @@ CONSUMERS = {"with_shortcut": with_shortcut}
 def second_name(held: Deferred) -> Any:
     if not held.second_name:
         return stored_after_all(held)
-    return (
-        Deferred("convolution", [], *held.second_name, strided=True) if held.strided else held.second_name[0]
-    )
+    value, mailbox = held.second_name
+    return Deferred("convolution", [], value, mailbox, strided=True) if held.strided else value
 
 
 def load(held: Deferred, convolution: Convolution, operands: Operands, source: Source) -> Produced | None:

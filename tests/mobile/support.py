@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 import torch
 
 from fusedbn._live_layers import ACTIVATIONS
@@ -30,6 +31,9 @@ def results_of(chain, device, dtype, side, order=1, frozen=()):
 
 def assert_as_accurate(chain, device, dtype, **settings):
     """Each result may have twice the error of PyTorch's own operators, and one rounding."""
+    calls_cudnn = getattr(chain, "calls_cudnn", False) or settings.get("order") == 2
+    if calls_cudnn and os.environ.get("FUSEDBN_TEST_PEERS") == "cpu":
+        pytest.skip("the sanitizers cannot follow cuDNN's and cuBLAS's kernels")
     with Calls() as calls:
         ours = results_of(chain, device, dtype, "ours", **settings)
     used = [operator.name().partition("::")[2] for operator, _ in calls.found]

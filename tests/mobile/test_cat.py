@@ -34,6 +34,10 @@ class Dense(NamedTuple):
     backward: str = "_second_steps"
     operator: str = "_stored1x1"
 
+    @property
+    def calls_cudnn(self):
+        return self.readers == 1
+
     def __call__(self, run):
         x = run.leaf((self.plane[0], 2 * self.widths[0], *self.plane[1:]), shift=3.0)
         features = list(x.chunk(2, 1))[::-1]

@@ -38,8 +38,12 @@ class Chain(NamedTuple):
     operator: str = "_stored1x1"
 
     @property
+    def calls_cudnn(self):
+        return self.outputs > 192
+
+    @property
     def backward(self):
-        if self.outputs > 192:  # PyTorch's products
+        if self.calls_cudnn:
             return "_gate_sums" if self.gate else "_store_backward"
         return f"_stored1x1{'_gated' * self.gate}_backward"
 
@@ -72,6 +76,11 @@ class Plain(NamedTuple):
     shortcut: int = 0  # its stride
     uses: tuple = (0, 1)  # of the convolution and the shortcut
     backward: str = "_stored1x1_plain_backward"
+
+    @property
+    def calls_cudnn(self):
+        is_wide = self.outputs > 256 or (self.shortcut and self.shape[1] > 256)
+        return is_wide or self.shortcut == 2 or len(self.uses) == 1
 
     @property
     def operator(self):

@@ -141,6 +141,7 @@ FUSEDBN_INLINE void add_stage(Sums16x32 (&z)[Slices], const char* group, const c
 template <class T>
 FUSEDBN_INLINE void add_moments(conv1x1::ThreadMoments& moments, const Chunk (&chunks)[2], char* group,
                                 const Lane& lane, int rows, bool is_first) {
+  warp_barrier();
   lane.in(group, 0) = chunks[0], lane.in(group, 1) = chunks[1];
   warp_barrier();
   const auto value = [&](int row) {

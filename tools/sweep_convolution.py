@@ -89,7 +89,7 @@ def draw_samples(problem: Problem) -> list[Sample]:
     ]
 
 
-def medians(calls: dict[Any, Callable[[Sample], Any]], samples: list[Sample]) -> dict[Any, float]:
+def medians(calls: dict[Any, Callable[[Any], Any]], samples: list[Any]) -> dict[Any, float]:
     return {name: round(times["median"], 1) for name, times in graph_times(calls, samples).items()}
 
 

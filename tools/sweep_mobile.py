@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from sweep_convolution import medians
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -24,7 +25,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from fusedbn import functional, fused
 from fusedbn._bench.suites.grids import DEPTHWISE_SIZES
-from fusedbn._bench.timing.timers import graph_times
 from fusedbn._fusions import conv1d, depthwise, product
 from fusedbn._norm.kernels import layer_kernels
 from fusedbn._ops.activations import NO_ACTIVATION, parse_activation
@@ -57,10 +57,6 @@ class Problem(NamedTuple):
         count = min(_L2_BYTES // (self.batch * self.side**2 * self.channels) + 1, 8)
         weight = torch.randn(self.channels, 1, self.window, self.window, device="cuda", dtype=self.dtype)
         return weight, [tuple(map(image, sides)) for _ in range(max(count, 2))]
-
-
-def medians(calls: dict[Any, Callable[[Any], Any]], samples: list[Any]) -> dict[Any, float]:
-    return {name: round(times["median"], 1) for name, times in graph_times(calls, samples).items()}
 
 
 def halves(problem: Problem, weight: Tensor, x: Tensor) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from sweep_mobile import Problem, medians
+from sweep_convolution import medians
+from sweep_mobile import Problem
 from torch import Tensor, nn
 
 from fusedbn import fused

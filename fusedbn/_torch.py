@@ -4,6 +4,7 @@ A missing name never fails the import. The function that needs it gives the answ
 truth is, and warns once of what that costs. A feature that has no safe answer raises when it is used.
 """
 
+import collections
 import contextlib
 import functools
 import importlib.metadata
@@ -13,6 +14,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -560,6 +562,28 @@ def shorten_fallback_notes() -> None:
     )
     for kind in filter(None, (_find(name, None) for name in names)):
         kind.operator_str = staticmethod(lambda target, *arguments: f"  target: {target}")
+
+
+@contextlib.contextmanager
+def donating_no_shared_memory() -> Iterator[None]:
+    """Inductor's backward may write over a saved tensor that AOTAutograd has *donated* to it.
+
+    AOTAutograd donates a view even if its base is saved too, and a later kernel may still read that.
+    """
+    name = "torch._functorch._aot_autograd.graph_compile.collect_fw_donated_buffer_idxs"
+    if _lacks(name, loss="a compiled backward may take more memory"):
+        with private("torch._functorch.config").patch(donated_buffer=False):
+            yield
+        return
+    collect = private(name)
+
+    def unshared(inputs: Any, outputs: Any, gradients: Any, saved: list[Any]) -> list[int]:
+        storages = {i: saved[i].untyped_storage() for i in collect(inputs, outputs, gradients, saved)}
+        holders = collections.Counter(storages.values())
+        return [i for i, storage in storages.items() if holders[storage] == 1]
+
+    with mock.patch(name, unshared):
+        yield
 
 
 def with_symbolic_sizes() -> contextlib.AbstractContextManager[Any]:

@@ -16,11 +16,12 @@ TREE = ast.parse(Path(_torch.__file__).read_text())
 TEXTS = [node.value for node in ast.walk(TREE) if isinstance(node, ast.Constant) and type(node.value) is str]
 NAMES = {text for text in TEXTS if re.fullmatch(r"torch\.[\w.]*(\._|\.jit\.)[\w.]+|torch\._[\w.]+", text)}
 NAMES -= {*_torch.FUNCTION_HOMES, _torch.BACKEND_REGISTRY, "torch.nn.modules.module._global"}
+NAMES -= {"torch._functorch.config"}  # It serves only where another name is missing.
 NAMES |= {*_torch._OWN_HOOKS, *_torch._GLOBAL_HOOKS, f"torch.nn.Module().{_torch.CHILD_TABLE}"}
 NAMES -= {*_torch._TREE_NAMES}  # They are looked for together, and have a test of their own.
 # What only torch.compile needs. The scenario compiles for these alone, since that takes seconds.
 COMPILER = re.compile(
-    r"dynamo|nductor|_functorch\.config|Tensor$|dispatcher|transforms_active|_current_level"
+    r"dynamo|nductor|_functorch\.config|donated|Tensor$|dispatcher|transforms_active|_current_level"
 )
 # Their features are not in the scenario, or nothing is lost without them.
 UNNOTICED = re.compile(

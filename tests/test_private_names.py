@@ -346,6 +346,15 @@ def test_a_note_of_a_fallback_describes_no_argument():
     )
 
 
+def test_only_a_tensor_with_memory_of_its_own_is_donated():
+    name = "torch._functorch._aot_autograd.graph_compile.collect_fw_donated_buffer_idxs"
+    with _torch.private("torch._subclasses.FakeTensorMode")():
+        given, base = torch.empty(3), torch.empty(2, 3)
+        saved = [base, torch.empty(3), base[1], given, None]
+    with _torch.donating_no_shared_memory():
+        assert _torch.private(name)([given], [], [], saved) == [1]
+
+
 def test_with_symbolic_sizes():
     with _torch.with_symbolic_sizes():
         assert torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PythonDispatcher)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fusedbn._fusions.gate import alone_after
@@ -69,11 +68,7 @@ class _AppliedByAten(Store):
     """Backward is the layer's. Where another backward needs the result, Inductor can compute it again."""
 
     def forward(self, value: Normalized, for_backward: bool, *_: Any) -> tuple[Tensors, Tensors]:
-        # Not views: if Inductor keeps one for backward, it writes over it before the kernel has read them.
-        whole = value.coefficients
-        places = (whole.new_full((1,), row, dtype=torch.int64) for row in range(len(Coefficients._fields)))
-        rows = Coefficients(*(whole.index_select(0, place)[0] for place in places))
-        z = portable.apply(value.operands.input, rows)
+        z = portable.apply(value.operands.input, Coefficients(*value.coefficients))
         return [portable.add_and_round(z, value.operands)], [None, None]
 
 

@@ -53,7 +53,8 @@ class _Backend:
             if may_change_layout and module.meta.get(MUST_STAY_CONTIGUOUS):
                 options[_LAYOUT] = False
             options |= _cache_settings(inductor, module, outcomes)
-            compiled = _torch.inductor_backend(mode, options, keywords)(module, inputs)
+            with _torch.donating_no_shared_memory():
+                compiled = _torch.inductor_backend(mode, options, keywords)(module, inputs)
             self.resets.append(inductor.reset)
         else:
             on_gpu = any(isinstance(input, Tensor) and input.is_cuda for input in inputs)

@@ -46,6 +46,12 @@ def without_tf32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
+@pytest.fixture
+def any_size(monkeypatch):
+    """No site is too small to be taken from Inductor."""
+    monkeypatch.setattr("fusedbn._fusions.inductor.FEWEST_ELEMENTS", 0)
+
+
 @pytest.fixture(scope="session")
 def built():
     backends.load_kernels()

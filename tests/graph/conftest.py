@@ -1,18 +1,12 @@
 import pytest
 import torch
 
-from fusedbn._fusions import conv1x1, inductor
+from fusedbn._fusions import conv1x1
 
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
-
-
-@pytest.fixture
-def any_size(monkeypatch):
-    """No site is too small to be taken from Inductor."""
-    monkeypatch.setattr(inductor, "FEWEST_ELEMENTS", 0)
 
 
 @pytest.fixture

@@ -47,3 +47,11 @@ def assert_as_accurate(chain, device, dtype, **settings):
         assert errors[0] <= 2 * errors[1] + torch.finfo(dtype).eps, (place, errors)
     assert (ours[0] if ours[0].dim() == 3 else ours[0].movedim(1, -1)).is_contiguous()
     return used
+
+
+def assert_a_constant_gradient_leaves_nothing(chain, device, dtype):
+    run = Run(device, dtype, False)
+    run.is_stock = False
+    (output,) = chain(run)
+    dx, dweight = torch.autograd.grad(output, run.leaves[:2], torch.full_like(output, 0.75))
+    assert dx.abs().max() < 1e-6 and dweight.abs().max() < 1e-4

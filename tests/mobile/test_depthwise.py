@@ -15,8 +15,13 @@ from fusedbn._fusions.product import Geometry
 from fusedbn._live_layers import ACTIVATIONS
 from fusedbn._norm import normalize
 from tests import backends
-from tests.fusions.test_kernels import Run, stock
-from tests.mobile.support import assert_as_accurate, norm_of, results_of
+from tests.fusions.test_kernels import stock
+from tests.mobile.support import (
+    assert_a_constant_gradient_leaves_nothing,
+    assert_as_accurate,
+    norm_of,
+    results_of,
+)
 
 pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("without_tf32")]
 
@@ -164,11 +169,7 @@ def test_hard_inputs(prepare, dtype, padding, before, kernels):
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
 def test_a_constant_gradient_leaves_nothing(dtype, kernels):
-    run = Run(kernels, dtype, False)
-    run.is_stock = False
-    (output,) = Chain(before=False, after=None)(run)
-    dx, dweight = torch.autograd.grad(output, run.leaves[:2], torch.full_like(output, 0.75))
-    assert dx.abs().max() < 1e-6 and dweight.abs().max() < 1e-4
+    assert_a_constant_gradient_leaves_nothing(Chain(before=False, after=None), kernels, dtype)
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])

@@ -16,8 +16,7 @@ HELD = "the depthwise convolution after it"
 
 
 @pytest.fixture(autouse=True)
-def _small_sites_are_fused(monkeypatch):
-    monkeypatch.setattr("fusedbn._fusions.inductor.FEWEST_ELEMENTS", 0)
+def _small_sites_are_fused(any_size):
     torch.compiler.reset()
 
 

@@ -5,8 +5,7 @@ import torch
 
 from fusedbn._live_layers import ACTIVATIONS
 from tests import backends
-from tests.fusions.test_kernels import Run
-from tests.mobile.support import assert_as_accurate, results_of
+from tests.mobile.support import assert_a_constant_gradient_leaves_nothing, assert_as_accurate, results_of
 from tests.sequence.support import TYPES, Chain, assert_copies_get_the_same, constant_channels, far_from_zero
 
 pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("without_tf32")]
@@ -90,11 +89,7 @@ def test_hard_inputs(prepare, dtype, padding, before, kernels):
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
 def test_a_constant_gradient_leaves_nothing(dtype, kernels):
-    run = Run(kernels, dtype, False)
-    run.is_stock = False
-    (output,) = Chain(before=False, after=None)(run)
-    dx, dweight = torch.autograd.grad(output, run.leaves[:2], torch.full_like(output, 0.75))
-    assert dx.abs().max() < 1e-6 and dweight.abs().max() < 1e-4
+    assert_a_constant_gradient_leaves_nothing(Chain(before=False, after=None), kernels, dtype)
 
 
 @pytest.mark.parametrize("place", [0, 20, 44])

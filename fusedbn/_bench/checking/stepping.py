@@ -39,13 +39,18 @@ def gradients_of(outputs: list[Tensor], leaves: dict[str, Tensor], grads: list[T
 
 
 @contextlib.contextmanager
-def without_cudnn() -> Iterator[None]:
+def cudnn_without(setting: str) -> Iterator[None]:
     """`torch.backends.cudnn.flags` also resets other settings, and raises once `fp32_precision` is set."""
-    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    before = getattr(torch.backends.cudnn, setting)
+    setattr(torch.backends.cudnn, setting, False)
     try:
         yield
     finally:
-        torch.backends.cudnn.enabled = was_enabled
+        setattr(torch.backends.cudnn, setting, before)
+
+
+def without_cudnn() -> contextlib.AbstractContextManager[None]:
+    return cudnn_without("enabled")
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fusedbn._bench.checking.compare import Comparison, Norms, allow_for_cancellation
 from fusedbn._bench.checking.diagnose import TRAINING
 from fusedbn._bench.checking.random_state import random_parameter
-from fusedbn._bench.checking.stepping import assign, without_tf32
+from fusedbn._bench.checking.stepping import assign, cudnn_without, without_tf32
 from fusedbn._bench.suites.case import is_float
 from fusedbn._bench.suites.networks import Network
 from fusedbn._bench.suites.user_files import seed_everything
@@ -71,7 +71,8 @@ def draw_steps(network: Network, stock: nn.Module, reference: Form, seed: int, s
         inputs, grads = network.inputs(), list[Tensor]()
         wide_inputs = [value.to(wide) if is_float(value) else value for value in inputs]
         exact = None
-        with without_tf32(), _without_search():
+        # cuDNN's search for the fastest kernels takes far longer than the oracle's steps.
+        with without_tf32(), cudnn_without("benchmark"):
             with contextlib.suppress(torch.OutOfMemoryError):
                 exact = observe(oracle, state, wide_inputs, grads)
             if exact is None:
@@ -79,16 +80,6 @@ def draw_steps(network: Network, stock: nn.Module, reference: Form, seed: int, s
                     exact = observe(oracle, state, wide_inputs, grads)
         draws.append(Draw(state, inputs, grads, exact, observe(reference, state, inputs, grads)))
     return draws
-
-
-@contextlib.contextmanager
-def _without_search() -> Iterator[None]:
-    """cuDNN's search for the fastest kernels takes far longer than the oracle's steps."""
-    searches, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.benchmark = searches
 
 
 def observe(

@@ -1,4 +1,13 @@
-// float32 products on float16 tensor cores: out = a * b^T. docs/gemm.md explains the method.
+// float32 products on float16 tensor cores: out = a * b^T.
+//
+// 1. Balance (balance.cu). A feature that is huge in one operand and tiny in the other is multiplied by a
+//    power of two in one, and divided by it in the other. That changes no term.
+// 2. Split (split.cuh). Each row is divided by a power of two, its *unit*, that brings its largest value near
+//    2^15. Each value then becomes a high and a low float16, which together hold 23 of its 24 bits.
+// 3. Multiply (hopper.cu, or cuBLAS). The tensor cores sum low * high + high * low + high * high. They
+//    truncate as they add, so they get a short stretch of the depth at a time, and float32 adds join those.
+// 4. Guard (guard.cu, redo.cu). float16 loses values that are far below their row's largest. Outputs that
+//    this may have spoilt, and Inf and NaN, are recomputed. The device decides, so it works in CUDA graphs.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,22 @@
 // The layer's operators for operands with a projection: a 1x1 convolution whose output is never stored.
 // The layer's autograd calls those that take a direction at once, and fusedbn/_norm/projection.py the steps.
+//
+// Let a be the input as M rows of K channels, mu its mean row, W the N x K weight, z = a W^T,
+// i = rsqrt(var z + eps), and g the gradient before the activation. Each direction makes two passes:
+//
+//   moments.cuh          computes z for its sums alone
+//   output.cuh           computes z again, normalises, adds and activates. Eval runs only this
+//   gradient_sums.cuh    sums g, g^T a and a^T a, and stores g if there is a residual
+//   input_gradient.cuh   computes z again, dz as BatchNorm's backward forms it, and da = dz W
+//
+// The weight's gradient needs no pass of its own. With P = g^T (a - mu), and * elementwise:
+//
+//   dbeta = sum(g)    dgamma = i * rowsum(P * W)    dW = gamma i * (P - (i dgamma / M) * W (a-mu)^T (a-mu))
+//
+// On one rank of several, sum(dz) is not zero, so dW has the further term sum(dz) mu^T.
+//
+// The variance could come from the input's covariance, and da from a K x K matrix, which would spare two
+// products. But both lose their digits when channels move together and the weights cancel them.
 #include <ATen/ops/empty.h>
 
 #include "fusions/conv1x1/arguments.h"

@@ -1,4 +1,4 @@
-// How the kernels of a 1x1 convolution with BatchNorm cut up their work. docs/convolution.md has the method.
+// How the kernels of a 1x1 convolution with BatchNorm cut up their work. binding.cpp has the method.
 //
 // The tensors are matrices with a row for each position. A *slice* is 32 channels, a *band* half a slice, a
 // *group* 16 rows, and a *tile* the rows that a block takes at a time. The blocks of a *stripe* take the same

@@ -11,12 +11,15 @@ from tests import backends
 from tests.manual import ROOT, backend_without_inductor, examples_of
 
 
+def recipe(heading):
+    return next(code for title, code in examples_of(ROOT / "docs" / "recipes.md") if title == heading)
+
+
 def follow(heading, **names):
     """Runs the section's code. Gives its variables, and the pattern of each BatchNorm that was fused."""
-    code = next(code for title, code in examples_of(ROOT / "docs" / "recipes.md") if title == heading)
     torch.compiler.reset()
     with backend_without_inductor() as sites:
-        exec(code, names)
+        exec(recipe(heading), names)
     return names, list({site.name: site.pattern for site in sites if site.fused}.values())
 
 

@@ -32,6 +32,7 @@ from fusedbn._norm.recompute import gradients_of
 from fusedbn._norm.value import as_it_is
 from fusedbn._ops.activations import RELU, RELU_FILTERED_BY_USER
 from fusedbn._ops.checks import per_dimension
+from fusedbn._ops.compiling import ask_for_format, is_compiling
 from fusedbn._ops.dispatch import kernels_serve
 from fusedbn._ops.operands import replaced
 from fusedbn._torch import suggest_memory_format
@@ -128,6 +129,8 @@ def load(held: Deferred, convolution: Convolution, operands: Operands, source: S
         return None
     kind = functools.partial(_BesideShortcut, held.strided)
     result, held.second_name[:] = stored1x1.produced(kind, as_it_is(input), weight, operands, source, None)
+    if is_compiling():
+        ask_for_format(held.second_name[0])
     return result
 
 

@@ -4,6 +4,7 @@ A non-decreasing activation keeps the order of a window's values, so the kernel 
 normalises only the chosen. Backward takes its sums from those too.
 """
 
+import contextlib
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +18,10 @@ from fusedbn._norm import Normalized, Operands, Source, normalize, normalized
 from fusedbn._norm.consumer import Consumer, Steps, Tensors, consume, total_of
 from fusedbn._ops.activations import Activation, is_non_decreasing
 from fusedbn._ops.checks import per_dimension, smaller
+from fusedbn._ops.compiling import computed_again_for_backward
 from fusedbn._ops.dispatch import lazy_extension
 from fusedbn._ops.fakes import fake_steps, new_rows
+from fusedbn._ops.operands import replaced
 from fusedbn.extensions.loader import OPS
 
 _MOST = 256  # places in a window, since each is kept in a byte
@@ -57,7 +60,9 @@ def match(call: FusedCall) -> None:
     require_stock(nn.MaxPool2d)
     require_planes(call, "max-pooling", max_pool_kernels)
     call.require_free_path([pool])
-    call.extend(max_pooled, "max-pool", max_pool=tuple(pooling))
+    call.extend(
+        max_pooled, "max-pool", max_pool=tuple(pooling), **({"for_inductor": True} if call.inductor else {})
+    )
     call.absorb([pool])
 
 
@@ -93,8 +98,17 @@ def _pooled_size(input: Tensor, window: list[int], ceil_mode: bool) -> list[int]
     return lengths
 
 
-def max_pooled(operands: Operands, source: Source, max_pool: tuple[Any, ...], twice: bool = False) -> Any:
-    """`max_pool` holds the fields of `Pooling`. two_gradients.py explains `twice`."""
+def max_pooled(
+    operands: Operands,
+    source: Source,
+    max_pool: tuple[Any, ...],
+    twice: bool = False,
+    for_inductor: bool = False,
+) -> Any:
+    """`max_pool` holds the fields of `Pooling`. two_gradients.py explains `twice`.
+
+    Backward keeps the chosen inputs. Inductor need not keep the result too, which is a small pass over them.
+    """
     input, pooling = operands.input, Pooling(*max_pool)
     window = window_of(pooling)
     size = _pooled_size(input, window, pooling.ceil_mode) if window and input.dim() == 4 else None
@@ -104,7 +118,7 @@ def max_pooled(operands: Operands, source: Source, max_pool: tuple[Any, ...], tw
     if size is None or _why_not(window, operands.activation) or not planes_serve(operands, max_pool_kernels):
         output = F.max_pool2d(normalize(operands, source), *pooling)
         return (output, output) if twice else output
-    outputs = consume(_MaxPool(window, size, twice), normalized(operands, source))
+    outputs = consume(_MaxPool(window, size, twice, for_inductor), normalized(operands, source))
     return tuple(outputs) if twice else outputs[0]
 
 
@@ -112,12 +126,15 @@ CONSUMERS = {"max_pool": max_pooled}
 
 
 class _MaxPool(Consumer):
-    def __init__(self, window: Any, size: list[int], twice: bool) -> None:
-        self.window, self.size, self.twice = window, size, twice
+    def __init__(self, window: Any, size: list[int], twice: bool, for_inductor: bool) -> None:
+        self.window, self.size, self.twice, self.for_inductor = window, size, twice, for_inductor
 
     def forward(self, value: Normalized, for_backward: bool, *_: Any) -> tuple[Tensors, Tensors]:
-        output, *saved = OPS._max_pool.default(*value.arguments(), self.window, self.size, for_backward)
-        return [output, output.detach()] if self.twice else [output], saved
+        chosen, places = OPS._max_pool.default(*value.arguments(), self.window, self.size, for_backward)
+        pooled = replaced(value, operands=Operands(chosen, activation=value.operands.activation))
+        with computed_again_for_backward() if self.for_inductor else contextlib.nullcontext():
+            output = OPS._store.default(*pooled.arguments(), False)[0]
+            return [output, output.detach()] if self.twice else [output], [chosen, places]
 
     def backward(self, steps: Steps, saved: Tensors, *grads: Any) -> Tensors:
         given = [grad for grad in grads if grad is not None] + [None]
@@ -136,10 +153,10 @@ class _MaxPool(Consumer):
         return [planes.scatter_add(2, indices.reshape(flat), grad.reshape(flat)).view(y.shape)]
 
 
-def _fake_forward(tensors: list[Any], *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _fake_forward(tensors: list[Any], *rest: Any) -> tuple[Tensor, Tensor]:
     input, (size, for_backward) = tensors[0], rest[-2:]
-    y = new_rows(input, (*input.shape[:2], *size))
-    return y, torch.empty_like(y), input.new_empty(y.numel() if for_backward else 0, dtype=torch.uint8)
+    chosen = new_rows(input, (*input.shape[:2], *size))
+    return chosen, input.new_empty(chosen.numel() if for_backward else 0, dtype=torch.uint8)
 
 
 def _fake_backward(*arguments: Any) -> list[Tensor]:

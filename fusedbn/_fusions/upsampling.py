@@ -16,6 +16,7 @@ from fusedbn._graph.effects import Memory
 from fusedbn._graph.nodes import bind, is_dynamic, nodes_in, operation, tensor, usual_size
 from fusedbn._graph.operations import CONSUMER
 from fusedbn._ops.checks import per_dimension
+from fusedbn._ops.compiling import computed_again_for_backward
 from fusedbn._torch import suggest_memory_format
 
 _SETTINGS = {"size": None, "scale_factor": None, "mode": "nearest", "align_corners": None}
@@ -53,11 +54,12 @@ def _whole_factors(input: Tensor, output: Tensor, given: dict, is_static: bool) 
 def repeated(input: Tensor, factors: Sequence[int], dtype: torch.dtype) -> Tensor:
     """`dtype` is the result's, which autocast may have widened. Like PyTorch's, that result is no view."""
     (batch, channels, height, width), (down, across) = input.shape, factors
-    spread = input.to(dtype)[:, :, :, None, :, None].expand(-1, -1, -1, down, -1, across)
     plane = height * down, width * across
-    if suggest_memory_format(input) == torch.contiguous_format:
-        return spread.reshape(batch, channels, *plane).clone()
-    return spread.movedim(1, -1).reshape(batch, *plane, channels).movedim(-1, 1).clone()
+    with computed_again_for_backward():  # The input is a quarter of it, or less.
+        spread = input.to(dtype)[:, :, :, None, :, None].expand(-1, -1, -1, down, -1, across)
+        if suggest_memory_format(input) == torch.contiguous_format:
+            return spread.reshape(batch, channels, *plane).clone()
+        return spread.movedim(1, -1).reshape(batch, *plane, channels).movedim(-1, 1).clone()
 
 
 def upsampled(input: Tensor, **settings: Any) -> Tensor:

@@ -58,6 +58,15 @@ def kept_for_backward() -> Iterator[None]:
         node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
+@contextlib.contextmanager
+def computed_again_for_backward() -> Iterator[None]:
+    """Tells Inductor to keep no result of these operations. A checkpoint's own policy comes first."""
+    known = len(nodes_traced())
+    yield
+    for node in nodes_traced()[known:]:
+        node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+
+
 def ask_for_format(output: Tensor) -> None:
     """Inductor then writes the gradient as the kernel reads it, and saves the kernel a copy."""
     if output.requires_grad:

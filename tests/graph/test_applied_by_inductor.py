@@ -50,13 +50,31 @@ def test_results_and_gradients(function, form, kernels, monkeypatch):
     assert copies is None or bool(copies) == (function is split_and_joined)
 
 
-def test_a_learned_scale_does_not_keep_the_activation(kernels):
-    model, x, saved = pair(scaled_after_the_activation, kernels)[1], rows(kernels).requires_grad_(), []
-    compiled = Compiled(model, "traced")
-    compiled(x)
+def pooled(m, x):
+    y = F.max_pool2d(m.bn(x).relu(), 2)
+    return m.wide(y) + m.conv(y)
+
+
+def upsampled(m, x):
+    return m.wide(F.interpolate(m.bn(x).relu(), scale_factor=2))
+
+
+@pytest.mark.parametrize("form", ["traced", pytest.param("inductor", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("function", "plane", "kept"),
+    [
+        (scaled_after_the_activation, (6, 5), 2),  # the inputs of the norm and of the convolution
+        (pooled, (3, 2), 1),  # the chosen inputs
+        (upsampled, (12, 10), 0),
+    ],
+)
+def test_what_is_computed_again_is_not_kept(function, plane, kept, form, kernels):
+    (stock, model), x, saved = pair(function, kernels), rows(kernels), []
+    compiled = Compiled(model, form)
+    assert_same_step(stock, compiled, x)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
-        compiled(x)
-    assert saved.count(x.shape) == 2  # the inputs of the norm and of the convolution
+        compiled(x.requires_grad_())
+    assert saved.count((*x.shape[:2], *plane)) == kept
 
 
 def test_in_a_checkpoint_the_buffers_move_once(kernels):

@@ -24,10 +24,10 @@ Window window_of(const Tensor& x, at::IntArrayRef settings, at::IntArrayRef outp
   return window;
 }
 
-// Gives y, and for backward the chosen inputs and their places.
-std::tuple<Tensor, Tensor, Tensor> max_pool(const OperandList& list, int64_t activation, double parameter,
-                                            const Tensor& coefficients, at::IntArrayRef settings,
-                                            at::IntArrayRef size, bool for_backward) {
+// Gives the chosen inputs, which are yet to be normalised, and for backward their places.
+std::tuple<Tensor, Tensor> max_pool(const OperandList& list, int64_t activation, double parameter,
+                                    const Tensor& coefficients, at::IntArrayRef settings,
+                                    at::IntArrayRef size, bool for_backward) {
   const Operands operands(list, activation, parameter);
   PlaneCall call(operands);
   const Tensor& x = call.dense_input();
@@ -42,15 +42,7 @@ std::tuple<Tensor, Tensor, Tensor> max_pool(const OperandList& list, int64_t act
                          chosen.data_ptr(),
                          for_backward ? places.data_ptr<uint8_t>() : nullptr};
   call.launch([&]<class T>(T, void* stream) { MaxPoolKernels<T>::choose(work, stream); });
-  const Call pooled(chosen, rows_format(x));
-  const Tensor y = pooled.new_like_input();
-  pooled.run(Forward{.x = pooled.x(),
-                     .y = y.data_ptr(),
-                     .training = true,
-                     .activation = operands.activation,
-                     .stats = stats},
-             kApply);
-  return {y, chosen, places};
+  return {chosen, places};
 }
 
 // Only the chosen inputs have a gradient behind the activation, so the layer's kernel takes its sums from
@@ -94,7 +86,7 @@ std::vector<Tensor> max_pool_backward(const OperandList& list, int64_t activatio
 
 FUSEDBN_LIBRARY(library) {
   library.def("_max_pool" FUSEDBN_NORMALIZED
-              ", int[] window, SymInt[] size, bool for_backward) -> (Tensor, Tensor, Tensor)");
+              ", int[] window, SymInt[] size, bool for_backward) -> (Tensor, Tensor)");
   library.def("_max_pool_backward" FUSEDBN_NORMALIZED
               ", int[] window, Tensor chosen, Tensor places, Tensor grad, Tensor? second_grad" FUSEDBN_STEPS);
 }

@@ -396,6 +396,17 @@ def checkpoint_regions() -> list[tuple[Any, Any]]:
     return regions
 
 
+@_needs(_SAVING_NAMES[0], loss="a written file replays no CUDA graph", otherwise=lambda: True)
+def has_saving_hooks() -> bool:
+    """Whether `saved_tensors_hooks` are set, as a checkpoint sets them."""
+    return _top_saving_hooks(True) is not None
+
+
+def version_of(tensor: Tensor) -> int:
+    """It grows with each change in place. Without the name, a written file warns and records no graph."""
+    return tensor._version
+
+
 def _closure_value(function: Any, name: str) -> Any:
     function = inspect.unwrap(function)
     return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents

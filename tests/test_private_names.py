@@ -136,6 +136,17 @@ def test_checkpoint_regions():
     assert _torch.checkpoint_regions() == []
 
 
+def test_has_saving_hooks():
+    with torch.autograd.graph.save_on_cpu():
+        assert _torch.has_saving_hooks()
+    assert not _torch.has_saving_hooks()
+
+
+def test_version_of():
+    x = torch.ones(2)
+    assert _torch.version_of(x) < _torch.version_of(x[:1].add_(1)) == _torch.version_of(x)
+
+
 def test_activation_memory_budget():
     with torch._functorch.config.patch(activation_memory_budget=0.25):
         assert _torch.activation_memory_budget() == 0.25

@@ -52,18 +52,23 @@ class Outcome(Site):
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What `explain` found. Print it, or read `sites`."""
+    """What `explain` or the backend found. Print it, or read `sites`."""
 
     sites: tuple[Site, ...]
 
     def __repr__(self) -> str:
-        rows = [(site.name or "(the model)", site.description, site.reason or "") for site in self.sites]
-        if not rows:
+        if not self.sites:
             return "The model has no BatchNorm."
+        rows = [("layer", "fused", "why no more")]
+        rows += [(site.name or "(the model)", site.description, site.reason or "") for site in self.sites]
         names, patterns = (max(len(row[column]) for row in rows) for column in (0, 1))
         lines = [f"{name:{names}}  {pattern:{patterns}}  {reason}".rstrip() for name, pattern, reason in rows]
+        meanings = [meaning for words, meaning in _MEANINGS.items() if any(words in line for line in lines)]
+        return "\n".join([*lines, "", *self._summary(), *meanings])
+
+    def _summary(self) -> list[str]:
         totals = Counter(site.description for site in self.sites).most_common()
-        return "\n".join([*lines, "", ", ".join(f"{count} x {pattern}" for pattern, count in totals)])
+        return [", ".join(f"{count} x {pattern}" for pattern, count in totals)]
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,21 +94,16 @@ class Preview(Report):
         ordered = sorted(groups.items(), key=lambda item: -self._share(item[1]))
         return [f"{self._share(group):6.0%} {len(group):4} x {text}" for text, group in ordered]
 
-    def __repr__(self) -> str:
-        if not self.sites:
-            return super().__repr__()
+    def _summary(self) -> list[str]:
         fused, left = ([site for site in self.sites if site.fused == wanted] for wanted in (True, False))
         mebibytes = sum(site.bytes for site in self.sites) / 2**20
         lines = [
-            *super().__repr__().splitlines()[:-1],
-            f"The backend would fuse {len(fused)} of {len(self.sites)} BatchNorm calls, which hold "
-            f"{self.fused_share:.0%} of their {mebibytes:,.1f} MiB.",
+            f"The backend would fuse {len(fused)} of {len(self.sites)} BatchNorm calls, which give "
+            f"{self.fused_share:.0%} of the {mebibytes:,.1f} MiB that BatchNorm outputs.",
             *self._by_share(fused, lambda site: site.description),
         ]
         if left:
             lines += ["It would not fuse the others:", *self._by_share(left, lambda site: site.reason)]
-        printed = "\n".join(lines)
-        lines += [meaning for words, meaning in _MEANINGS.items() if words in printed]
         if self.graphs > 1:
             lines.append(
                 f"torch.compile cuts the model into {self.graphs} graphs, and nothing is fused across a cut. "
@@ -111,12 +111,17 @@ class Preview(Report):
             )
         if not self.in_16_bits:
             lines.append('This is without autocast. To see 16 bits, call it under torch.autocast("cpu").')
-        return "\n".join(lines)
+        return lines
 
 
 _MEANINGS = {
     "in cuDNN": "in cuDNN: PyTorch computes the convolution, and only its bias is fused.",
-    "never stored": "never stored: the kernels compute the convolution's result wherever they need it.",
+    "never stored": "never stored: that result is not written to memory; kernels work from its inputs.",
     "two gradients": "two gradients: the result is used twice, and the kernels add up its gradients.",
+    "that adds it": "the BatchNorm that adds it: two BatchNorms are added, and one kernel applies both.",
+    "convolution after it": "the convolution after it: that convolution normalises its input as it reads it.",
+    "+ gate": "gate: a multiplication by a value for each sample or channel, as in squeeze-excite.",
+    "what Inductor fuses": "what Inductor fuses: torch.compile's next kernel normalises as it reads.",
+    "this cpu tensor": "Only tensors on a GPU are fused. fusedbn.preview(model, x) works on any machine.",
     "left to Inductor": "left to Inductor: torch.compile's own kernels are as fast there.",
 }

@@ -47,6 +47,7 @@ def test_it_weighs_by_bytes_and_says_what_runs_where():
     printed = repr(found)
     assert "11%    1 x conv (in cuDNN) + BatchNorm + relu" in printed
     assert "1 x left to Inductor: it is tiny" in printed and "autocast" not in printed
+    assert "in cuDNN: PyTorch computes" in printed and "two gradients:" not in printed
 
 
 @pytest.mark.kernel

@@ -17,7 +17,7 @@ def _why_not(operands: Operands, is_channels_last: bool) -> str | None:
         return reason
     if is_channels_last and input.size(1) % lanes == 0 and input.numel() // input.size(0) <= lanes * 2**30:
         return None
-    return "unless it runs channels-last, with channels that fill 16-byte chunks"
+    return f"unless it runs channels-last, with a multiple of {lanes} channels"
 
 
 def planes_serve(operands: Operands, kernels: Callable[[], bool]) -> bool:

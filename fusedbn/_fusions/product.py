@@ -97,12 +97,12 @@ def why_in_cudnn(call: FusedCall) -> str:
     outputs, inputs, *window = map(usual_size, weight.shape)
     is_1x1, is_depthwise = max(window) == groups == 1, inputs == 1 < groups == outputs
     if transposed or not (is_1x1 or is_depthwise):
-        return "only 1x1 and depthwise convolutions have kernels"
+        return "the convolution is neither 1x1 nor depthwise"
     if is_1x1 and (call.output.element_size() != 2 or outputs % 8 or inputs % 8):
-        return "the 1x1 kernels need 16 bits, and channels in eights"
+        return "a 1x1 convolution needs 16-bit data and a multiple of 8 channels"
     if len(window) > 1 and not runs_channels_last(call.node):
-        return "the convolution's kernels need channels-last"
-    return "cuDNN is faster at these sizes, or alone takes these settings"
+        return "the convolution does not run channels-last"
+    return "cuDNN is faster at this size, or the convolution's settings are not supported"
 
 
 def convolution_after(call: FusedCall, source: fx.Node) -> tuple[fx.Node, Tensor, Geometry] | None:

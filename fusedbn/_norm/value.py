@@ -45,7 +45,7 @@ def as_it_is(input: Tensor) -> Normalized:
 def why_stored(operands: Operands) -> str | None:
     """What only the layer's own kernel can do, so that the result has to be stored."""
     if operands.projection is not None:
-        return "after a product that is never stored"
+        return "after a convolution or Linear that is never stored"
     if comes_first(operands.activation):
         return "where an activation comes first"
     return None if operands.residual is None else "after an add"

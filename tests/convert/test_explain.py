@@ -119,8 +119,9 @@ def test_a_compiled_model_is_not_compiled_again():
 def test_the_printed_report(count):
     stock, model = pair(nn.Sequential(norm(), conv(), blocks.NormAct(nn.ReLU())))
     assert str(fusedbn.explain(model, *inputs(count, "cpu"))).splitlines() == [
-        "0  BatchNorm         followed by 1 (Conv2d)",
-        "2  BatchNorm + relu",
+        "layer  fused             why no more",
+        "0      BatchNorm         followed by 1 (Conv2d)",
+        "2      BatchNorm + relu",
         "",
         "1 x BatchNorm, 1 x BatchNorm + relu",
     ]

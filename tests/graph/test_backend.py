@@ -154,11 +154,11 @@ def test_what_later_releases_give_a_backend(inductor, monkeypatch):
     [
         (
             lambda m, x: m.bn(m.conv(x)).relu().chunk(2)[0],
-            "need 16 bits, and channels in eights; followed by chunk",
+            "needs 16-bit data and a multiple of 8 channels; followed by chunk",
         ),
         (
             lambda m, x: m.bn(m.wide(x)).relu(),
-            "only 1x1 and depthwise convolutions have kernels; nothing follows",
+            "the convolution is neither 1x1 nor depthwise; nothing follows",
         ),
         (lambda m, x: m.bn(z := m.conv(x)).relu() * z.mean(), "conv2d has other uses; followed by mul"),
     ],

@@ -1,7 +1,7 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 import fusedbn
+from fusedbn._fusions import affine
+from fusedbn._fusions.catalogue import FUSIONS
 from tests.backends import HAS_GPU, KERNEL_DEVICE
-from tests.manual import PAGES, backend_without_inductor, examples_of, tokens_of
+from tests.manual import PAGES, ROOT, backend_without_inductor, examples_of, tokens_of
 
 # tests/recipes and tests/harness/test_recipe.py follow these, each in the setting that it needs.
 FOLLOWED_ELSEWHERE = ("recipes.md", "benchmarks.md")
@@ -53,6 +55,29 @@ def test_examples_run(page, process_group, monkeypatch):
             if names["model"] is not given["model"] and "models." not in code:  # It is compiled when called.
                 names["model"](given["x"])
         imported = {name: value for name, value in names.items() if name not in given}
+
+
+def test_the_shown_preview_is_what_its_example_prints(capsys):
+    page = ROOT / "docs" / "backend.md"
+    exec(dict(examples_of(page))["Why was a layer not fused?"], readers_names())
+    (shown,) = (token.content for token in tokens_of(page) if token.info == "text")
+    assert capsys.readouterr().out.startswith(shown)
+
+
+def test_the_fusion_that_the_reader_adds_is_used(request):
+    class Negated(nn.BatchNorm2d):
+        def forward(self, x):
+            return torch.relu(-super().forward(x))
+
+    def pattern():
+        return fusedbn.preview(Negated(C), torch.randn(4, C, 8, 8)).sites[0].pattern
+
+    assert "relu" not in pattern()
+    negation = ModuleType("negation")
+    exec(dict(examples_of(ROOT / "docs" / "architecture.md"))["Without a new kernel"], vars(negation))
+    FUSIONS.insert(FUSIONS.index(affine) + 1, negation)
+    request.addfinalizer(lambda: FUSIONS.remove(negation))
+    assert pattern() == "BatchNorm + scale + relu"
 
 
 def anchors_of(page):

@@ -1,4 +1,4 @@
-"""Times the depthwise kernels beside cuDNN's. Needs a GPU. See docs/mobile.md.
+"""Times the depthwise kernels beside cuDNN's. Needs a GPU. See docs/convolution.md.
 
 python tools/sweep_mobile.py halves    each norm's half inside the kernels, against cuDNN and a whole layer
 python tools/sweep_mobile.py tilings   for extensions/csrc/fusions/depthwise/tiling.cpp

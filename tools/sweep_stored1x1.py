@@ -1,4 +1,4 @@
-"""Times the kernels of a stored 1x1 convolution beside PyTorch's. Needs a GPU. See docs/mobile.md.
+"""Times the kernels of a stored 1x1 convolution beside PyTorch's. Needs a GPU. See docs/convolution.md.
 
 python tools/sweep_stored1x1.py tilings    for extensions/csrc/fusions/stored1x1/tiling.cpp
 python tools/sweep_stored1x1.py routes     for the rules in fusedbn/_fusions/stored1x1.py

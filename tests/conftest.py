@@ -87,7 +87,7 @@ def processes():
     if backends.HAS_GPU:  # CUDA does not survive a fork
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["pytest", "torch", "torch._dynamo"])
+    context.set_forkserver_preload(["pytest", "torch", "torch._dynamo", "torch._inductor.compile_fx"])
     multiprocessing.forkserver.ensure_running()
     return context
 

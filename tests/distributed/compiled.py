@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusedbn
-from fusedbn._fusions import conv1x1, depthwise, inductor, product, shortcut, stored1x1, widening
+from fusedbn._fusions import cat, conv1d, conv1x1, depthwise, inductor, product, shortcut, stored1x1, widening
 from tests.convert.helpers import randomise
 from tests.graph.support import Compiled, widest
 
@@ -26,7 +26,12 @@ def unit(size=1, groups=1, activation=nn.Identity, bias=False):
     return nn.Sequential(convolution, nn.BatchNorm2d(C), activation())
 
 
-class EveryFusion(nn.Module):
+class Classifier(nn.Module):
+    """With `Detector`, it holds every fusion. The second patterns need 16 bits, and a rank that fuses."""
+
+    NORMS, PATTERNS = 10, ("max-pool", "the BatchNorm that adds it", "mean + gate", "average pool")
+    PATTERNS_IN_16_BITS = ("never stored", "the depthwise", "gate + the 1x1", "silu + the 1x1")
+
     def __init__(self):
         super().__init__()
         self.stem = nn.Sequential(*unit(3, activation=nn.ELU, bias=True), nn.MaxPool2d(3, 1, 1))
@@ -47,8 +52,30 @@ class EveryFusion(nn.Module):
         return self.widen(self.transition(self.narrow(y) + x))
 
 
-PATTERNS = ("max-pool", "the BatchNorm that adds it", "mean + gate", "average pool")
-PATTERNS_IN_16_BITS = ("never stored", "the depthwise", "gate + the 1x1", "silu + the 1x1")
+class Detector(nn.Module):
+    """A bottleneck, YOLO's block, a dense layer, and then a sequence."""
+
+    NORMS, PATTERNS = 9, ()
+    PATTERNS_IN_16_BITS = ("add + relu + two gradients", "cat (never stored)", "the depthwise")
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.reduce = unit(3, activation=nn.ReLU), unit(activation=nn.SiLU)
+        self.body, self.inner = unit(3), unit(3, activation=nn.SiLU)
+        self.dense = nn.Sequential(
+            nn.BatchNorm2d(2 * C), nn.SiLU(), nn.Conv2d(2 * C, C, 1), nn.BatchNorm2d(C)
+        )
+        self.sequence = nn.Sequential(
+            *(nn.BatchNorm1d(C), nn.SiLU(), nn.Conv1d(C, C, 9, padding=4, groups=C)),
+            *(nn.BatchNorm1d(C), nn.SiLU(), nn.Conv1d(C, C, 1), nn.BatchNorm1d(C)),
+        )
+
+    def forward(self, x):
+        x = self.stem(x)
+        x = (self.body(x) + x).relu()
+        y = x + self.inner(self.reduce(x))
+        y = self.dense(torch.cat([*y.chunk(2, 1), x], 1))
+        return self.sequence(y.flatten(2).contiguous())
 
 
 class Branches(nn.Module):
@@ -81,9 +108,11 @@ class WithActivation(nn.BatchNorm2d):
 def choosing(fuses):
     """Whether this rank takes the kernels whose use depends on its sizes."""
     with contextlib.ExitStack() as stack:
-        for fusion in (conv1x1, depthwise, shortcut, stored1x1, widening):
+        for fusion in (cat, conv1x1, depthwise, shortcut, stored1x1, widening):
             stack.enter_context(mock.patch.object(fusion, "is_faster", lambda *_: fuses))
         stack.enter_context(mock.patch.object(stored1x1, "measuring_pays", lambda *_: fuses))
+        for rule in ("depthwise_is_faster", "one_by_one_is_faster"):
+            stack.enter_context(mock.patch.object(conv1d, rule, lambda *_: fuses))
         stack.enter_context(mock.patch.object(product, "FEWEST_ELEMENTS_UNTRACED", 0))
         stack.enter_context(mock.patch.object(inductor, "FEWEST_ELEMENTS", 0))
         yield
@@ -161,12 +190,12 @@ def _make_local(layer):
         layer.__class__ = nn.BatchNorm2d
 
 
-def every_fusion(device, form, wrap, dtype=None):
-    compiled = pooled_steps(device, EveryFusion(), form, [[3, 2, 5]] * 2, wrap, dtype)
-    assert len(compiled.sites) == 10 and all("SyncBatchNorm" in site.pattern for site in compiled.sites)
-    found = " ".join(site.pattern for site in compiled.sites)
-    wanted = PATTERNS + PATTERNS_IN_16_BITS * (dtype is not None and dist.get_rank() != 0)
-    assert wrap is under_ddp or not [pattern for pattern in wanted if pattern not in found], found
+def every_fusion(device, form, wrap, dtype=None, kind=Classifier):
+    compiled = pooled_steps(device, kind(), form, [[3, 2, 5]] * 2, wrap, dtype)
+    found = [site.pattern for site in compiled.sites]
+    assert len(found) == kind.NORMS and all("SyncBatchNorm" in pattern for pattern in found), found
+    wanted = kind.PATTERNS + kind.PATTERNS_IN_16_BITS * (dtype is not None and dist.get_rank() != 0)
+    assert wrap is under_ddp or all(pattern in " ".join(found) for pattern in wanted), found
 
 
 def changing_sizes(device, form):
@@ -191,15 +220,16 @@ def subclass_and_subgroup(device):
 
 
 def scenarios_in(form):
-    half = torch.bfloat16
+    in_32_bits = functools.partial(every_fusion, form=form)
+    in_16_bits = functools.partial(in_32_bits, dtype=torch.bfloat16)
     return {
-        f"ddp, {form}": functools.partial(every_fusion, form=form, wrap=under_ddp),
-        f"ddp, 16 bits, {form}": functools.partial(every_fusion, form=form, wrap=under_ddp, dtype=half),
-        f"ddp, one graph, {form}": functools.partial(
-            every_fusion, form=form, wrap=under_ddp_uncut, dtype=half
-        ),
-        f"fsdp, {form}": functools.partial(every_fusion, form=form, wrap=under_fsdp),
-        f"fsdp, 16 bits, {form}": functools.partial(every_fusion, form=form, wrap=under_fsdp, dtype=half),
+        f"ddp, {form}": functools.partial(in_32_bits, wrap=under_ddp),
+        f"ddp, 16 bits, {form}": functools.partial(in_16_bits, wrap=under_ddp),
+        f"ddp, one graph, {form}": functools.partial(in_16_bits, wrap=under_ddp_uncut),
+        f"ddp, detector, {form}": functools.partial(in_16_bits, wrap=under_ddp_uncut, kind=Detector),
+        f"fsdp, {form}": functools.partial(in_32_bits, wrap=under_fsdp),
+        f"fsdp, 16 bits, {form}": functools.partial(in_16_bits, wrap=under_fsdp),
+        f"fsdp, detector, {form}": functools.partial(in_16_bits, wrap=under_fsdp, kind=Detector),
         f"changing sizes, {form}": functools.partial(changing_sizes, form=form),
         f"checkpointed, {form}": functools.partial(checkpointed, form=form),
     }

@@ -37,7 +37,9 @@ def respell(node: fx.Node, memory: Memory) -> None:
     is_static = not is_dynamic([input.shape[2:], output.shape[2:]])
     if factors := _whole_factors(input, output, given, is_static):
         memory.replace([node], CONSUMER, repeated, source, factors, output.dtype)
-    elif given["mode"] in _LINEAR and is_static and all(map(operator.le, input.shape[2:], output.shape[2:])):
+    elif given["mode"] in _LINEAR and all(
+        map(operator.le, *(map(usual_size, it.shape[2:]) for it in (input, output)))
+    ):
         memory.replace([node], CONSUMER, upsampled, source, **given)
 
 
@@ -98,8 +100,9 @@ def _sources(like: Tensor, axis: int, plane: Sequence[int], settings: dict[str, 
 def _taps(sources: Tensor, length: int) -> tuple[Tensor, Tensor]:
     """For each input, a row of the outputs that it may reach, and a row of its weights in them."""
     outputs = sources.size(0)
-    spacing = max((outputs + 1) / length, (outputs - 1) / (length - 1))  # without and with aligned corners
-    count = min(int(2 * spacing) + 1, outputs)
+    # Twice the outputs for each input, without and with aligned corners.
+    reach = torch.sym_max(2 * (outputs + 1) // length, 2 * (outputs - 1) // (length - 1))
+    count = torch.sym_min(reach + 1, outputs)
     inputs = torch.arange(length, device=sources.device)[:, None]
     first = (sources <= inputs - 1).sum(1, keepdim=True).clamp(max=outputs - count)
     places = first + torch.arange(count, device=sources.device)

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from fusedbn._fusions import upsampling
+from tests.backends import KERNEL_DEVICE
 from tests.graph.support import Block, Compiled, assert_same_step, batch, spy_on, twins
 
 
@@ -40,6 +41,23 @@ def test_a_broadcast_serves_any_size(monkeypatch):
         x = batch("cpu", shape=(3, 8, *plane)).contiguous(memory_format=torch.channels_last)
         assert_same_step(stock, compiled, x)
     assert calls
+
+
+@pytest.mark.parametrize("form", ["traced", pytest.param("inductor", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_one_graph_gathers_for_any_sizes(align_corners, form, monkeypatch):
+    def resized(x, like):
+        return F.interpolate(x, like.shape[2:], mode="bilinear", align_corners=align_corners)
+
+    calls = spy_on(monkeypatch, upsampling, "_gathered")
+    compiled, device = Compiled(resized, form, dynamic=True), KERNEL_DEVICE
+    for place, planes in enumerate([((5, 6), (11, 13)), ((3, 7), (25, 9)), ((9, 4), (5, 17))]):
+        x, dy = (batch(device, shape=(2, 8, *it)).to(memory_format=torch.channels_last) for it in planes)
+        x.requires_grad_()
+        with torch.compiler.set_stance("fail_on_recompile" if place else "default"):
+            found = [torch.autograd.grad(function(x, dy), x, dy) for function in (compiled, resized)]
+        torch.testing.assert_close(*found)
+    assert calls or form == "inductor"  # whose cache may hold the graph
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])

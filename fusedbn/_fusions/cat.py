@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.nn import functional as F
 
 from fusedbn._fusions import stored1x1
 from fusedbn._fusions.conv1x1 import has_tensor_cores_for
@@ -54,10 +55,19 @@ class Part(NamedTuple):
 
 def part(value: Tensor, readers: int) -> Part:
     """For a tensor that is in the `cat`s of this many norms. It must not be changed before backward."""
+    return _with_mailboxes(value, min(readers, _MAX_PARTS), False)[0]
+
+
+def part_with_second_name(value: Tensor) -> tuple[Part, Tensor]:
+    """For one norm. The gradient under that name is added in its second step."""
+    return _with_mailboxes(value, 1, True)
+
+
+def _with_mailboxes(value: Tensor, readers: int, has_second_name: bool) -> tuple[Part, Any]:
     if not (_kernels_read(value) and needs_gradient(value)):
-        return Part(value, [], {})
-    outputs = _Mailboxes.apply(value, min(readers, _MAX_PARTS))
-    return Part(value, list(zip(outputs[::2], outputs[1::2], strict=True)), {})
+        return Part(value, [], {}), value
+    second_name, *boxes = _Mailboxes.apply(value, readers, has_second_name)
+    return Part(value, list(zip(boxes[::2], boxes[1::2], strict=True)), {}), second_name
 
 
 def joined(parts: Sequence[Part | Tensor]) -> Deferred:
@@ -118,7 +128,7 @@ def _moments_of(parts: Sequence[Part]) -> Tensor:
 
 def load(held: Deferred, convolution: Convolution, operands: Operands, source: Source) -> Produced | None:
     (weight, geometry, _, dtype), value, values = convolution, held.of_parts, [it.value for it in held.parts]
-    if not held.parts or not _takes(held.value, weight, geometry, dtype, value is not None):
+    if not held.parts or not takes(held.value, weight, geometry, dtype, value is not None):
         return None
     trained = [value is not None and needs_gradient(it) for it in values]
     # A part may stand in a `cat` twice.
@@ -133,7 +143,7 @@ def load(held: Deferred, convolution: Convolution, operands: Operands, source: S
     return stored1x1.produced(kind, value, weight, operands, source, None, *values, *others)[0]
 
 
-def _takes(input: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype, normalizes: bool) -> bool:
+def takes(input: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype, normalizes: bool) -> bool:
     most = stored1x1.MOST_OUTPUTS_AFTER_A_NORM if normalizes else stored1x1.MOST_OUTPUTS_IN_BACKWARD
     return weight.size(0) <= most and stored1x1.takes(input, weight, geometry, dtype)
 
@@ -189,19 +199,27 @@ def _second_step(value: Normalized, totals: Tensor) -> Tensor:
 
 
 class _Mailboxes(torch.autograd.Function):
-    """For each reader, outputs whose "gradients" are that before the activation, and its second step."""
+    """After any second name, two outputs for each reader.
+
+    Their "gradients" are that before the activation, and the reader's second step.
+    """
 
     @staticmethod
-    def forward(ctx: Any, value: Tensor, readers: int) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, value: Tensor, readers: int, has_second_name: bool) -> tuple[Tensor | None, ...]:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(value)
         kinds = [(value.shape, value.dtype), ((_STEP_ROWS, value.size(1)), torch.float32)] * readers
-        return tuple(value.new_empty_strided(shape, [0] * len(shape), dtype=dtype) for shape, dtype in kinds)
+        boxes = [value.new_empty_strided(shape, [0] * len(shape), dtype=dtype) for shape, dtype in kinds]
+        return value.detach() if has_second_name else None, *boxes
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None]:
-        sent = [grad for grad in grads if grad is not None]
-        return OPS._second_steps.default(*ctx.saved_tensors, sent[::2], sent[1::2]) if sent else None, None
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None, None]:
+        plain, sent = grads[0], [grad for grad in grads[1:] if grad is not None]
+        if not sent:
+            return plain, None, None
+        if plain is not None:  # as a step that changes nothing
+            sent += [plain, F.pad(torch.ones_like(sent[1][:1]), (0, 0, 0, _STEP_ROWS - 1))]
+        return OPS._second_steps.default(*ctx.saved_tensors, sent[::2], sent[1::2]), None, None
 
 
 def match(call: FusedCall) -> None:
@@ -230,7 +248,7 @@ def match(call: FusedCall) -> None:
         isinstance(parts, (list, tuple))
         and all(_may_be_part(tensor(it), whole) for it in parts)
         and nodes_in(call.node.kwargs).count(node) == 1
-        and _takes(whole, weight, geometry, call.others[user].output.dtype, normalizes)
+        and takes(whole, weight, geometry, call.others[user].output.dtype, normalizes)
         and is_faster(rows, inputs, normalizes)
         and is_worth_the_host(rows * inputs, call["traced"])
     )

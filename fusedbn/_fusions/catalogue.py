@@ -27,6 +27,7 @@ _NAMES = [
     "cat",
     "widening",
     "stored1x1",
+    "pre_activation",
     "second_norm",
     "deferred",
     "inductor",

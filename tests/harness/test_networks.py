@@ -84,6 +84,7 @@ def test_every_form_is_checked_in_16_bits_and_timed(kernels, in_this_process, tm
     assert all(set(entry) == {"wall_us", "first_step_seconds", *on_gpu} for entry in contenders.values())
     printed = capsys.readouterr().out
     assert "backend, without Inductor" in printed and "first step" in printed
+    assert f"{contenders['eager']['wall_us']['median'] / 1e3:,.1f} ms" in (tmp_path / "steps.svg").read_text()
 
 
 @pytest.mark.kernel

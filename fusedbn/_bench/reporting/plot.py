@@ -1,4 +1,4 @@
-"""Draws a result document: each contender's time beside the floor."""
+"""Draws a result document: a layer's times beside the floor, and a network's wall times."""
 
 import importlib.util
 from pathlib import Path
@@ -74,31 +74,45 @@ def _bars_of(members: list[Result]) -> list[str]:
 def _draw_panel(panel: Any, name: str, members: list[Result], on_gpu: bool) -> None:
     mode = list(members[0]["timing"])[-1]
     members = [member for member in members if mode in member["timing"]]
-    rows = [member["timing"][mode]["contenders"] for member in members]
-    wanted = "compile" if name == _NETWORKS else "floor"
+    are_networks = name == _NETWORKS
+    rows = [
+        {
+            contender: entry["wall_us"]["median"] if are_networks else results.median(entry)
+            for contender, entry in member["timing"][mode]["contenders"].items()
+        }
+        for member in members
+    ]
+    wanted = "compile" if are_networks else "floor"
     unit = wanted if all(wanted in row for row in rows) else "ours"
     names = _bars_of(members)
     pitch = 0.84 / len(names)
     for offset, contender in enumerate(names):
         label, colour = _BARS[contender]
-        label = "fusedbn.convert" if (name, contender) == (_NETWORKS, "ours") else label
+        label = "fusedbn.convert" if are_networks and contender == "ours" else label
         present = [(index, row) for index, row in enumerate(rows) if contender in row]
         if present:
             positions = [index + (offset - (len(names) - 1) / 2) * pitch for index, _ in present]
-            lengths = [results.median(row[contender]) / results.median(row[unit]) for _, row in present]
+            lengths = [row[contender] / row[unit] for _, row in present]
             bars = panel.barh(positions, lengths, pitch - 0.01, color=colour, label=label)
-            medians = [results.median(row[contender]) for _, row in present]
-            times = [f"{us / 1e3:,.1f} ms" if name == _NETWORKS else f"{us:,.0f} µs" for us in medians]
+            medians = [row[contender] for _, row in present]
+            times = [f"{us / 1e3:,.1f} ms" if are_networks else f"{us:,.0f} µs" for us in medians]
             panel.bar_label(bars, times, padding=3, fontsize=7)
     if unit == "floor":
         panel.axvline(1, color="black", linestyle="--", linewidth=1, label="floor")
-    summary = results.summarise(members).get(mode, {}) if on_gpu else {}
-    speedup = summary.get("backend_speedup") or summary.get("speedup")
-    subject = "the backend, " if "backend_speedup" in summary else ""
-    headline = f": {subject}{speedup['geomean']:.2f}x the best peer (geometric mean)" if speedup else ""
-    panel.set_title(f"{name}, {mode_name(mode)}{headline}", loc="left", fontsize=11)
+    title = f"{name}, {mode_name(mode)}"
+    if are_networks:
+        title += f": wall time, with the compile mode {members[0].get('compile_mode', 'default')}"
+    elif on_gpu:
+        title += _headline(results.summarise(members).get(mode, {}))
+    panel.set_title(title, loc="left", fontsize=11)
     panel.set_yticks(range(len(members)), [member["name"] for member in members], fontsize=8)
     panel.set_xlabel(f"time as a multiple of {_UNITS[unit]} (shorter is faster)")
     panel.set_ylim(len(members) - 0.5, -0.5)
     panel.margins(x=0.08)
     panel.spines[["top", "right"]].set_visible(False)
+
+
+def _headline(summary: dict[str, Any]) -> str:
+    speedup = summary.get("backend_speedup") or summary.get("speedup")
+    subject = "the backend, " if "backend_speedup" in summary else ""
+    return f": {subject}{speedup['geomean']:.2f}x the best peer (geometric mean)" if speedup else ""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.parameter import is_lazy
 
-from fusedbn._convert.obstacles import is_norm
+from fusedbn._convert.obstacles import is_norm, rebuilds_its_network
 from fusedbn._convert.sandbox import sandbox
 from fusedbn._convert.swap import check_model
 from fusedbn._graph.backend import ALL_FUSIONS
@@ -34,6 +34,10 @@ def preview(model: nn.Module, /, *example_inputs: Any, **example_keywords: Any) 
     check_model(model)
     if not example_inputs and not example_keywords:
         raise TypeError("preview needs example inputs, as in preview(model, x)")
+    if rebuilds_its_network(model):
+        raise ValueError(
+            "calling a YOLO predicts; preview its network, as in preview(model.model.train(), x)"
+        )
     tensors = [*model.parameters(), *model.buffers()]
     if any(map(is_lazy, tensors)):
         raise ValueError("the model has lazy parameters: run it once first")
@@ -52,7 +56,7 @@ def preview(model: nn.Module, /, *example_inputs: Any, **example_keywords: Any) 
     sites += [Outcome(name, reason=_UNSEEN) for name in unseen]
     is_narrow = torch.is_autocast_enabled("cuda") or (on_cpu and torch.is_autocast_enabled("cpu"))
     is_narrow = is_narrow or any(value.is_floating_point() and value.element_size() == 2 for value in tensors)
-    return Preview(tuple(sites), graphs=len(graphs), in_16_bits=is_narrow)
+    return Preview(tuple(sites), graphs=len(graphs), in_16_bits=is_narrow, training=model.training)
 
 
 def _rewritten(

@@ -78,6 +78,7 @@ class Preview(Report):
     sites: tuple[Outcome, ...]
     graphs: int = 1
     in_16_bits: bool = True
+    training: bool = True
 
     @property
     def fused_share(self) -> float:
@@ -111,6 +112,10 @@ class Preview(Report):
             )
         if not self.in_16_bits:
             lines.append('This is without autocast. To see 16 bits, call it under torch.autocast("cpu").')
+        if not self.training:
+            lines.append(
+                "The model is in eval mode, where less is fused. To see training, call model.train()."
+            )
         return lines
 
 

@@ -98,7 +98,18 @@ def test_it_follows_a_break_names_an_unused_layer_and_changes_nothing():
         assert torch.compile(model, backend="eager")(x).abs().sum() > 0
 
 
+def test_it_points_out_eval_mode():
+    norm = nn.BatchNorm2d(16)
+    assert ["eval mode" in repr(preview(norm.train(mode), images())) for mode in (True, False)] == [
+        False,
+        True,
+    ]
+
+
 def test_bad_input_is_refused():
+    wrapper = type("Model", (nn.Module,), {"__module__": "ultralytics.engine.model"})
+    with pytest.raises(ValueError, match="preview its network"):
+        fusedbn.preview(wrapper(), images())
     with pytest.raises(TypeError, match="needs example inputs"):
         fusedbn.preview(network())
     with pytest.raises(ValueError, match="lazy"):

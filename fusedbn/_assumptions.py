@@ -3,18 +3,27 @@
 import dis
 import functools
 import hashlib
+import itertools
+import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fusedbn._torch import CHILD_TABLE, HOOK_TABLES, global_hook_tables, require_module_tables
+from fusedbn._torch import (
+    CHILD_TABLE,
+    CONVOLUTION_HELPERS,
+    HOOK_TABLES,
+    global_hook_tables,
+    require_module_tables,
+)
 
 _ADVICE = "Write the model anew with `--reference ... --export`, or edit forward and its Assumptions."
-_BOOKKEEPING = {name for name in vars(nn.Module()) if name.startswith("_")}
+GRAPHS = "_fusedbn_graphs"  # the attribute in which a model keeps its CUDA graphs
+BOOKKEEPING = {GRAPHS, *(name for name in vars(nn.Module()) if name.startswith("_"))}
 # Python 3.10 has an instruction for each operator.
 _SIGNS = {"BINARY_ADD": "+", "BINARY_SUBTRACT": "-", "BINARY_MULTIPLY": "*", "BINARY_TRUE_DIVIDE": "/"}
 _SIGNS |= {
@@ -45,7 +54,7 @@ def digest_of(model: nn.Module) -> str:
     first_names: dict[int, str] = {}
     for path, layer in model.named_modules(remove_duplicate=False):
         is_own = not type(layer).__module__.startswith("torch.")
-        attributes = {name: value for name, value in vars(layer).items() if name not in _BOOKKEEPING}
+        attributes = {name: value for name, value in vars(layer).items() if name not in BOOKKEEPING}
         tensors = dict(layer.named_parameters(recurse=False, remove_duplicate=False))
         tensors |= layer.named_buffers(recurse=False, remove_duplicate=False)
         tensors |= {name: value for name, value in attributes.items() if isinstance(value, Tensor)}
@@ -61,7 +70,31 @@ def digest_of(model: nn.Module) -> str:
             ]
         if path and ("forward" in attributes or attributes.get("inplace")):
             rows.append((path, "forward" in attributes, bool(attributes.get("inplace"))))
+    for kind, name in _methods(model):
+        if _is_patched(kind, name):
+            rows.append(("patched", name, _all_contents(getattr(kind, name))))
     return f"{structure_of(model)}-{hashlib.sha256(repr(rows).encode()).hexdigest()[:8]}"
+
+
+def _methods(model: nn.Module) -> Iterator[tuple[type, str]]:
+    """Those whose work a written forward may do in their place, each with its class."""
+    inner = dict.fromkeys(type(layer) for layer in model.modules() if layer is not model)
+    for kind in dict.fromkeys([type(model), *inner]):
+        own = [base for base in kind.__mro__[:-1] if not base.__module__.startswith("torch.")]
+        names = {name for base in own for name, value in vars(base).items() if type(value) is FunctionType}
+        names = {name for name in names if name != "forward" and not name.startswith("__")}
+        if kind in inner:
+            names |= {name for name in ("forward", "__call__", *CONVOLUTION_HELPERS) if hasattr(kind, name)}
+        yield from ((kind, name) for name in sorted(names))
+
+
+def _is_patched(kind: type, name: str) -> bool:
+    """Whether no class's body defines this method. A patch may be older than the file."""
+    home, method = next(base for base in kind.__mro__ if name in vars(base)), getattr(kind, name)
+    if home is nn.Module:
+        return getattr(method, "__globals__", {}).get("__name__") != nn.Module.__module__
+    is_at_home = getattr(method, "__qualname__", "") == f"{home.__qualname__}.{name}"
+    return not is_at_home or hasattr(method, "__wrapped__")
 
 
 def _is_traced(value: Any) -> bool:
@@ -144,8 +177,30 @@ def _contents(value: Any, depth: int = 4) -> Any:
 _global_hooks = functools.cache(global_hook_tables)
 
 
+class _Watch(NamedTuple):
+    """What must stay as it is, in lists whose comparisons loop in C."""
+
+    owners: list[Any]
+    names: list[str]
+    values: list[Any]
+    tables: list[dict[Any, Any]]
+    copies: list[dict[Any, Any]]
+    empty: list[dict[Any, Any]]
+    without_forward: list[dict[str, Any]]  # the attributes of the layers that have their class's
+
+    def holds(self) -> bool:
+        return (
+            not any(self.empty)
+            and self.tables == self.copies
+            and list(map(getattr, self.owners, self.names)) == self.values
+            and not any(map(operator.contains, self.without_forward, itertools.repeat("forward")))
+        )
+
+
 class Assumptions:
     """The layers that forward was written for, and by layer the settings whose values it holds."""
+
+    _watch: _Watch | None = None
 
     def __init__(
         self, model: nn.Module, structure: str, settings: Mapping[str, Mapping[str, Any]] | None = None
@@ -153,10 +208,13 @@ class Assumptions:
         self._structure, self._settings = structure, settings or {}
         self._verify(model)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy watches its own model, from its first call on."""
+        return {"_structure": self._structure, "_settings": self._settings}
+
     def check(self, model: nn.Module) -> None:
         """Raises if forward would no longer do what the model's layers and settings say."""
-        # These comparisons loop in C. Only a change makes it walk the model.
-        if self._tables != self._copies or list(map(getattr, self._owners, self._names)) != self._expected:  # type: ignore[arg-type]
+        if self._watch is None or not self._watch.holds():  # Only a change makes it walk the model.
             self._verify(model)
         if any(_global_hooks()) and "-" in self._structure:
             raise RuntimeError(
@@ -168,10 +226,10 @@ class Assumptions:
         if (digest_of if "-" in self._structure else structure_of)(model) != self._structure:
             raise RuntimeError(
                 "forward was written for other layers: the constructor's arguments give another structure, "
-                "or a layer was added, removed, given a hook or a forward, or replaced by another kind. "
-                f"{_ADVICE}"
+                "or a layer was added, removed, given a hook or a forward, or replaced by another kind, "
+                f"or a method of its class was. {_ADVICE}"
             )
-        pinned = []
+        pinned: list[tuple[Any, str, Any]] = []
         for path, settings in self._settings.items():
             layer = model.get_submodule(path)
             for name, value in settings.items():
@@ -179,12 +237,19 @@ class Assumptions:
                     place = ".".join(filter(None, [path, name]))
                     raise RuntimeError(f"forward was written for {place}={value!r}, not {found!r}. {_ADVICE}")
                 pinned.append((layer, name, value))
-        layers = list(model.modules())
+        _, *layers = everything = list(model.modules())
         watched = [
-            (layer, name) for layer in layers[1:] for name in ("forward", "inplace") if hasattr(layer, name)
+            (layer, name) for layer in layers for name in ("forward", "inplace") if name in vars(layer)
         ]
-        pinned += [(layer, name, getattr(layer, name)) for layer, name in watched]
-        self._owners, self._names, self._expected = ([row[i] for row in pinned] for i in range(3))
-        self._tables = [vars(layer)[CHILD_TABLE] for layer in layers]
-        self._tables += [vars(layer)[table] for layer in layers[1:] for table in HOOK_TABLES]
-        self._copies = [dict(table) for table in self._tables]
+        pinned += [(*place, getattr(*place)) for place in (*watched, *_methods(model))]
+        tables = [vars(layer)[CHILD_TABLE] for layer in everything]
+        tables += [vars(layer)[table] for layer in layers for table in HOOK_TABLES]
+        self._watch = _Watch(
+            owners=[owner for owner, _, _ in pinned],
+            names=[name for _, name, _ in pinned],
+            values=[value for _, _, value in pinned],
+            tables=[table for table in tables if table],
+            copies=[dict(table) for table in tables if table],
+            empty=[table for table in tables if not table],
+            without_forward=[vars(layer) for layer in layers if "forward" not in vars(layer)],
+        )

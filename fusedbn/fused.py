@@ -24,11 +24,13 @@ from fusedbn._live_layers import (
     product_of,
     stock_product,
 )
+from fusedbn._replay.calls import cuda_graph
 
 __all__ = [
     "Assumptions",
     "batch_norm",
     "contiguous_gradient",
+    "cuda_graph",
     "gated",
     "joined",
     "part",

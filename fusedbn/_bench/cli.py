@@ -92,6 +92,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     judge.add_argument("--batch", type=int, metavar="N", help="shrink a problem's batch_size to N")
     judge.add_argument("--precision", choices=_PRECISIONS, help="KernelBench's name for a problem's --dtype")
+    judge.add_argument(
+        "--cuda-graph",
+        action="store_true",
+        help="let a problem's ModelNew replay a CUDA graph, and its peers too",
+    )
     several(judge, "--only", "a folder's problems whose paths hold one of these", "TEXT")
     judge.add_argument(
         "--budget", type=float, metavar="SECONDS", help="after this long, time only what is ready, and end"
@@ -142,13 +147,18 @@ def _writes_models(args: argparse.Namespace) -> bool:
     return bool(args.reference) and not args.candidate
 
 
+def _problems(args: argparse.Namespace) -> list[Problem]:
+    return find_problems(args.reference, args.only, args.batch, args.cuda_graph)
+
+
 def _validate_problems(args: argparse.Namespace) -> None:
     if any(value is not None and not value > 0 for value in (args.batch, args.budget)):
         raise UsageError("--batch and --budget must be positive")
     if not _writes_models(args):
-        if args.short or args.only or args.budget or (args.batch and not args.reference):
+        if args.short or args.cuda_graph or args.only or args.budget or (args.batch and not args.reference):
             raise UsageError(
-                "--batch applies to --reference; --short, --only and --budget apply to --reference alone"
+                "--batch applies to --reference; --short, --cuda-graph, --only and --budget apply to "
+                "--reference alone"
             )
         return
     of_others = args.task, args.grid, args.network, args.accuracy, args.size, args.layout, args.from_json
@@ -241,7 +251,7 @@ def _destinations(args: argparse.Namespace, problems: Sequence[Problem]) -> dict
 
 def _export_problems(args: argparse.Namespace, console: Console) -> int:
     status = EXIT_CORRECT
-    for problem, path in _destinations(args, find_problems(args.reference, args.only, args.batch)).items():
+    for problem, path in _destinations(args, _problems(args)).items():
         try:
             results.write_into_folder(problem.written() if args.short else problem.exported(), path)
             console.print(Text(f"Wrote {path}"), soft_wrap=True)
@@ -269,7 +279,7 @@ def _measure(args: argparse.Namespace) -> Document:
         device = ranks.device_of(device, int(os.environ.get("LOCAL_RANK", 0)))
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    problems = find_problems(args.reference, args.only, args.batch) if _writes_models(args) else []
+    problems = _problems(args) if _writes_models(args) else []
     jobs = [] if problems else selection.select(args, device)
     peers = args.peers or (PEERS if device.type == "cuda" else ["eager"])
     options = Options(

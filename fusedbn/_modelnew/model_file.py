@@ -40,7 +40,7 @@ def without_values(make: Callable[[], Any]) -> Any:
             return make()
 
 
-def write_model(problem: ModuleType, text: str) -> str:
+def write_model(problem: ModuleType, text: str, cuda_graph: bool = False) -> str:
     """`problem` is the module that `text` has been run in. The result imports fusedbn."""
     model: nn.Module = without_values(lambda: problem.Model(*problem.get_init_inputs()))
     inputs = without_values(problem.get_inputs)
@@ -71,6 +71,7 @@ def write_model(problem: ModuleType, text: str) -> str:
             forward.imports.add(_IMPORTS[name])
         elif getattr(vars(problem)[name], "__name__", "") != _MEANINGS.get(name):
             raise CaptureError(f"{problem.__file__}: the written forward needs the name {name}; rename yours")
+    original.decorator_list = [ast.parse("fused.cuda_graph", mode="eval").body] * cuda_graph
     return _assembled(tree, definition, forward, digest_of(model))
 
 

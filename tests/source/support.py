@@ -41,11 +41,11 @@ def problem_file(folder, forward, constructor="", helpers="", name="problem.py")
 
 
 class Written:
-    def __init__(self, *arguments, channels_last=False, **keywords):
+    def __init__(self, *arguments, channels_last=False, cuda_graph=False, **keywords):
         path = problem_file(*arguments, **keywords)
         if channels_last:
             path.write_text(path.read_text().replace("6, 6)", "6, 6).to(memory_format=torch.channels_last)"))
-        problem = Problem(path)
+        problem = Problem(path, cuda_graph=cuda_graph)
         self.text, context = problem.written(), {}
         exec(self.text, context)
         self.classes = problem.load().Model, context["ModelNew"]

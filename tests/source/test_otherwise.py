@@ -1,6 +1,7 @@
 """A written file that is constructed or run otherwise than it was written is right, or raises."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -46,6 +47,29 @@ def test_a_patched_forward_is_noticed_in_a_copy_too(plain):
         model.bn.forward = torch.neg
         with pytest.raises(RuntimeError, match="given a hook or a forward"):
             model(torch.randn(3, 4, 6, 6))
+
+
+BLOCK = """
+class Block(nn.Module):
+    def forward(self, x):
+        return self.activate(x)
+
+    def activate(self, x):
+        return x.relu()
+"""
+
+
+@pytest.mark.parametrize(
+    ("path", "name"), [("bn", "forward"), ("conv", "__call__"), ("block", "forward"), ("block", "activate")]
+)
+def test_a_patch_of_a_class_is_noticed(path, name, tmp_path, monkeypatch):
+    written = Written(tmp_path, f"return self.block({NORM})", "self.block = Block()", BLOCK)
+    ours = written.classes[1](4)
+    original = getattr(kind := type(ours.get_submodule(path)), name)
+    monkeypatch.setattr(kind, name, functools.wraps(original)(lambda *given: -original(*given)))
+    for use in (lambda: ours(torch.randn(3, 4, 6, 6)), lambda: written.classes[1](4)):
+        with pytest.raises(RuntimeError, match="a method of its class"):
+            use()
 
 
 def test_a_global_hook_is_noticed(plain):

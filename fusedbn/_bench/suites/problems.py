@@ -31,9 +31,10 @@ class Footprint(NamedTuple):
 
 
 class Problem(ProblemFile):
-    def __init__(self, path: Path, batch: int | None = None) -> None:
+    def __init__(self, path: Path, batch: int | None = None, cuda_graph: bool = False) -> None:
         super().__init__(path)
         self.batch = None if batch is None else Batch(batch)
+        self.cuda_graph = cuda_graph
 
     def load(self) -> Any:
         return load_file(self.path, *_REQUIRED, batch=self.batch)
@@ -45,7 +46,7 @@ class Problem(ProblemFile):
         from fusedbn._modelnew.tracer import CaptureError
 
         try:
-            return write_model(self.load(), read_file(self.path))
+            return write_model(self.load(), read_file(self.path), self.cuda_graph)
         except CaptureError as error:
             raise UsageError(f"cannot write a ModelNew: {error}") from error
         except Exception as error:
@@ -97,14 +98,16 @@ def without_dropout(model: nn.Module) -> nn.Module:
     return model
 
 
-def find_problems(path: Path, only: Sequence[str] | None, batch: int | None) -> list[Problem]:
+def find_problems(
+    path: Path, only: Sequence[str] | None, batch: int | None, cuda_graph: bool = False
+) -> list[Problem]:
     """A file, or those of a folder's problems that have a BatchNorm. None is run."""
     if not path.is_dir():
         if not path.is_file():
             raise UsageError(f"no such file: {path}")
         if only:
             raise UsageError("--only picks among the problems of a folder")
-        return [Problem(path.absolute(), batch)]
+        return [Problem(path.absolute(), batch, cuda_graph)]
     files = [
         file for file in sorted(path.rglob("*.py")) if file.is_file() and _has_batch_norm(read_file(file))
     ]
@@ -115,7 +118,9 @@ def find_problems(path: Path, only: Sequence[str] | None, batch: int | None) -> 
         if not any(part in name for name in names.values()):
             raise UsageError(f"--only {part} matches none of the {len(files)} problems in {path}")
     return [
-        Problem(file.absolute(), batch) for file in files if any(part in names[file] for part in only or [""])
+        Problem(file.absolute(), batch, cuda_graph)
+        for file in files
+        if any(part in names[file] for part in only or [""])
     ]
 
 

@@ -1,0 +1,93 @@
+"""All that a forward can read from its model, and a fast check that none of it has changed."""
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedbn._assumptions import BOOKKEEPING, GRAPHS
+from fusedbn._ops.compiling import is_real
+from fusedbn._torch import BUFFER_TABLE, CHILD_TABLE, HOOK_TABLES, PARAMETER_TABLE, global_hook_tables
+
+_TENSOR_TABLES = PARAMETER_TABLE, BUFFER_TABLE
+_requires_grad = operator.attrgetter("requires_grad")
+_forward_of = operator.attrgetter("forward")
+
+
+class State:
+    """A graph holds the settings' values and the tensors' addresses, and reads the tensors' values anew."""
+
+    def __init__(self, model: nn.Module) -> None:
+        layers = list(model.modules())
+        # Nothing here refers to the model itself, so that deleting it frees its graphs at once.
+        self._layers, self._own = layers[1:], _own_values(model)
+        self._kinds = list(map(type, self._layers))
+        self._forwards = {kind: kind.forward for kind in self._kinds}
+        self._tables = [vars(layer)[name] for layer in layers for name in _TENSOR_TABLES]
+        self.tensors = list({id(t): t for t in _values_in(self._tables) if t is not None}.values())
+        settings = [v for layer in layers for name, v in vars(layer).items() if name not in BOOKKEEPING]
+        nested = list(_nested(settings))
+        tables = [*map(vars, self._layers), *self._tables, *(vars(layer)[CHILD_TABLE] for layer in layers)]
+        tables += [value for value in nested if isinstance(value, dict | list)]
+        self._empty = [table for table in tables if not table]
+        # The last entry shows a change in their number.
+        self._live = [*(t.values() if isinstance(t, dict) else t for t in tables if t), [object()]]
+        self._values = list(itertools.chain.from_iterable(self._live))
+        self._hooks = [vars(layer)[name] for layer in self._layers for name in HOOK_TABLES]
+        self._hooks += global_hook_tables()
+        # A graph would not pass a gradient to a tensor that is no parameter or buffer.
+        has_others = any(isinstance(value, Tensor) for value in nested)
+        is_plain = not has_others and all(is_real(t) and t.layout == torch.strided for t in self.tensors)
+        self.devices = {tensor.device for tensor in self.tensors} if is_plain else None
+        # These also keep the memory, so that no later tensor has the same address.
+        self._memory = [tensor.data for tensor in self.tensors] if is_plain else []
+        self._trained = list(map(_requires_grad, self.tensors))
+
+    def holds(self, model: nn.Module) -> bool:
+        """Each loop runs in C, since the GPU waits for them."""
+        own = _own_values(model)
+        return (
+            len(own) == len(self._own)
+            and all(map(operator.is_, own, self._own))
+            and all(map(operator.is_, itertools.chain.from_iterable(self._live), self._values))
+            and not any(self._empty)
+            and all(map(Tensor.is_set_to, self.tensors, self._memory))
+            and list(map(_requires_grad, self.tensors)) == self._trained
+            and list(map(type, self._layers)) == self._kinds
+            and all(map(operator.is_, map(_forward_of, self._forwards), self._forwards.values()))
+        )
+
+    def has_hooks(self) -> bool:
+        return any(self._hooks)
+
+    @contextlib.contextmanager
+    def standing_in(self) -> Iterator[list[Tensor]]:
+        """Gives the model new leaves with the memory of its `tensors`.
+
+        A recorded backward then ends at those, and runs no hook of a parameter a second time.
+        """
+        leaves = {id(t): t.data.requires_grad_(t.requires_grad) for t in self.tensors}
+        with contextlib.ExitStack() as stack:
+            for table in self._tables:
+                stack.callback(table.update, dict(table))
+                table.update({name: leaves[id(t)] for name, t in table.items() if t is not None})
+            yield list(leaves.values())
+
+
+def _own_values(model: nn.Module) -> list[Any]:
+    return [value for name, value in vars(model).items() if name != GRAPHS]
+
+
+def _values_in(tables: Iterable[dict[str, Any]]) -> Iterator[Any]:
+    return itertools.chain.from_iterable(table.values() for table in tables)
+
+
+def _nested(values: Iterable[Any], depth: int = 6) -> Iterator[Any]:
+    for value in values:
+        yield value
+        if depth and isinstance(value, list | tuple | dict):
+            yield from _nested(value.values() if isinstance(value, dict) else value, depth - 1)

@@ -21,6 +21,11 @@ NORM_FIELDS = ("weight", "bias", "running", "training", "eps")
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 PRODUCTS = (nn.Linear, *_CONVOLUTIONS, *_TRANSPOSED)
+_FUNCTION_NAMES = {
+    (is_transposed, rank + 2): f"conv{'_transpose' * is_transposed}{rank}d"
+    for is_transposed in (False, True)
+    for rank in (1, 2, 3)
+}
 
 _SINGLE = {name: parse_activation(name) for name in activations.ACTIVATION_MODULES.values()}
 _SINGLE |= {"gelu_tanh": parse_activation(nn.GELU("tanh")), **SATURATING}
@@ -65,8 +70,7 @@ def stock_product(input: Tensor, weight: Tensor, bias: Tensor | None, settings: 
     """By PyTorch, from what `product_of` gives. Only a transposed convolution has a fifth setting."""
     if not settings:
         return nn.functional.linear(input, weight, bias)
-    name = "conv_transpose" if len(settings) > 4 else "conv"
-    return getattr(torch, f"{name}{weight.dim() - 2}d")(input, weight, bias, *settings)
+    return getattr(torch, _FUNCTION_NAMES[len(settings) > 4, weight.dim()])(input, weight, bias, *settings)
 
 
 def product_of(product: Any, input: Tensor) -> tuple[Any, ...] | None:

@@ -24,6 +24,7 @@ from fusedbn._live_layers import (
     product_of,
     stock_product,
 )
+from fusedbn._plain_call import plain_call
 from fusedbn._replay.calls import cuda_graph
 
 __all__ = [
@@ -56,6 +57,12 @@ def batch_norm(
     `consumer` says what else is done with the result: `max_pool`, `average_pool`, `centers`, `defer_for`
     or `twice`. The input may be a result that was deferred for a convolution.
     """
+    is_plain = not (before or after or first_activation) and (not consumer or consumer.keys() == {"twice"})
+    if (
+        is_plain
+        and (result := plain_call(input, norm, product, residual, activation, **consumer)) is not None
+    ):
+        return result
     if before or after:
         _check_steps(before, after)
     if consumer:

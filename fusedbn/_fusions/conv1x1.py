@@ -4,12 +4,13 @@ Its weight becomes the operand `projection`, with which the layer's autograd cal
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusedbn._fusions.product import Convolution, Produced, product_dtype
+from fusedbn._fusions.product import Convolution, Produced, product_dtype, usual_rows
 from fusedbn._norm import Source, layer_kernels
 from fusedbn._norm.projection import recomputes
 from fusedbn._ops.activations import comes_first
@@ -33,7 +34,7 @@ def produce(convolution: Convolution, operands: Operands, source: Source) -> Pro
         or weight.numel() != weight.size(0) * weight.size(1)
         or not (isinstance(padding, str) or max(per_dimension(padding)) == 0)
         or suggest_memory_format(operands.input) == torch.contiguous_format  # The result is channels-last.
-        or not serves(operands, source, weight, dtype, math.prod([shape[0], *shape[2:]]))
+        or not serves(operands, source, weight, dtype, shape)
     ):
         return None
     input = _subsample(operands.input, per_dimension(stride, weight.dim() - 2))
@@ -50,18 +51,21 @@ def takes_as_it_is(operands: Operands, source: Source, weight: Tensor, settings:
         and weight.shape[1:] == (input.size(1), 1, 1)
         and weight.dtype in (input.dtype, torch.float32)
         and suggest_memory_format(input) == torch.channels_last
-        and serves(operands, source, weight, input.dtype, input.size(0) * input.size(2) * input.size(3))
+        and serves(operands, source, weight, input.dtype, input.shape)
         and product_dtype(input, weight, operands.pre_bias) == input.dtype
     )
 
 
-def serves(operands: Operands, source: Source, weight: Tensor, dtype: torch.dtype, rows: int) -> bool:
-    """Whether the kernels can take this product of `rows` rows, and are faster than storing it."""
+def serves(
+    operands: Operands, source: Source, weight: Tensor, dtype: torch.dtype, shape: Sequence[int]
+) -> bool:
+    """Whether the kernels can take this product, and are faster than storing it. `shape` gives its rows."""
     input, outputs, inputs = operands.input, weight.size(0), weight.size(1)
+    rows = shape[0] * math.prod(shape[2:])
     is_strided = rows * inputs != input.numel()
     if not has_tensor_cores_for(input, dtype) or inputs % 8 != 0 or inputs > MAX_INPUTS:
         return False
-    pays = is_faster(rows, inputs, outputs, source.training, recomputes(operands), is_strided)
+    pays = is_faster(usual_rows(shape), inputs, outputs, source.training, recomputes(operands), is_strided)
     return pays and kernels_take(operands, source, rows, outputs)
 
 

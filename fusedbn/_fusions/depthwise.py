@@ -24,11 +24,12 @@ from fusedbn._fusions.product import (
     convolve,
     is_worth_the_host,
     product_dtype,
+    usual_rows,
     weighted_elements,
 )
 from fusedbn._graph.effects import Memory
 from fusedbn._graph.layout import runs_channels_last
-from fusedbn._graph.nodes import example, operation
+from fusedbn._graph.nodes import example, operation, usual_size
 from fusedbn._graph.operations import CONSUMER, FUSED
 from fusedbn._graph.site import FusedCall
 from fusedbn._norm import Normalized, Operands, Source, layer_kernels, why_stored
@@ -89,6 +90,7 @@ def stencil_of(
 def _takes_image(input: Tensor, window: int, stencil: Stencil, dtype: torch.dtype, trains: bool) -> bool:
     (samples, channels, height, width), (_, stride, padding) = input.shape, stencil
     padded = width + 2 * padding[1]
+    windows = (usual_size(padded) - window) // stride + 1
     return (
         window in _WINDOWS
         and max(padding) <= window
@@ -96,7 +98,7 @@ def _takes_image(input: Tensor, window: int, stencil: Stencil, dtype: torch.dtyp
         and channels * dtype.itemsize % 16 == 0
         and samples * (height + 2 * padding[0]) <= _MAX_ROWS
         and channels * padded <= _MAX_ROW_ELEMENTS
-        and is_faster(input.numel(), channels * dtype.itemsize, (padded - window) // stride + 1, trains)
+        and is_faster(usual_rows(input.shape) * channels, channels * dtype.itemsize, windows, trains)
     )
 
 

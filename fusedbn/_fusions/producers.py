@@ -121,7 +121,7 @@ def multiplied(operands: Operands, source: Source, weight: Tensor) -> Produced:
     if scale is not None and scale.shape != weight.shape[:1]:
         operands = replaced(operands, pre_scale=scale.reshape(-1).expand(weight.size(0)))
     promoted = dtype if scale is None else torch.promote_types(dtype, scale.dtype)
-    if promoted == dtype and conv1x1.serves(operands, source, weight, dtype, input.size(0)):
+    if promoted == dtype and conv1x1.serves(operands, source, weight, dtype, input.shape):
         return conv1x1.with_projection(operands, weight, dtype), source
     product = linear_product(input, weight)
     product = product if promoted == dtype else product.to(promoted)  # as multiplying by the scale would

@@ -1,5 +1,6 @@
 """A convolution or a Linear before the BatchNorm. Its bias folds, and the product may never be stored."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -52,6 +53,15 @@ def convolve(input: Tensor, weight: Tensor, bias: Tensor | None = None, *setting
 
 def is_worth_the_host(elements: int, traced: bool) -> bool:
     return traced or elements >= FEWEST_ELEMENTS_UNTRACED
+
+
+def usual_rows(shape: Sequence[int]) -> int:
+    """A batch's positions, for a rule of speed. The plane counts as it was when traced.
+
+    Or images of varying sizes would compile the graph again at each threshold of each layer. The batch does
+    get its guard, so that the choices for an epoch's last and smaller one do not serve the others.
+    """
+    return shape[0] * usual_size(math.prod(shape[2:]))
 
 
 def weighted_elements(input: Tensor, weight: Tensor) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fusedbn._fusions import conv1x1, stored1x1
-from fusedbn._fusions.product import Convolution, Produced
+from fusedbn._fusions.product import Convolution, Produced, usual_rows
 from fusedbn._norm import Normalized, Operands, Source
 from fusedbn._norm.consumer import Steps, Tensors
 from fusedbn._norm.value import as_it_is
@@ -44,7 +44,7 @@ def produce(convolution: Convolution, operands: Operands, source: Source) -> Pro
     strides, paddings = (per_dimension(setting, 2) for setting in geometry[:2])
     reads_pixels = all(paddings[i] < weight.size(2 + i) for i in range(2))  # in every window
     stem, rows = Stem(input, weight, strides, paddings, shape, dtype), shape[0] * shape[2] * shape[3]
-    if not reads_pixels or rows < FEWEST_ROWS:
+    if not reads_pixels or usual_rows(shape) < FEWEST_ROWS:
         return None
     if stem.suits_patches() and conv1x1.kernels_take(operands, source, rows, shape[1]):
         patches, flat = stem.as_patches()

@@ -22,6 +22,7 @@ from fusedbn._fusions.product import (
     convolution_after,
     convolve,
     is_worth_the_host,
+    usual_rows,
 )
 from fusedbn._graph.nodes import example, operation, usual_size
 from fusedbn._graph.operations import FUSED
@@ -82,7 +83,7 @@ def produce(convolution: Convolution, operands: Operands, source: Source) -> Pro
     input, (weight, geometry, _, dtype) = operands.input, convolution
     if not takes(input, weight, geometry, dtype) or suggest_memory_format(input) == torch.contiguous_format:
         return None
-    pays = is_faster(input.numel() // input.size(1), input.size(1), weight.size(0), False)
+    pays = is_faster(usual_rows(input.shape), input.size(1), weight.size(0), False)
     if not (pays and is_worth_the_host(input.numel(), is_compiling()) and stored1x1_kernels()):
         return None
     return produced(Stored1x1, as_it_is(input), weight, operands, source, None)[0]
@@ -109,7 +110,7 @@ def produced(
     input, folds = operands.input, operands.pre_scale is not None or operands.pre_bias is not None
     # Otherwise the statistics are not those of z as it is stored: a synchronised norm folds nothing.
     measures = source.training and not comes_first(operands.activation) and not (folds and source.exchange)
-    measures = measures and measuring_pays(input.numel() // input.size(1) * weight.size(0), source)
+    measures = measures and measuring_pays(usual_rows(input.shape) * weight.size(0), source)
     wide = weight.dtype != input.dtype
     cast = weight.to(input.dtype) if wide else weight.view_as(weight)  # Dynamo takes no tensor twice.
     z, moments, *rest = consume(kind(wide, bool(measures)), value, weight, cast, *others)

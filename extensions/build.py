@@ -16,7 +16,7 @@ import torch
 from fusedbn.extensions.cache import Build, builds_of, cache_root, digest_of, is_writable, locked, unwritable
 from fusedbn.extensions.catalogue import CORE, EXTENSIONS, NEEDS_NVCC, VARIANTS
 from fusedbn.extensions.errors import BuildError
-from fusedbn.extensions.sources import NAMESPACE, read_sources
+from fusedbn.extensions.sources import NAMESPACE, NAMESPACE_TELLS_SOURCES, read_sources
 from fusedbn.extensions.targets import HOPPER, WGMMA_TESTED, Target, matrix_instructions, present_gpus
 from fusedbn.extensions.toolchain import (
     Toolchain,
@@ -55,7 +55,7 @@ def compiled_sources(names: Sequence[str]) -> list[str]:
 
 def recipe_of(target: Target) -> str:
     """It holds no path, so that a cache can be moved to another machine."""
-    sources = read_sources(), CORE, EXTENSIONS, VARIANTS
+    sources = () if NAMESPACE_TELLS_SOURCES else (read_sources(), CORE, EXTENSIONS, VARIANTS)
     flags = _FLAGS, WGMMA_TESTED, target.flags, target.nvcc_flags, bool(target.architectures)
     pytorch = torch.__version__, torch.version.git_version, torch.compiled_with_cxx11_abi()
     return digest_of((sources, flags, pytorch, torch.version.cuda, platform.machine()))

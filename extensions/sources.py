@@ -4,6 +4,8 @@ import functools
 from pathlib import Path
 
 NAMESPACE = "fusedbn"
+# In exported files it does. They hold different parts of the sources, and can still share a build.
+NAMESPACE_TELLS_SOURCES = False
 
 
 @functools.cache

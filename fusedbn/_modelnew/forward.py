@@ -21,11 +21,12 @@ class Forward(NamedTuple):
     statements: list[str]
     settings: dict[str, dict[str, Any]]  # for `Assumptions`
     imports: set[str]
+    weights: set[tuple[int, ...]]  # the shapes of the fused products' weights
 
 
 def write_forward(model: nn.Module, inputs: Sequence[Any], names: Sequence[str], unused: set[str]) -> Forward:
     """`names` are forward's for `inputs`. The tensors need hold no values."""
-    forward = Forward([], {}, set())
+    forward = Forward([], {}, set(), set())
     statements, asks_for_device = _for_one_device(forward, model, inputs, names, unused, False)
     if asks_for_device:
         tensor = next(name for name, value in zip(names, inputs, strict=False) if isinstance(value, Tensor))
@@ -42,7 +43,7 @@ def _for_one_device(
     unused: set[str],
     on_gpu: bool,
 ) -> tuple[list[str], bool]:
-    """Adds to the settings and imports of `forward`. Also says whether the model looks at the device."""
+    """Adds to `forward` all but the statements. Also says whether the model looks at the device."""
     asked = []
 
     def statements(inputs: Sequence[Any], training: bool) -> list[str]:
@@ -51,6 +52,7 @@ def _for_one_device(
         for path, settings in printer.tracer.settings.items():
             forward.settings.setdefault(path, {}).update(settings)
         forward.imports.update(printer.imports)
+        forward.weights.update(printer.weights)
         return printer.statements
 
     training, evaluating = statements(inputs, True), statements(inputs, False)

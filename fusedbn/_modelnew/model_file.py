@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from fusedbn._assumptions import digest_of
+from fusedbn._modelnew.export.reach import Weights
 from fusedbn._modelnew.forward import Forward, write_forward
 from fusedbn._modelnew.spelling import is_literal, literal
 from fusedbn._modelnew.tracer import CaptureError
@@ -40,8 +41,8 @@ def without_values(make: Callable[[], Any]) -> Any:
             return make()
 
 
-def write_model(problem: ModuleType, text: str, cuda_graph: bool = False) -> str:
-    """`problem` is the module that `text` has been run in. The result imports fusedbn."""
+def write_model(problem: ModuleType, text: str, cuda_graph: bool = False) -> tuple[str, Weights]:
+    """`problem` is the module that `text` has been run in. The text that it gives imports fusedbn."""
     model: nn.Module = without_values(lambda: problem.Model(*problem.get_init_inputs()))
     inputs = without_values(problem.get_inputs)
     tree = ast.parse(text)
@@ -72,7 +73,7 @@ def write_model(problem: ModuleType, text: str, cuda_graph: bool = False) -> str
         elif getattr(vars(problem)[name], "__name__", "") != _MEANINGS.get(name):
             raise CaptureError(f"{problem.__file__}: the written forward needs the name {name}; rename yours")
     original.decorator_list = [ast.parse("fused.cuda_graph", mode="eval").body] * cuda_graph
-    return _assembled(tree, definition, forward, digest_of(model))
+    return _assembled(tree, definition, forward, digest_of(model)), forward.weights
 
 
 def _model_class(tree: ast.Module, problem: ModuleType) -> ast.ClassDef:

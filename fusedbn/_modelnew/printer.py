@@ -30,12 +30,16 @@ _MODULE_NAMES |= {"all", "hasattr", "usual_size", "on_gpu", *keyword.kwlist}
 
 
 class Printer:
-    """`statements` holds the result, `imports` any further lines for the file's top."""
+    """`statements` holds the result, `imports` any further lines for the file's top.
+
+    `weights` are the shapes of the fused products' weights.
+    """
 
     def __init__(self, tracer: Tracer, arguments: Collection[str]) -> None:
         self.tracer = tracer
         self.statements: list[str] = []
         self.imports: set[str] = set()
+        self.weights: set[tuple[int, ...]] = set()
         self._taken = {*_MODULE_NAMES, *arguments}
         self._names: dict[fx.Node, str] = {}
         self._free: list[str] = []
@@ -226,6 +230,7 @@ class Printer:
             own: Any = layers.product_of(call.layer, call.layer.weight)  # type: ignore[arg-type]
             return literal(own[2:]) == literal(product[2:])
 
+        self.weights.add(tuple(example(product[0]).shape))
         layer = self._live_layer(layers.PRODUCTS, matches)
         return self._value(product) if layer is None else _with_gradient_of(product, layer)
 

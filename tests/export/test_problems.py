@@ -1,13 +1,11 @@
 """The files that are exported for KernelBench problems."""
 
-import re
-
 import pytest
 import torch
 
-from fusedbn._bench.running.problem_run import ANY_MODEL
+from fusedbn._bench.running.problem_run import any_file
 from fusedbn._bench.suites.problems import Problem
-from fusedbn._modelnew.export.single_file import export_written
+from fusedbn.extensions.catalogue import EXTENSIONS
 from tests.export.support import assert_suits_kernelbench, run_as_user
 from tests.source.support import problem_file
 
@@ -27,7 +25,7 @@ class Running(nn.Module):
 def job(tmp_path_factory):
     forward = "return self.tail(self.bn(self.conv(x)))"
     path = problem_file(tmp_path_factory.mktemp("problem"), forward, "self.tail = Running()", HELPER)
-    return path.read_text(), Problem(path).exported(), [4], [torch.randn(2, 4, 8, 8)], True
+    return path.read_text(), Problem(path, cuda_graph=True).exported(), [4], [torch.randn(2, 4, 8, 8)], True
 
 
 def test_it_runs_as_kernelbench_runs_it_without_the_package(job, tmp_path):
@@ -35,7 +33,14 @@ def test_it_runs_as_kernelbench_runs_it_without_the_package(job, tmp_path):
     assert run_as_user(tmp_path, [job]) == ["portable"]
 
 
-@pytest.mark.slow
-def test_all_files_share_the_kernels_that_a_run_builds_ahead(job):
-    ours, other = (re.search(r'NAMESPACE = "(\w+)"', text)[1] for text in (job[1], export_written(ANY_MODEL)))
-    assert ours == other
+def test_a_file_holds_only_the_kernels_that_it_can_reach_and_shares_its_build(job):
+    exec(job[1], ours := {})
+    other = any_file()
+    assert {name for name, paths in EXTENSIONS.items() if paths[0] in ours["SOURCES"]} == {
+        "batch_norm",
+        "conv1x1",
+        "stem",
+        "max_pool",
+    }
+    assert len(ours["SOURCES"]) < len(other["SOURCES"])
+    assert ours["recipe_of"](ours["Target"]((90,))) == other["recipe_of"](other["Target"]((90,)))

@@ -62,7 +62,7 @@ def test_header_says_where_the_model_is(name):
 def test_cpp_is_the_packages_own_and_complete(name):
     context = {}
     exec(exported(name), context)
-    assert context["NAMESPACE"].startswith(f"fusedbn_{name}_")
+    assert re.fullmatch(r"fusedbn_[0-9a-f]{8}", context["NAMESPACE"])  # An edited copy's is longer.
     assert set(compiled_sources(TASKS[name].extensions)) <= set(context["SOURCES"])
     for path, text in context["SOURCES"].items():
         assert text == "\n" + read_sources()[path]

@@ -9,12 +9,12 @@ import torch
 
 from fusedbn._bench.cli import main
 from fusedbn._bench.reporting import scores
-from fusedbn._bench.running import problem_run
 from fusedbn._bench.running.children import Children
 from fusedbn._bench.running.conditions import judged_case
 from fusedbn._bench.suites.case import Case, Data
 from fusedbn._bench.suites.problems import Problem, find_problems
 from fusedbn._bench.timing.contenders import PEERS
+from tests.backends import HAS_GPU, KERNEL_DEVICE
 from tests.harness.support import Miswritten, bench
 from tests.source.support import problem_file
 
@@ -88,7 +88,7 @@ def test_a_folder_is_written_checked_and_timed(folder, tmp_path, capsys):
     good, bad = sorted(document["results"], key=scores.natural_order)
     assert (status, good["status"], bad["status"]) == (1, "correct", "error")
     assert "reads a tensor's values" in bad["failures"][0]
-    assert set(good["timing"]["forward"]["contenders"]) == {"eager", "ours", "backend_alone", "exported"}
+    assert set(good["timing"]["forward"]["contenders"]) == {"eager", "exported"}
     assert good["allclose"] and good["allclose_of"]["exported_without_tf32"]
     assert any(check["quantity"] == "gradient of bn.weight" for check in good["checks"])
     assert "fast_0 = 50%" in capsys.readouterr().out
@@ -115,11 +115,13 @@ def test_a_numerically_wrong_file_in_a_folder_gets_no_time(forked_children, tmp_
 
 
 @pytest.mark.slow
-def test_a_large_problem_is_shared_among_processes(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(problem_run, "_SPLIT_FROM", 1)
-    status, document = bench(tmp_path, "--reference", folder, "--only", "2_a", "--jobs", 3, "--peers", *PEERS)
-    assert status == 0
-    assert len(document["results"][0]["timing"]["forward"]["contenders"]) == 6
+def test_with_a_cuda_graph_the_peers_have_one_too(folder, tmp_path, capsys):
+    arguments = "--reference", folder, "--only", "2_a", "--cuda-graph", "--peers", *PEERS
+    status, document = bench(tmp_path, *arguments, "--plot", tmp_path / "p.png", device=KERNEL_DEVICE)
+    contenders = document["results"][0]["timing"]["forward"]["contenders"]
+    assert status == 0 and set(contenders) == {"exported", "eager", "eager_graph", "compile"}
+    assert contenders["exported"]["replayed"] == contenders["eager_graph"]["replayed"] == HAS_GPU
+    assert main(["--from-json", str(tmp_path / "results.json")]) == 0
 
 
 @pytest.mark.slow
@@ -144,7 +146,7 @@ def test_the_table_has_the_means_and_fast_p(tmp_path, capsys):
     (tmp_path / "r.json").write_text(json.dumps({"format_version": 1, "seed": 0, "results": results} | about))
     assert main(["--from-json", str(tmp_path / "r.json")]) == 1
     printed = " ".join(capsys.readouterr().out.split())
-    assert "level2/9_a wrong 30 60 30 level2/10_b correct 90 40 80 10 50 1.80x 0.80x" in printed
+    assert "level2/9_a wrong 30 60 30 level2/10_b correct 1.80x 0.80x 50 90 40 80 10" in printed
     assert "geometric mean of 1 1.80x 0.80x" in printed
     assert "fast_0 = 50%, fast_1 = 50%, fast_1.5 = 50%, fast_2 = 0%" in printed
     assert "accepts too, and over p times as fast as eager: fast_0 = 0%" in printed

@@ -8,7 +8,7 @@ from fusedbn._bench.reporting import results
 from fusedbn._bench.reporting.report import mode_name
 from fusedbn._bench.reporting.results import Document, Result
 from fusedbn._bench.suites.case import UsageError
-from fusedbn._bench.timing.contenders import BACKENDS
+from fusedbn._bench.timing.contenders import PEERS
 
 _BARS = {
     "eager": ("PyTorch eager", "#b4b9c2"),
@@ -16,9 +16,11 @@ _BARS = {
     "ours": ("fusedbn", "#e8590c"),
     "backend_alone": ("fusedbn's backend, without Inductor", "#f7a35c"),
     "backend": ("fusedbn's backend", "#a61e0d"),
+    "eager_graph": ("PyTorch eager, as a CUDA graph", "#8f98a8"),
+    "exported": ("fusedbn's exported file", "#5c1004"),
 }
 _NETWORKS = "whole networks"
-_UNITS = {"floor": "the floor", "compile": "torch.compile's", "ours": "ours"}
+_UNITS = {"floor": "the floor", "compile": "torch.compile's", "ours": "ours", "exported": "the file's"}
 _SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -68,7 +70,7 @@ def _bars_of(members: list[Result]) -> list[str]:
     timed = {
         name for member in members for timing in member["timing"].values() for name in timing["contenders"]
     }
-    return [name for name in _BARS if name in timed or name not in BACKENDS]
+    return [name for name in _BARS if name in timed or name in (*PEERS, "ours")]
 
 
 def _draw_panel(panel: Any, name: str, members: list[Result], on_gpu: bool) -> None:
@@ -83,7 +85,7 @@ def _draw_panel(panel: Any, name: str, members: list[Result], on_gpu: bool) -> N
         for member in members
     ]
     wanted = "compile" if are_networks else "floor"
-    unit = wanted if all(wanted in row for row in rows) else "ours"
+    unit = next(name for name in (wanted, "ours", "exported") if all(name in row for row in rows))
     names = _bars_of(members)
     pitch = 0.84 / len(names)
     for offset, contender in enumerate(names):

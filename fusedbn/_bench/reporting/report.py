@@ -14,7 +14,14 @@ from fusedbn._bench.suites.case import format_shape
 from fusedbn._bench.suites.grids import GRIDS
 from fusedbn._bench.suites.networks import NETWORKS
 from fusedbn._bench.suites.tasks import TASKS
-from fusedbn._bench.timing.contenders import EXPORTED, PEERS, TRAINING_STEP, WITHOUT_TF32
+from fusedbn._bench.timing.contenders import (
+    EAGER_GRAPH,
+    EXPORTED,
+    FORWARD,
+    PEERS,
+    TRAINING_STEP,
+    WITHOUT_TF32,
+)
 
 _STYLES = {
     results.CORRECT: "green",
@@ -114,36 +121,48 @@ def _print_remarks(console: Console, members: Sequence[Result]) -> None:
 
 
 def _print_problems(console: Console, members: Sequence[Result], on_gpu: bool) -> None:
-    names = ("eager", "compile", "ours", "backend_alone", "backend", EXPORTED)
-    headers = ["eager", "compile", "convert", "backend\nalone", "backend", "exported"]
+    """The exported file comes first. Stored results may have fusedbn's other forms too."""
+    graphed = ", CUDA\ngraph" * any(member.get("cuda_graph") for member in members)
+    columns = {EXPORTED: "exported", "eager": "eager", EAGER_GRAPH: f"eager{graphed}"}
+    columns |= {"compile": f"compile{graphed}", "ours": "convert", "backend_alone": "backend\nalone"}
+    columns |= {"backend": "backend"}
+    # Without a second peer, the second speedup would repeat the first.
+    has_more_peers = any(scores.wall_time(member, "compile", EAGER_GRAPH) for member in members)
+    baselines = scores.BASELINES if has_more_peers else (scores.BASELINES[0], ())
     rows: list[list[Cell]] = []
     for member in sorted(members, key=scores.natural_order):
         accepted = {EXPORTED: member.get("allclose")} | member.get("allclose_of", {})
-        times = [scores.wall_time(member, name) for name in names]
+        times = [scores.wall_time(member, name) for name in columns]
+        replayed = member["timing"].get(FORWARD, {}).get("contenders", {}).get(EXPORTED, {}).get("replayed")
         rows.append(
             [
                 f"{member['group']}/{member['name']}"[:30],
                 Text(member["status"], _STYLES[member["status"]]),
                 *(_ALLCLOSE[accepted.get(name)] for name in (EXPORTED, WITHOUT_TF32, "compile")),
+                *(_ratio(scores.speedup(member, peers) if on_gpu else None) for peers in baselines),
                 *(f"{value:.0f}" if value else "" for value in times),
-                *(_ratio(scores.speedup(member, peers) if on_gpu else None) for peers in scores.BASELINES),
+                "" if replayed is None else "yes" if replayed else "no",
             ]
         )
     groups = {
         name: [m for m in members if m["group"] == name] for name in sorted({m["group"] for m in members})
     }
     for name, group in [*groups.items(), *[("all", list(members))] * (len(groups) > 1)]:
-        if (
-            on_gpu
-            and len(members) > 1
-            and (timed := sum(bool(scores.speedup(member, PEERS)) for member in group))
-        ):
-            means = [_ratio(scores.mean_speedup(group, peers)) for peers in scores.BASELINES]
-            rows.append([f"{name}: geometric mean of {timed}", *[""] * (len(names) + 4), *means])
-    verdicts = ["its\nallclose", "without\nTF32", "compile's\nallclose"]
-    speedups = ["exported\nover eager", "exported over\nbest peer"]
-    title = "Forward in training mode: time in µs" + ", and speedups" * on_gpu
-    console.print(_table(["problem", "exported\nfile", *verdicts, *headers, *speedups], rows, title))
+        timed = sum(bool(scores.speedup(member, PEERS)) for member in group)
+        if on_gpu and len(members) > 1 and timed:
+            means = [_ratio(scores.mean_speedup(group, peers)) for peers in baselines]
+            rows.append([f"{name}: geometric mean of {timed}", *[""] * 4, *means, *[""] * (len(columns) + 1)])
+    verdicts = ["our\nverdict", "KernelBench's\nverdict", "without\nTF32", "on\ncompile"]
+    headers = [
+        "exported file",
+        *verdicts,
+        "over\neager",
+        "over the\nbest peer",
+        *columns.values(),
+        "replayed",
+    ]
+    title = "Forward in training mode, with gradients on: " + "speedups, and " * on_gpu + "time in µs"
+    console.print(_table(headers, rows, title))
     thresholds = (
         (0, 1, 1.5, 2) if on_gpu and any(scores.wall_time(member, "eager") for member in members) else (0,)
     )

@@ -91,15 +91,17 @@ def median(entry: dict[str, Any]) -> float:
 
 
 def ratios(contenders: dict[str, Any]) -> dict[str, float]:
+    if "ours" not in contenders:  # A problem has its exported file instead.
+        times = {name: median(entry) for name, entry in contenders.items()}
+        exported = times.pop(EXPORTED)
+        return {f"{EXPORTED}_speedup": min(times.values()) / exported} if times else {}
     ours = median(contenders["ours"])
     found = {f"speedup_over_{name}": median(contenders[name]) / ours for name in PEERS if name in contenders}
     if found:
         found["speedup"] = min(found.values())
         best = found["speedup"] * ours
         found |= {
-            f"{name}_speedup": best / median(contenders[name])
-            for name in (*BACKENDS, EXPORTED)
-            if name in contenders
+            f"{name}_speedup": best / median(contenders[name]) for name in BACKENDS if name in contenders
         }
     if "floor" in contenders:
         found["over_floor"] = ours / median(contenders["floor"])

@@ -25,6 +25,7 @@ STATUS = Leaf(
 )
 
 # A list holds the form of its items. In a dictionary, "key?" may be absent, and "*" is every other key.
+# A function chooses the form for a value.
 VERSION = {"format_version": POSITIVE}
 _TIMES = {"median": POSITIVE, "q1": NUMBER, "q3": NUMBER}
 _CONTENDER = {"wall_us": _TIMES, "device_us?": _TIMES, "peak_bytes?": NUMBER, "first_step_seconds?": NUMBER}
@@ -34,28 +35,31 @@ _VERDICT = {
     "allclose?": FLAG,
     "checks?": [{"error": _ERROR, "reference_error": _ERROR, "share_of_limit": MAYBE_INFINITE}],
 }
+_TIMING = {"method": TEXT, "contenders": {"ours": _CONTENDER, "*": _CONTENDER}, "ratios": {"*": POSITIVE}}
 _RESULT = {
     **dict.fromkeys(("kind", "group", "name"), TEXT),
     **_VERDICT,
     "status": STATUS,
     "notes": [TEXT],
-    "timing": {
-        "*": {"method": TEXT, "contenders": {"ours": _CONTENDER, "*": _CONTENDER}, "ratios": {"*": POSITIVE}}
-    },
+    "timing": {"*": _TIMING},
     "tf32?": _VERDICT,
     "allclose_of?": {"*": FLAG},
     "accuracy?": {"*": dict.fromkeys(("dweight_ulp", "dbias_ulp", "forward_error"), MAYBE_INFINITE)},
 }
+_PROBLEM = _RESULT | {"timing": {"*": _TIMING | {"contenders": {"*": _CONTENDER}}}}
 DOCUMENT = {
     "seed": NUMBER,
     "hardware": {"device": TEXT, "name": TEXT},
     "versions": {"fusedbn": TEXT, "torch": TEXT},
-    "results": [_RESULT],
+    "results": [
+        lambda result: _PROBLEM if isinstance(result, dict) and result.get("kind") == "problem" else _RESULT
+    ],
 }
 
 
 def faults(value: Any, form: Any, place: str = "") -> Iterator[str]:
     """A sentence for each place where the value does not have the form."""
+    form = form(value) if callable(form) else form
     if isinstance(form, list) and isinstance(value, list):
         for index, item in enumerate(value):
             yield from faults(item, form[0], f"{place}[{index}]")

@@ -5,10 +5,10 @@ import statistics
 from collections.abc import Sequence
 
 from fusedbn._bench.reporting.results import CORRECT, Result
-from fusedbn._bench.timing.contenders import EXPORTED, FORWARD, PEERS
+from fusedbn._bench.timing.contenders import EAGER_GRAPH, EXPORTED, FORWARD, PEERS
 
-# What the exported file is compared with: KernelBench's baseline, and the faster peer.
-BASELINES = (("eager",), PEERS)
+# What the exported file is compared with: KernelBench's baseline, and the fastest peer.
+BASELINES = (("eager",), (*PEERS, EAGER_GRAPH))
 
 
 def wall_time(result: Result, *names: str) -> float | None:

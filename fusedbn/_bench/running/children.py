@@ -24,13 +24,18 @@ _WATCHDOG = 'read -r _; rm -rf -- "$1"; kill -s KILL 0'
 class Children:
     """`count` processes that run one function each on request. They end at `close`, or with this process."""
 
-    def __init__(self, count: int, name: str = "") -> None:
-        """`name` is that of the user's file which they run, for messages."""
+    def __init__(self, count: int, name: str = "", imported: Sequence[str] = ()) -> None:
+        """`name` is that of the user's file which they run, for messages.
+
+        With `imported`, they are forked from a process that has imported these, and has not used CUDA.
+        """
         self._subject = f"the process of {name}" if name else "the process"
         self._folder = tempfile.TemporaryDirectory(prefix="fusedbn-bench-", ignore_cleanup_errors=True)
         self.folder = Path(self._folder.name).absolute()
         self._pipes, self._processes = [], []
-        context = multiprocessing.get_context("spawn")
+        context: Any = multiprocessing.get_context("forkserver" if imported else "spawn")
+        if imported:
+            context.set_forkserver_preload(list(imported))
         for index in range(count):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, self._log(index)))

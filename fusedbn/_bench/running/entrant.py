@@ -1,16 +1,17 @@
-"""Some of a problem's contenders, in a process of their own: written, checked, compiled and timed."""
+"""A problem's contenders, in a process of their own: written, checked, compiled and timed."""
 
+import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import torch
 from filelock import FileLock
 from torch import Tensor, nn
 
-import fusedbn
+from fusedbn import fused
 from fusedbn._bench.checking.check import check, kernelbench_accepts
 from fusedbn._bench.checking.compare import Comparison
 from fusedbn._bench.checking.stepping import widened, without_tf32
@@ -22,18 +23,12 @@ from fusedbn._bench.suites.case import Case, Data
 from fusedbn._bench.suites.problems import Problem, without_dropout
 from fusedbn._bench.suites.user_files import read_file, seed_everything
 from fusedbn._bench.timing import timers
-from fusedbn._bench.timing.contenders import EXPORTED, WITHOUT_TF32
+from fusedbn._bench.timing.contenders import EAGER_GRAPH, EXPORTED, WITHOUT_TF32
+from fusedbn._replay.calls import replays_of
 from fusedbn._torch import inductor_settings
 
-_FORMS: dict[str, Callable[[Any], Any]] = {
-    "eager": lambda model: model,
-    "compile": functools.partial(torch.compile, dynamic=False),
-    "ours": fusedbn.convert,
-    "backend": functools.partial(torch.compile, dynamic=False, backend="fusedbn"),
-    "backend_alone": functools.partial(
-        torch.compile, dynamic=False, backend="fusedbn", options={"inductor": False}
-    ),
-}
+# One that warms up, one that records, and one for each further graph.
+_CALLS_TO_RECORD = 3
 
 
 class Entrant:
@@ -44,9 +39,8 @@ class Entrant:
         self._problem, self._case, self._seed = case.task, case, seed
         self._forward_case = dataclasses.replace(case, gradients=False)
         self._compile_threads = compile_threads
-        self._autotuning: Path | None = autotuning
+        self._autotuning = autotuning
         self._models: dict[str, Any] = {}
-        self._inputs: list[Any] = []
 
     def write(self) -> str:
         """Runs the file as KernelBench does: as text, in the namespace that the problem has run in."""
@@ -71,19 +65,34 @@ class Entrant:
         return self._model_new(*case.task.init_inputs(case))
 
     def enter(self, name: str) -> None:
-        """Makes the contender and calls it once, which compiles it."""
+        """Makes the contender and calls it, which compiles it and records any graph."""
         case = self._forward_case
-        if name == EXPORTED:
-            model = case.build(lambda: self._exported(case), self._seed)
-        else:
-            model = _FORMS[name](case.build(case.reference, self._seed))
-        if name in ("compile", "backend") and self._autotuning:
+        model: Any = case.build(
+            (lambda: self._exported(case)) if name == EXPORTED else case.reference, self._seed
+        )
+        if name == EAGER_GRAPH:
+            model.forward = MethodType(fused.cuda_graph(type(model).forward), model)
+        elif name == "compile":
             autotune_in_turn(FileLock(self._autotuning))
-            self._autotuning = None
-        with inductor_settings(compile_threads=self._compile_threads), torch.enable_grad():
-            case.run(model, case.inputs(Data.UNIFORM))
+            mode = "reduce-overhead" if self._problem.cuda_graph else None
+            model = torch.compile(model, dynamic=False, mode=mode)
+            model = _as_steps(model) if mode else model
+        inputs = case.inputs(Data.UNIFORM)
+        with self._compiling(name), torch.enable_grad():
+            # The replayed peer records when it is timed, since a graph keeps its memory.
+            for _ in range(_CALLS_TO_RECORD if self._problem.cuda_graph and name != EAGER_GRAPH else 1):
+                case.run(model, inputs)
+        del inputs
         self._models[name] = model
         release_memory(case.device)
+
+    def _compiling(self, name: str) -> contextlib.AbstractContextManager[Any]:
+        """Inductor takes a second to import, which a run without it is spared."""
+        return (
+            inductor_settings(compile_threads=self._compile_threads)
+            if name == "compile"
+            else contextlib.nullcontext()
+        )
 
     @torch.no_grad()
     def outputs(self) -> dict[str, dict[str, Any]]:
@@ -110,7 +119,7 @@ class Entrant:
         # Where cuDNN may take TF32, whose precision is float16's, it does so in some memory formats only.
         convolves = any("Conv" in type(layer).__name__ for layer in reference.modules())
         rounds_as = torch.float16 if convolves and case.device.type == "cuda" else None
-        for name in (name for name in self._models if name != "eager"):
+        for name in (name for name in self._models if name not in ("eager", EAGER_GRAPH)):
             comparison, actual = Comparison("training", "output", rounds_as), outputs(self._models[name])
             for tensors in zip(actual, expected, exact, strict=True):
                 comparison.add(*tensors)
@@ -119,12 +128,28 @@ class Entrant:
             del actual
         return {"output_errors": shares, "allclose_of": accepted}
 
-    def stopwatch(self, name: str) -> timers.Stopwatch:
-        case, model = self._forward_case, self._models[name]
-        self._inputs = self._inputs or case.inputs(Data.UNIFORM)
-        call = torch.enable_grad()(lambda inputs: model(*inputs))
-        with inductor_settings(compile_threads=self._compile_threads):
-            for _ in range(2):
-                call(self._inputs)
-        # A process that has waited for its turn is slow at first, so a spare call leads each.
-        return timers.stopwatches({name: call}, [self._inputs], case.device, wakes=True)[name]
+    def times(self, names: Sequence[str]) -> dict[str, dict[str, Any]]:
+        """For each contender, its entry in the results."""
+        case, models = self._forward_case, {name: self._models[name] for name in names}
+        calls = {name: lambda inputs, model=model: model(*inputs) for name, model in models.items()}
+        inputs = case.inputs(Data.UNIFORM)
+        with torch.enable_grad():
+            for name in [*names] * _CALLS_TO_RECORD:
+                with self._compiling(name):
+                    calls[name](inputs)
+            graphed = {name: replays_of(models[name]) for name in (EXPORTED, EAGER_GRAPH) if name in names}
+            times = timers.cold_times(timers.stopwatches(calls, [inputs], case.device))
+        entries: dict[str, dict[str, Any]] = {name: {"wall_us": times[name]} for name in names}
+        for name in graphed if self._problem.cuda_graph else ():
+            entries[name]["replayed"] = replays_of(models[name]) - graphed[name] == times[name]["samples"]
+        return entries
+
+
+def _as_steps(compiled: Any) -> Any:
+    """Otherwise torch.compile's graphs would wait for a backward that never comes, and not be replayed."""
+
+    def call(*inputs: Any) -> Any:
+        torch.compiler.cudagraph_mark_step_begin()
+        return compiled(*inputs)
+
+    return call

@@ -4,19 +4,17 @@ import concurrent.futures
 import contextlib
 import copy
 import dataclasses
-import functools
 import signal
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fusedbn import fused
 from fusedbn._bench.reporting import results
 from fusedbn._bench.reporting.results import Failure, Result
 from fusedbn._bench.running.entrant import Entrant
@@ -26,18 +24,28 @@ from fusedbn._bench.running.remote import Remote
 from fusedbn._bench.running.runner import Options
 from fusedbn._bench.suites.case import Case, UsageError
 from fusedbn._bench.suites.problems import Footprint, Problem
-from fusedbn._bench.timing import timers
-from fusedbn._bench.timing.contenders import EXPORTED, FORWARD, PEERS
+from fusedbn._bench.timing.contenders import EAGER_GRAPH, EXPORTED, FORWARD, PEERS
 from fusedbn._modelnew.export.single_file import export_written
-from fusedbn.extensions.build import build_extensions, present_gpus
+from fusedbn._torch import BACKEND_REGISTRY
 from fusedbn.extensions.catalogue import EXTENSIONS
 
-# From so many BatchNorms on, each compilation takes long enough to deserve a process.
-_SPLIT_FROM = 30
 # For Inductor's compilers. A small problem's pool of them would only crowd the cores.
 _NORMS_FOR_A_THREAD, _MOST_THREADS = 6, 12
 _BYTES_OF_A_PROCESS = 700 << 20
-ANY_MODEL = f"from fusedbn import fused\nModelNew = {', '.join(f'fused.{name}' for name in fused.__all__)}\n"
+# A file with every fusion that the problems are likely to need. Any other is built when it is first called.
+_ANY_MODEL = """
+from fusedbn import fused
+ModelNew = fused.batch_norm, fused.gated, dict(max_pool=0, average_pool=0, centers=0, defer_for=0)
+"""
+_ANY_WEIGHTS = [(8, 8), (8, 8, 1, 1), (8, 1, 3, 3)]
+_ONLY_16_BITS = ("conv1x1", "stored1x1", "stem")
+# The processes are forked from one that has imported these, which takes several seconds.
+_IMPORTED = (
+    "fusedbn._bench.running.entrant",
+    "fusedbn._bench.running.remote",
+    "fusedbn._modelnew.model_file",
+    BACKEND_REGISTRY,
+)
 
 
 @dataclasses.dataclass(eq=False)
@@ -47,7 +55,9 @@ class _Contest:
     case: Case
     footprint: Footprint
     result: Result
-    shares: list["_Share"] = dataclasses.field(default_factory=list)
+    remote: Remote | None = None
+    entrant: Any = None
+    ready: list[str] | None = None  # the contenders to time
     started: float = 0.0
 
     def forward_bytes(self) -> int:
@@ -60,17 +70,6 @@ class _Contest:
         _, own_batch, parameters, largest, total = self.footprint
         activations = (total + 2 * largest) * (batch / own_batch if batch else 1)
         return int((8 + 2 * self.case.dtype.itemsize) * (activations + 3 * parameters))
-
-
-@dataclasses.dataclass(eq=False)
-class _Share:
-    """The contenders that one process holds."""
-
-    contest: _Contest
-    names: list[str]
-    remote: Remote | None = None
-    entrant: Any = None
-    ready: list[str] | None = None
 
 
 class ProblemRun:
@@ -90,70 +89,63 @@ class ProblemRun:
         start = time.monotonic()
         with (
             tempfile.TemporaryDirectory(prefix="fusedbn-bench-") as folder,
-            ThreadPoolExecutor(2) as builders,
+            ThreadPoolExecutor(1) as builder,
+            ThreadPoolExecutor(self._workers) as pool,
         ):
             self._autotuning = Path(folder, "autotuning")
-            on_gpu = self._device.type == "cuda"
-            self._builds = [builders.submit(build) for build in (builds(cases[0].dtype) if on_gpu else ())]
-            contests = self._contests(cases)
-            with ThreadPoolExecutor(self._workers) as pool:
-                try:
-                    futures = {pool.submit(self._prepare, share): share for share in _in_order(contests)}
-                    left = None if budget is None else start + budget - time.monotonic()
-                    yield from self._as_they_are_ready(futures, contests, left)
-                finally:
-                    self._end()
-                    pool.shutdown(cancel_futures=True)
-                    for share in (share for contest in contests for share in contest.shares):
-                        self._close(share)
+            self._build = builder.submit(build_ahead, cases[0].dtype) if self._device.type == "cuda" else None
+            # The longest first, so that all end together. With a budget the shortest, so that it costs few.
+            contests = sorted(self._contests(cases), key=lambda it: it.footprint.norms, reverse=not budget)
+            try:
+                futures = {pool.submit(self._prepare, contest): contest for contest in contests}
+                left = None if budget is None else start + budget - time.monotonic()
+                yield from self._as_they_are_ready(futures, left)
+            finally:
+                self._end()
+                pool.shutdown(cancel_futures=True)
+                for contest in contests:
+                    self._close(contest)
+
+    def _new_process(self, name: str, device: torch.device) -> Remote:
+        return Remote(name, device, self._options.timeout, _IMPORTED)
 
     def _contests(self, cases: Sequence[Case]) -> list[_Contest]:
-        with contextlib.closing(Remote("the problems", self._device, self._options.timeout)) as remote:
+        with contextlib.closing(self._new_process("the problems", torch.device("cpu"))) as remote:
             footprints = [Footprint()] * len(cases)
             with contextlib.suppress(Failure):  # The faulty file's own process will report it.
                 for index, case in enumerate(cases):
                     footprints[index] = remote.call(Problem.footprint, case.task)
-        peers, contests = self._options.peers, []
-        compiled = ["compile", "backend"] if "compile" in peers else []
-        others = [*{"eager"} & {*peers}, "ours", EXPORTED, "backend_alone"] if peers else [EXPORTED]
+        contests = []
         for case, footprint in zip(cases, footprints, strict=True):
-            path = case.task.path  # type: ignore[attr-defined]
-            identity = case.describe() | {"kind": "problem", "group": path.parent.name, "name": path.stem}
-            contest = _Contest(
-                case,
-                footprint,
-                results.new_result(
-                    identity | {"batch": footprint.batch or None, "output_errors": {}, "allclose_of": {}}
-                ),
-            )
-            is_split = self._workers > 1 and footprint.norms >= _SPLIT_FROM
-            groups = [others, *([name] for name in compiled)] if is_split else [others + compiled]
-            contest.shares = [_Share(contest, names) for names in groups]
-            contests.append(contest)
+            problem: Any = case.task
+            identity = case.describe() | {
+                "kind": "problem",
+                "group": problem.path.parent.name,
+                "name": problem.path.stem,
+            }
+            identity |= {"batch": footprint.batch or None, "cuda_graph": problem.cuda_graph}
+            result = results.new_result(identity | {"output_errors": {}, "allclose_of": {}})
+            contests.append(_Contest(case, footprint, result))
         return contests
 
     def _as_they_are_ready(
-        self, futures: Mapping[Future[None], _Share], contests: list[_Contest], seconds: float | None
+        self, futures: Mapping[Future[None], _Contest], seconds: float | None
     ) -> Iterator[Result]:
-        waiting = {contest: len(contest.shares) for contest in contests}
+        waiting = list(futures.values())
         with contextlib.suppress(concurrent.futures.TimeoutError):
             for future in concurrent.futures.as_completed(futures, seconds):
-                contest = futures[future].contest
-                if isinstance(future.exception(), UsageError) and len(contests) == 1:
+                contest = futures[future]
+                if isinstance(future.exception(), UsageError) and len(futures) == 1:
                     future.result()
                 elif error := future.exception():
                     results.record_error(contest.result, error)
-                waiting[contest] -= 1
-                if not waiting[contest]:
-                    del waiting[contest]
-                    self._say(f"[{len(contests) - len(waiting)}/{len(contests)}] {contest.case.group}")
-                    yield self._finish(contest)
-        self._end(keep=[s.remote for s in futures.values() if s.ready is not None])
+                waiting.remove(contest)
+                self._say(f"[{len(futures) - len(waiting)}/{len(futures)}] {contest.case.group}")
+                yield self._finish(contest)
+        self._end(keep=[contest.remote for contest in waiting if contest.ready is not None])
         for contest in waiting:
-            late = [name for share in contest.shares if share.ready is None for name in share.names]
-            contest.result["notes"].append(
-                f"{contest.case.group}: not ready within --budget: {', '.join(late)}"
-            )
+            if contest.ready is None:
+                contest.result["notes"].append(f"{contest.case.group}: not ready within --budget")
             if "checks" not in contest.result and contest.result["status"] == results.CORRECT:
                 contest.result["status"] = results.SKIPPED
             yield self._finish(contest)
@@ -164,45 +156,40 @@ class ProblemRun:
             for remote in self._live - {*keep}:
                 remote.send_signal(signal.SIGKILL)
 
-    def _prepare(self, share: _Share) -> None:
-        contest = share.contest
-        contest.started = contest.started or time.monotonic()
+    def _prepare(self, contest: _Contest) -> None:
+        contest.started = time.monotonic()
         if reason := lack_of_memory(contest.forward_bytes(), self._device, self._memory.total):
             raise UsageError(f"{contest.case.group} {reason}; shrink it with --batch")
         with self._turn:
             if self._ended:
                 return
-            remote = share.remote = Remote(contest.case.group, self._device, self._options.timeout)
+            remote = contest.remote = self._new_process(contest.case.group, self._device)
             self._live.add(remote)
         try:
             threads = min(max(contest.footprint.norms // _NORMS_FOR_A_THREAD, 1), _MOST_THREADS)
-            share.entrant = remote.create(
+            contest.entrant = remote.create(
                 Entrant, contest.case, self._options.seed, self._autotuning, threads
             )
-            share.ready = self._enter_all(share)
+            contest.ready = self._enter_all(contest)
         except BaseException:
-            self._close(share)
+            self._close(contest)
             raise
 
-    def _enter_all(self, share: _Share) -> list[str]:
+    def _enter_all(self, contest: _Contest) -> list[str]:
         """The peers come first, since they need not wait for the kernels."""
-        contest, names = share.contest, share.names
-        if EXPORTED in names:
-            text = share.entrant.write()
-            if contest.case.task in self._destinations:
-                results.write_into_folder(text, self._destinations[contest.case.task])
-        ready = [name for name in names if name in PEERS and self._enters(share, name)]
-        for build in self._builds:
-            build.result()
-        if EXPORTED in names:
-            self._check(share)
-        wanted = [name for name in names if name not in PEERS]
-        if contest.result["failures"] and EXPORTED in wanted:
-            wanted.remove(EXPORTED)
-        ready += [name for name in wanted if self._enters(share, name)]
-        if {*ready} - {"eager"}:
+        text, peers = contest.entrant.write(), list(self._options.peers)
+        if contest.case.task in self._destinations:
+            results.write_into_folder(text, self._destinations[contest.case.task])
+        peers += [EAGER_GRAPH] * ("eager" in peers and contest.result["cuda_graph"])
+        ready = [name for name in peers if self._enters(contest, name)]
+        if self._build:
+            self._build.result()
+        self._check(contest)
+        if not contest.result["failures"] and self._enters(contest, EXPORTED):
+            ready.append(EXPORTED)
+        if {EXPORTED, "compile"} & {*ready}:
             with self._memory.taking(2 * contest.forward_bytes()):
-                for key, found in share.entrant.outputs().items():
+                for key, found in contest.entrant.outputs().items():
                     contest.result[key] |= found
         return [name for name in ready if not self._is_wrong_as_timed(contest, name)]
 
@@ -220,23 +207,21 @@ class ProblemRun:
             result["status"] = results.WRONG
         return True
 
-    def _enters(self, share: _Share, name: str) -> bool:
-        self._say(f"{share.contest.case.group}: preparing {name}")
+    def _enters(self, contest: _Contest, name: str) -> bool:
+        self._say(f"{contest.case.group}: preparing {name}")
         try:
-            with self._memory.taking(share.contest.forward_bytes()):
-                share.entrant.enter(name)
+            with self._memory.taking(contest.forward_bytes()):
+                contest.entrant.enter(name)
         except Failure as failure:
             # Inductor traces the backward too, and some problems overwrite what theirs needs.
-            is_excused = name == "compile" or (name == "backend" and "inplace operation" in failure.args[1])
-            if not is_excused or not failure.args[1]:  # Only an exception leaves the process usable.
+            if name != "compile" or not failure.args[1]:  # Only an exception leaves the process usable.
                 raise
-            note = f"{share.contest.case.group}: {name} {failure}, so it is left out"
-            share.contest.result["notes"].append(note)
+            contest.result["notes"].append(f"{contest.case.group}: {name} {failure}, so it is left out")
             return False
         return True
 
-    def _check(self, share: _Share) -> None:
-        contest, verdict = share.contest, None
+    def _check(self, contest: _Contest) -> None:
+        verdict = None
         room = self._memory.total // (2 if self._workers > 1 else 1)
         halved = [
             contest.footprint.batch >> shift for shift in range(1, contest.footprint.batch.bit_length() - 1)
@@ -246,7 +231,7 @@ class ProblemRun:
             self._say(f"{contest.case.group}: checking")
             try:
                 with self._memory.taking(contest.check_bytes(batch)):
-                    verdict = share.entrant.check(batch)
+                    verdict = contest.entrant.check(batch)
                 break
             except Failure as failure:  # The need is only an estimate.
                 if "OutOfMemoryError" not in str(failure) or batch == batches[-1]:
@@ -261,12 +246,12 @@ class ProblemRun:
     def _finish(self, contest: _Contest) -> Result:
         result = contest.result
         try:
-            if "ours" in (contest.shares[0].ready or ()):
+            if self._options.peers and EXPORTED in (contest.ready or ()):
                 result["timing"][FORWARD] = self._time(contest)
         except Failure as failure:
             results.record_error(result, failure)
-        for share in (share for share in contest.shares if share.ready is not None):
-            self._close(share)
+        if contest.ready is not None:
+            self._close(contest)
         seconds = time.monotonic() - contest.started if contest.started else 0
         # A copy, since a process that the budget has ended may yet report to the original.
         return copy.deepcopy(result) | {
@@ -275,25 +260,15 @@ class ProblemRun:
         }
 
     def _time(self, contest: _Contest) -> dict[str, Any]:
-        shares = [share for share in contest.shares if share.ready]
-        with (
-            self._memory.taking(contest.forward_bytes() * len(shares)),
-            self._alone([s.remote for s in shares]),
-        ):
-            watches = {
-                name: share.remote.create(Entrant.stopwatch, share.entrant, name)
-                for share in shares
-                for name in share.ready or ()
-                if share.remote
-            }
-            entries = {name: {"wall_us": times} for name, times in timers.cold_times(watches).items()}
+        with self._memory.taking(contest.forward_bytes()), self._alone(contest.remote):
+            entries = contest.entrant.times(contest.ready)
         method = "events" if self._device.type == "cuda" else "wall"
         return {"method": method, "contenders": entries, "ratios": results.ratios(entries)}
 
     @contextlib.contextmanager
-    def _alone(self, running: Sequence[Remote | None]) -> Iterator[None]:
+    def _alone(self, running: Remote | None) -> Iterator[None]:
         with self._turn:
-            others = self._live - {*running}
+            others = self._live - {running}
             try:
                 for remote in others:
                     remote.send_signal(signal.SIGSTOP)
@@ -302,28 +277,23 @@ class ProblemRun:
                 for remote in others:
                     remote.send_signal(signal.SIGCONT)
 
-    def _close(self, share: _Share) -> None:
+    def _close(self, contest: _Contest) -> None:
         with self._turn:
-            if share.remote in self._live:
-                self._live.remove(share.remote)
-                share.remote.close()
+            if contest.remote in self._live:
+                self._live.remove(contest.remote)
+                contest.remote.close()
 
 
-def _in_order(contests: Sequence[_Contest]) -> list[_Share]:
-    """The longest compilations first. Then the small problems, so that a budget costs few results."""
-
-    def rank(share: _Share) -> tuple[int, int]:
-        norms = share.contest.footprint.norms
-        return (1, norms) if EXPORTED in share.names else (0, -norms)
-
-    return sorted((share for contest in contests for share in contest.shares), key=rank)
-
-
-def builds(dtype: torch.dtype) -> list[Callable[[], object]]:
-    """Of the package's kernels, and of the copy that all exported files share. On demand they would queue."""
+def any_file() -> dict[str, Any]:
+    """Its names. All exported files share its build."""
     context: dict[str, Any] = {}
-    exec(export_written(ANY_MODEL), context)
-    used = [name for name, paths in EXTENSIONS.items() if paths[0] in context["SOURCES"]]
-    names = [name for name in used if name != "conv1x1" or dtype.itemsize == 2]
-    pairs = (build_extensions, present_gpus), (context["build_extensions"], context["present_gpus"])
-    return [functools.partial(build, names, gpus()) for build, gpus in pairs]
+    exec(export_written(_ANY_MODEL, _ANY_WEIGHTS), context)
+    return context
+
+
+def build_ahead(dtype: torch.dtype) -> None:
+    """All at once. On demand the extensions would queue, and each leave most cores idle."""
+    file = any_file()
+    names = [name for name, paths in EXTENSIONS.items() if {*paths} <= {*file["SOURCES"]}]
+    names = [name for name in names if dtype.itemsize == 2 or name not in _ONLY_16_BITS]
+    file["build_extensions"](names, file["present_gpus"]())

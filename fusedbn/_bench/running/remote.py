@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,9 @@ from fusedbn._bench.running.parcels import Incoming, Label, Outgoing
 
 
 class Remote:
-    def __init__(self, name: str, device: torch.device, seconds: float) -> None:
-        """`name` is for messages. All calls together may take `seconds`."""
-        self._children = Children(1, name)
+    def __init__(self, name: str, device: torch.device, seconds: float, imported: Sequence[str] = ()) -> None:
+        """All calls together may take `seconds`. `name` and `imported` are for `Children`."""
+        self._children = Children(1, name, imported)
         self.folder, self.send_signal = self._children.folder, self._children.send_signal
         self._device = device
         self._limit = seconds, time.monotonic()

@@ -14,6 +14,7 @@ from fusedbn._bench.suites.case import UsageError
 from fusedbn._bench.suites.tasks import ProblemFile
 from fusedbn._bench.suites.user_files import Batch, load_file, read_file
 from fusedbn._modelnew.export.modules import ExportError
+from fusedbn._modelnew.export.reach import Weights
 from fusedbn._modelnew.export.single_file import export_written
 from fusedbn._torch import BatchNormBase
 
@@ -41,6 +42,9 @@ class Problem(ProblemFile):
 
     def written(self) -> str:
         """The text of a ModelNew that imports fusedbn."""
+        return self._write()[0]
+
+    def _write(self) -> tuple[str, Weights]:
         # These take seconds to import, which no other command needs.
         from fusedbn._modelnew.model_file import write_model
         from fusedbn._modelnew.tracer import CaptureError
@@ -53,13 +57,13 @@ class Problem(ProblemFile):
             raise UsageError(f"{self.path} gives no ModelNew: {type(error).__name__}: {error}") from error
 
     def exported(self) -> str:
-        """The same as one file that does not."""
-        text, tree = self.written(), ast.parse(read_file(self.path))
+        """The same as one file that does not import fusedbn."""
+        (text, weights), tree = self._write(), ast.parse(read_file(self.path))
         own = [node.name for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)]
         stores = [target for node in tree.body if isinstance(node, ast.Assign) for target in node.targets]
         own += [node.id for target in stores for node in ast.walk(target) if isinstance(node, ast.Name)]
         try:
-            return export_written(text, own)
+            return export_written(text, weights, own)
         except ExportError as error:
             raise UsageError(f"{self.path}: {error}") from error
 

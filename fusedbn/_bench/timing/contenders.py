@@ -15,6 +15,8 @@ PEERS = ("eager", "compile")
 BACKENDS = ("backend_alone", "backend")
 # The file that is written for a KernelBench problem.
 EXPORTED, WITHOUT_TF32 = "exported", "exported_without_tf32"
+# Eager PyTorch, replayed in the same way as a file that is written with --cuda-graph.
+EAGER_GRAPH = "eager_graph"
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 FORWARD, FORWARD_BACKWARD, TRAINING_STEP = "forward", "forward_backward", "training_step"
 

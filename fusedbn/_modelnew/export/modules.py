@@ -141,6 +141,9 @@ class Modules:
             self._read[name] = _read_file(name) if text is None else Module(name, text)
         return self._read[name]
 
+    def replace(self, name: str, text: str) -> None:
+        self._read[name] = Module(name, text)
+
     def alias(self, module: Module, scope: Scope, name: str) -> list[Import]:
         """The imports that bind the name, if it has no other meaning and so they need not stay in place."""
         binders = scope.binders.get(name, [])

@@ -1,15 +1,17 @@
 """Writes a ModelNew as one file: the library's own Python and C++, cut down to what the model uses."""
 
 import ast
+import functools
 import hashlib
 import posixpath
 import re
 import sys
 import textwrap
 from collections.abc import Collection, Mapping
+from pathlib import Path
 
 import fusedbn
-from fusedbn._fusions import catalogue
+from fusedbn._modelnew.export import reach
 from fusedbn._modelnew.export.inline import inline
 from fusedbn._modelnew.export.modules import Definition, ExportError, Modules, is_installed, source_of
 from fusedbn._modelnew.export.scopes import Import
@@ -31,13 +33,16 @@ def attempt_load(load: Callable[[], object], _strict: bool) -> bool:
     load()
     return True
 """
+_SOURCES_MODULE = "fusedbn.extensions.sources"
 _SOURCES = """
 import hashlib
 
 SOURCES: dict[str, str] = {{}}
 {files}
-# Of its own, so that the package, other exported files and an edited copy can share a process with this one.
-NAMESPACE = "{namespace}_" + hashlib.sha256(repr(SOURCES).encode()).hexdigest()[:8]
+# Files from one version of fusedbn share their operators and their build. An edited copy has its own.
+_DIGEST = hashlib.sha256(repr(SOURCES).encode()).hexdigest()[:8]
+NAMESPACE = "{namespace}" + ("" if _DIGEST == "{digest}" else "_" + _DIGEST)
+NAMESPACE_TELLS_SOURCES = True
 
 def read_sources() -> dict[str, str]:
     return SOURCES
@@ -52,53 +57,57 @@ def export_task(name: str) -> str:
     return export_module(f"fusedbn.models.{name}", reserved=own_names)
 
 
-def export_written(text: str, problem_names: Collection[str] = ()) -> str:
+def export_written(text: str, weights: reach.Weights, problem_names: Collection[str] = ()) -> str:
     """The same for a ModelNew that has been written for a problem, which defines these names."""
-    return export_module("model_new", text, problem_names)
+    return export_module("model_new", text, problem_names, reach.for_written(text, weights))
 
 
-def export_module(module: str, text: str | None = None, reserved: Collection[str] = ()) -> str:
+def export_module(
+    module: str,
+    text: str | None = None,
+    reserved: Collection[str] = (),
+    fusions: Mapping[str, str] | None = None,
+) -> str:
     """The same for any module. `text` takes the place of its file; no `reserved` name is defined."""
-    replacements = {"fusedbn.extensions.fallback": _FALLBACK, catalogue.__name__: _catalogue()}
+    replacements = {"fusedbn.extensions.fallback": _FALLBACK, **(fusions or reach.for_any_model())}
     replacements |= {} if text is None else {module: text}
     for old, contents in OLD_MODULES.items():
         replacements[old] = f"from fusedbn._released import {', '.join(contents)}"
-
-    def select(namespace: str, cpp: Mapping[str, str]) -> Selection:
-        files = "".join(f"\nSOURCES[{path!r}] = {_literal(source)}\n" for path, source in cpp.items())
-        sources = _SOURCES.format(namespace=namespace, files=files)
-        modules = Modules(replacements | {"fusedbn.extensions.sources": sources})
-        entry = modules.find(module)
-        if entry is None:
-            raise ExportError(f"cannot export: there is no module {module}")
-        return Selection(modules, entry, _ROOT)
-
+    modules = Modules(replacements)
+    entry = modules.find(module)
+    if entry is None:
+        raise ExportError(f"cannot export: there is no module {module}")
     # The first selection tells which C++ is needed. The second holds it.
-    reserved = {*reserved, *_PROBLEM_NAMES} - {_ROOT}
-    draft = select("", {})
-    cpp = _cpp_sources(_extensions(draft))
-    # Of the library alone, so that models which need the same kernels share a build.
-    library = {part.name: [s.text for s in part.statements] for part in draft.statements if part.is_library}
-    digest = hashlib.sha256(repr((sorted(library.items()), cpp)).encode()).hexdigest()[:8]
-    label = re.sub(r"\W", "_", module.rpartition(".")[2], flags=re.ASCII)
-    selection = select(f"fusedbn_{label}_{digest}", cpp)
-    return _with_header(inline(selection, _ROOT, reserved), module, selection, builds=bool(cpp))
+    modules.replace(_SOURCES_MODULE, _sources_module({}))
+    declared = _extensions(Selection(modules, entry, _ROOT))
+    cpp = _cpp_sources([name for name in declared if f"fusedbn._fusions.{name}" not in replacements])
+    modules.replace(_SOURCES_MODULE, _sources_module(cpp))
+    selection = Selection(modules, entry, _ROOT)
+    body = inline(selection, _ROOT, {*reserved, *_PROBLEM_NAMES} - {_ROOT})
+    return _with_header(body, module, selection, builds=bool(cpp))
 
 
-def _catalogue() -> str:
-    """With its tables written out, so that the file takes no fusion's matching along."""
-    functions = [*catalogue.PRODUCERS, *catalogue.LOADERS, *catalogue.CONSUMERS.values()]
-    names = {function: f"{function.__module__}.{function.__name__}" for function in functions}
-    producers = ", ".join(names[function] for function in catalogue.PRODUCERS)
-    loaders = ", ".join(names[function] for function in catalogue.LOADERS)
-    consumers = ", ".join(f"{key!r}: {names[function]}" for key, function in catalogue.CONSUMERS.items())
-    return (
-        f"import fusedbn\n\nPRODUCERS = [{producers}]\nLOADERS = [{loaders}]\nCONSUMERS = {{{consumers}}}\n"
-    )
+def _sources_module(cpp: Mapping[str, str]) -> str:
+    texts = {path: f"\n{source}" for path, source in cpp.items()}  # Each starts on a line of its own.
+    files = "".join(f"\nSOURCES[{path!r}] = {_literal(text)}\n" for path, text in texts.items())
+    return _SOURCES.format(files=files, namespace=f"fusedbn_{_library_digest()}", digest=_digest(texts))
+
+
+@functools.cache
+def _library_digest() -> str:
+    """Of all that any file could hold, and not of what this one does."""
+    package = Path(fusedbn.__file__).parent
+    folders = ".", "_fusions", "_norm", "_ops", "extensions"
+    paths = [path for folder in folders for path in sorted((package / folder).glob("*.py"))]
+    return _digest(([path.read_text("utf-8") for path in paths], read_sources()))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:8]
 
 
 def _literal(source: str) -> str:
-    return repr(source) if "'''" in source or source.endswith(("'", "\\")) else f"r'''\n{source}'''"
+    return repr(source) if "'''" in source or source.endswith(("'", "\\")) else f"r'''{source}'''"
 
 
 def _extensions(selection: Selection) -> list[str]:

@@ -37,7 +37,8 @@ def plain_call(
     if product is not None:
         if residual is not None and torch.is_autocast_enabled("cuda" if input.is_cuda else "cpu"):
             return None  # The sum may have another type than the product.
-        kernel, pre_bias, settings = found = product_of(product, input)  # type: ignore[misc]
+        found: Any = product_of(product, input)
+        kernel, pre_bias, settings = found
         if not is_always_stored(input, found):
             return None
         input = stock_product(input, kernel, None, settings)

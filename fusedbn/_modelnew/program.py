@@ -97,6 +97,7 @@ def _fuse(tracer: Tracer) -> None:
     graph = tracer.graph
     _drop_unused_scalars(graph)
     factors = list(_give_numbers(tracer))
+    readers = {node: list(node.users) for node in graph.nodes if _is_number(node)}
     settings = Settings(ALL_FUSIONS, inductor=False, traced=False, needs_kernels=False)
     rewrite(fx.GraphModule(nn.Module(), graph), (), settings)
     kept: set[int] = set()
@@ -105,6 +106,15 @@ def _fuse(tracer: Tracer) -> None:
     for factor in factors:
         if id(factor) not in kept:  # A fusion has made something else of it.
             tracer.pin(factor.source)
+    remaining = set(graph.nodes)
+    for node, users in readers.items():
+        if node in remaining and not remaining.issuperset(users):  # A fusion may have read its value.
+            with graph.inserting_before(_after_inputs(node)):
+                tracer.pin(node)
+
+
+def _is_number(node: fx.Node) -> bool:
+    return is_scalar(node) or (node.op == "placeholder" and is_literal(example(node)))
 
 
 def _drop_unused_scalars(graph: fx.Graph) -> None:

@@ -25,7 +25,7 @@ class State:
         layers = list(model.modules())
         # Nothing here refers to the model itself, so that deleting it frees its graphs at once.
         self._layers, self._own = layers[1:], _own_values(model)
-        self._kinds = list(map(type, self._layers))
+        self._kinds: list[Any] = list(map(type, self._layers))
         self._forwards = {kind: kind.forward for kind in self._kinds}
         self._tables = [vars(layer)[name] for layer in layers for name in _TENSOR_TABLES]
         self.tensors = list({id(t): t for t in _values_in(self._tables) if t is not None}.values())

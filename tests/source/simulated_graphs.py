@@ -4,6 +4,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tests.backends import HAS_GPU
+
 
 class Recorder(TorchDispatchMode):
     def __init__(self):
@@ -34,3 +36,9 @@ def capture(run, device):
     for storage, before in recorder.before.values():  # A true recording changes no memory.
         storage.copy_(before)
     return result, recorder.replay
+
+
+def use_without_a_gpu(monkeypatch):
+    if not HAS_GPU:
+        monkeypatch.setattr("fusedbn._replay.recording.capture", capture)
+        monkeypatch.setattr("fusedbn._replay.calls.free_stream", lambda device: 0)

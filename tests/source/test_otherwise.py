@@ -35,6 +35,14 @@ def test_what_forward_cannot_follow_must_be_unchanged(kind, tmp_path):
         written.classes[1](4, True)
 
 
+@pytest.mark.parametrize("slope", ["self.part", "self.part / 2"])
+def test_a_number_that_a_fusion_takes_in_must_be_unchanged(slope, tmp_path):
+    written = Written(tmp_path, f"return F.leaky_relu({NORM}, {slope})", "self.part = option or 0.1")
+    assert_same_step(*written.pair())
+    with pytest.raises(RuntimeError, match=r"written for .*part"):
+        written.classes[1](4, 0.3)(torch.randn(3, 4, 6, 6))
+
+
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
     return Written(tmp_path_factory.mktemp("plain"), f"return {NORM}.relu()")

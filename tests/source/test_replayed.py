@@ -10,9 +10,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fusedbn import fused
-from fusedbn._replay import calls, recording
+from fusedbn._replay import calls
 from fusedbn._replay.calls import replays_of
-from tests.backends import HAS_GPU, KERNEL_DEVICE
+from tests.backends import KERNEL_DEVICE
 from tests.source import simulated_graphs
 from tests.source.support import Written
 
@@ -30,9 +30,7 @@ return (self.second(y * self.mask) + x).tanh() * self.slope + self.shifts[0]
 
 @pytest.fixture(autouse=True)
 def graphs(monkeypatch, kernels, without_tf32):
-    if not HAS_GPU:
-        monkeypatch.setattr(recording, "capture", simulated_graphs.capture)
-        monkeypatch.setattr(calls, "free_stream", lambda device: 0)
+    simulated_graphs.use_without_a_gpu(monkeypatch)
 
 
 @pytest.fixture(scope="module")

@@ -218,17 +218,15 @@ def outputs_of(run, fusion, kind):
 
 
 class Calls(TorchDispatchMode):
-    """Of fusedbn's operators, with copies of their arguments."""
+    """Of fusedbn's operators. To copy their arguments reads stand-ins too, which initcheck would report."""
 
-    def __init__(self):
+    def __init__(self, kept=lambda tensor: None):
         super().__init__()
-        self.found = []
+        self.found, self.kept = [], kept
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
         if operator.namespace == "fusedbn":
-            self.found.append(
-                (operator, tree_map_only(torch.Tensor, lambda t: t.detach().clone(), arguments))
-            )
+            self.found.append((operator, tree_map_only(torch.Tensor, self.kept, arguments)))
         return operator(*arguments, **keywords or {})
 
 
@@ -242,7 +240,7 @@ def test_a_combination(name, kind, dtype, kernels, monkeypatch):
         monkeypatch.setattr(f"fusedbn._fusions.{rule}", lambda *_: True)
     for rule in ("depthwise_is_faster", "one_by_one_is_faster"):
         monkeypatch.setattr(f"fusedbn._fusions.conv1d.{rule}", lambda *_: True)
-    fusion, results, calls = FUSIONS[name], [], Calls()
+    fusion, results, calls = FUSIONS[name], [], Calls(lambda tensor: tensor.detach().clone())
     for exact in (False, True):
         run = Run(kernels, dtype, exact)
         run.frozen = (0,) if name == "stem" else ()  # as an image is

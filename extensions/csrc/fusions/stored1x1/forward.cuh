@@ -210,6 +210,7 @@ __global__ void __launch_bounds__(kWarpGroup, forward_warps(Slices) / 4)
         conv1x1::publish_to_warp_groups();
         block_barrier();
       }
+      warp_barrier();  // Other lanes have read what this one now writes over.
       ring.refill(fill);
       const char* const packed = fill.packed_of(tiling, stage, channel);
       group = stage + place.warp * kGroupBytes;

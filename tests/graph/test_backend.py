@@ -69,11 +69,12 @@ def test_inductor_is_given_the_mode_and_the_options(arguments, monkeypatch):
 def test_the_report(kernels, capsys):
     model = small_resnet().to(kernels, torch.float64)
     torch.compile(model, backend="fusedbn", options={"inductor": False, "report": print})(batch(kernels))
-    lines = [re.split("  +", line) for line in capsys.readouterr().out.splitlines()]
+    head, *lines = [re.split("  +", line) for line in capsys.readouterr().out.splitlines()]
+    assert head[:2] == ["layer", "fused"]
     assert lines[0][:2] == ["1", "conv (in cuDNN) + BatchNorm + relu + two gradients"]
     assert lines[4][:2] == ["3.shortcut.1", "conv (in cuDNN) + BatchNorm + the BatchNorm that adds it"]
     assert lines[7][1].endswith("BatchNorm + add + relu") and "after an add" in lines[7][2]
-    assert lines[-1][0].startswith("4 x conv (in cuDNN) + BatchNorm + relu, 1 x")
+    assert any(line[0].startswith("4 x conv (in cuDNN) + BatchNorm + relu, 1 x") for line in lines)
 
 
 @pytest.mark.kernel

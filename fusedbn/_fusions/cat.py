@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.nn import functional as F
 
 from fusedbn._fusions import stored1x1
 from fusedbn._fusions.conv1x1 import has_tensor_cores_for
@@ -24,7 +23,7 @@ from fusedbn._fusions.product import (
     convolution_at,
     is_worth_the_host,
 )
-from fusedbn._graph.effects import storages
+from fusedbn._graph.effects import Memory, storages
 from fusedbn._graph.layout import runs_channels_last
 from fusedbn._graph.nodes import bind, example, nodes_in, operation, tensor
 from fusedbn._graph.operations import CONSUMER, FUSED, OPERATION
@@ -51,23 +50,19 @@ class Part(NamedTuple):
     value: Tensor
     mailboxes: list[Tensors]  # one for each norm that is yet to read it
     moments: dict[tuple[int, ...], Any]  # of each `cat` that ends with it, by the parts before it
+    second_name: Tensor  # of the value. The pass for the second steps adds the gradient under that name.
 
 
 def part(value: Tensor, readers: int) -> Part:
     """For a tensor that is in the `cat`s of this many norms. It must not be changed before backward."""
-    return _with_mailboxes(value, min(readers, _MAX_PARTS), False)[0]
-
-
-def part_with_second_name(value: Tensor) -> tuple[Part, Tensor]:
-    """For one norm. The gradient under that name is added in its second step."""
-    return _with_mailboxes(value, 1, True)
-
-
-def _with_mailboxes(value: Tensor, readers: int, has_second_name: bool) -> tuple[Part, Any]:
     if not (_kernels_read(value) and needs_gradient(value)):
-        return Part(value, [], {}), value
-    second_name, *boxes = _Mailboxes.apply(value, readers, has_second_name)
-    return Part(value, list(zip(boxes[::2], boxes[1::2], strict=True)), {}), second_name
+        return Part(value, [], {}, value)
+    second_name, *boxes = _Mailboxes.apply(value, min(readers, _MAX_PARTS))
+    return Part(value, list(zip(boxes[::2], boxes[1::2], strict=True)), {}, second_name)
+
+
+def _second_name_of(held: Part) -> Tensor:
+    return held.second_name
 
 
 def joined(parts: Sequence[Part | Tensor]) -> Deferred:
@@ -75,7 +70,7 @@ def joined(parts: Sequence[Part | Tensor]) -> Deferred:
 
     That call must have a convolution as its product, or else defer its result for one.
     """
-    given = [it if isinstance(it, Part) else Part(it, [], {}) for it in parts]
+    given = [it if isinstance(it, Part) else Part(it, [], {}, it) for it in parts]
     values = [it.value for it in given]
     kinds = [(it.dtype, it.device, it.shape[:1], it.shape[2:]) for it in values]
     if not 0 < len(given) <= _MAX_PARTS or not all(map(_kernels_read, values)) or kinds[1:] != kinds[:-1]:
@@ -199,27 +194,25 @@ def _second_step(value: Normalized, totals: Tensor) -> Tensor:
 
 
 class _Mailboxes(torch.autograd.Function):
-    """After any second name, two outputs for each reader.
+    """After the second name, two outputs for each reader.
 
     Their "gradients" are that before the activation, and the reader's second step.
     """
 
     @staticmethod
-    def forward(ctx: Any, value: Tensor, readers: int, has_second_name: bool) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, value: Tensor, readers: int) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(value)
         kinds = [(value.shape, value.dtype), ((_STEP_ROWS, value.size(1)), torch.float32)] * readers
         boxes = [value.new_empty_strided(shape, [0] * len(shape), dtype=dtype) for shape, dtype in kinds]
-        return value.detach() if has_second_name else None, *boxes
+        return value.detach(), *boxes
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None, None]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None]:
         plain, sent = grads[0], [grad for grad in grads[1:] if grad is not None]
         if not sent:
-            return plain, None, None
-        if plain is not None:  # as a step that changes nothing
-            sent += [plain, F.pad(torch.ones_like(sent[1][:1]), (0, 0, 0, _STEP_ROWS - 1))]
-        return OPS._second_steps.default(*ctx.saved_tensors, sent[::2], sent[1::2]), None, None
+            return plain, None
+        return OPS._second_steps.default(*ctx.saved_tensors, sent[::2], sent[1::2], plain), None
 
 
 def match(call: FusedCall) -> None:
@@ -285,10 +278,28 @@ def _read_by(call: FusedCall, value: fx.Node, cat: fx.Node, normalizes: bool) ->
             value = added(cat.graph.call_method("clone", (value,)), example(value).clone())
         if not normalizes:
             return value
-        shared = next((user for user in value.users if user.target is part and user < cat), None)
-        shared = shared or added(cat.graph.call_function(part, (value, 0)), example(value))
+        shared = _part_before(cat, value) or added(cat.graph.call_function(part, (value, 0)), example(value))
     shared.update_arg(1, shared.args[1] + 1)  # type: ignore[operator]
     return shared
+
+
+def respell(node: fx.Node, memory: Memory) -> None:
+    """A `cat` that is stored, such as a dense block's last, takes its parts under their second names.
+
+    Its gradient must come from our kernels, so that its slices lie as the second steps read them.
+    """
+    if operation(node) != "cat" or any(operation(user) != FUSED for user in node.users):
+        return
+    for value in node.all_input_nodes:
+        if (held := _part_before(node, value)) is not None:
+            with node.graph.inserting_before(node):
+                second_name = node.graph.call_function(_second_name_of, (held,))
+            second_name.meta |= {"example_value": example(value), OPERATION: CONSUMER}
+            node.replace_input_with(value, second_name)
+
+
+def _part_before(node: fx.Node, value: fx.Node) -> fx.Node | None:
+    return next((user for user in value.users if user.target is part and user < node), None)
 
 
 cat_kernels = lazy_extension("cat", {"_second_steps": lambda input, *_: new_rows(input, input.shape)})

@@ -58,6 +58,6 @@ def match(call: FusedCall) -> None:
 
 def beside_shortcut(value: Tensor) -> tuple[Deferred, Tensor]:
     """The norm's input, and the shortcut's."""
-    part, second_name = cat.part_with_second_name(value)
-    ask_for_format(second_name)
-    return cat.joined([part]), second_name
+    part = cat.part(value, 1)
+    ask_for_format(part.second_name)
+    return cat.joined([part]), part.second_name

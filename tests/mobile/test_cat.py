@@ -12,6 +12,7 @@ from fusedbn._fusions import cat
 from fusedbn._fusions.producers import convolved_after
 from fusedbn._fusions.product import Geometry
 from fusedbn._norm import normalize
+from fusedbn.extensions.loader import OPS
 from tests.fusions.test_kernels import stock
 from tests.graph import support
 from tests.graph.support import C, Compiled, batch, twins
@@ -159,6 +160,25 @@ def test_the_backend_stores_no_cat_of_a_dense_block(form, images):
     compiled = Compiled(model, form, dynamic=form == "traced")
     support.assert_as_accurate(original, compiled, images)
     assert sum(NEVER_STORED in pattern for pattern in compiled.patterns[:7]) == 4
+
+
+@pytest.mark.parametrize("form", ["traced", pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_the_second_steps_add_the_gradient_of_a_stored_cat(form, images, monkeypatch):
+    block, names = DenseBlock(), support.spy_on(monkeypatch, cat, "_second_name_of")
+    block.end = nn.Sequential(nn.BatchNorm2d(4 * C), nn.SiLU())
+    original, model = twins(block, images.device.type, torch.float32)
+    support.assert_as_accurate(original, Compiled(model, form), images)
+    assert len(names) >= 3
+
+
+@pytest.mark.parametrize(
+    "view", [lambda it: it[:, 8:32], lambda it: it[:, 4:28], lambda it: it[:, :24].contiguous()]
+)
+def test_a_plain_gradient_may_lie_in_any_way(view, kernels):
+    assert cat.cat_kernels()
+    x, wide = (batch(kernels, torch.bfloat16, (3, 7, 5, width)).movedim(-1, 1) for width in (24, 40))
+    doubling = torch.tensor([2.0, 0, 0, 0], device=kernels)[:, None].repeat(1, 24)
+    assert torch.equal(OPS._second_steps(x, [x], [doubling], view(wide)), 2 * x + view(wide))
 
 
 @pytest.mark.parametrize("change", [lambda it: it[1].mul_(2), lambda it: it[-1][:, :2].sigmoid_().detach()])

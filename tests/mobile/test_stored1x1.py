@@ -332,7 +332,7 @@ def test_more_than_2_to_the_31_elements_in_the_other_kernels(name, kernels):
     weight, window, step = run.draw((8, 64, 1, 1)), run.draw((64, 16, 4, 4)), run.draw((4, 64), torch.float32)
     function = {
         "shortcut": lambda x: OPS._stored1x1_plain_backward(x, [], x, False, weight, False, x[:, :8])[1],
-        "parts": lambda x: OPS._second_steps(x, [x], [step]),
+        "parts": lambda x: OPS._second_steps(x, [x], [step], x),
         "stem": lambda x: OPS._stem(x[:, :16], window, False)[0],
     }[name]
     batch = run.draw((2, 64, 131, 131))

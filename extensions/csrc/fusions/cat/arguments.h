@@ -19,7 +19,9 @@ struct Reader {
 
 struct SecondSteps {
   const void* x;
-  void* dx;  // the sum over the readers
+  const void* plain;     // null, or a gradient that is added as it is
+  uint32_t plain_pitch;  // from row to row, in bytes
+  void* dx;              // the sum of that and the readers' steps
   int rows, chunks, readers;
   int width, stripes, blocks;  // a block's chunks of each row, the blocks across a row, and those along one
   Reader of[kMaxReaders];

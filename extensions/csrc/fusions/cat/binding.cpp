@@ -1,6 +1,6 @@
 // The operator of fusedbn/_fusions/cat.py.
 #include "fusions/cat/arguments.h"
-#include "ops/core.h"
+#include "fusions/cat/pitch.h"
 #include "ops/library.h"
 
 namespace fusedbn::cat {
@@ -8,7 +8,8 @@ namespace {
 
 constexpr int kBlocksOnAnSm = 4;
 
-Tensor second_steps(const Tensor& input, at::TensorList grads, at::TensorList steps) {
+Tensor second_steps(const Tensor& input, at::TensorList grads, at::TensorList steps,
+                    const OptionalTensor& plain) {
   Call call(input, rows_format(input));
   const Tensor& x = call.dense_input();
   const int64_t channels = x.size(1), rows = x.numel() / channels;
@@ -17,7 +18,17 @@ Tensor second_steps(const Tensor& input, at::TensorList grads, at::TensorList st
               "the kernel takes no ", x.scalar_type(), " input of shape ", x.sizes(), " with ", grads.size(),
               " gradients");
   const Tensor dx = call.new_like_input();
-  SecondSteps work = {call.x(), dx.data_ptr(), int(rows), int(channels / 8), int(grads.size())};
+  SecondSteps work = {.x = call.x(),
+                      .dx = dx.data_ptr(),
+                      .rows = int(rows),
+                      .chunks = int(channels / 8),
+                      .readers = int(grads.size())};
+  if (present(plain)) {
+    check_like_input("plain", *plain, x);
+    const auto pitch = plain->scalar_type() == x.scalar_type() ? pitch_of(*plain) : std::nullopt;
+    work.plain = pitch ? plain->const_data_ptr() : call.like_input("plain", plain);
+    work.plain_pitch = pitch.value_or(2 * channels);
+  }
   work.stripes = int(ceil_div(work.chunks, kBlockChunks));
   work.width = int(ceil_div(work.chunks, work.stripes));
   const int64_t resident = ceil_div(kBlocksOnAnSm * planning_limits(x.device()).sms, work.stripes);
@@ -40,7 +51,7 @@ Tensor second_steps(const Tensor& input, at::TensorList grads, at::TensorList st
 }  // namespace
 
 FUSEDBN_LIBRARY(library) {
-  library.def("_second_steps(Tensor input, Tensor[] grads, Tensor[] steps) -> Tensor");
+  library.def("_second_steps(Tensor input, Tensor[] grads, Tensor[] steps, Tensor? plain) -> Tensor");
 }
 
 FUSEDBN_LIBRARY_IMPL(FUSEDBN_BACKEND, library) { library.impl("_second_steps", second_steps); }

@@ -37,6 +37,8 @@ __global__ void __launch_bounds__(kThreads) second_steps_kernel(const __grid_con
        row < work.rows; row += work.blocks * rows_at_once) {
     const int64_t index = row * work.chunks + chunk;
     const Chunk input = static_cast<const Chunk*>(work.x)[index];
+    const char* const plain_row = static_cast<const char*>(work.plain) + row * work.plain_pitch;
+    const Chunk plain = work.plain ? reinterpret_cast<const Chunk*>(plain_row)[chunk] : Chunk{};
     Values<T> dx = table_row(work.readers);
     FUSEDBN_NO_UNROLL
     for (int first = 0; first < work.readers; first += kBatch) {
@@ -53,11 +55,13 @@ __global__ void __launch_bounds__(kThreads) second_steps_kernel(const __grid_con
         for (int lane = 0; lane < 8; ++lane) dx[lane] = fma(scale[lane], g[lane], dx[lane]);
       }
     }
-    Values<T> x(input), slope = table_row(work.readers + 1), center = table_row(work.readers + 2);
+    Values<T> x(input), added(plain), slope = table_row(work.readers + 1),
+                                      center = table_row(work.readers + 2);
     FUSEDBN_UNROLL
     for (int lane = 0; lane < 8; ++lane) {
       // With fixed statistics, an infinite input has a finite gradient.
       if (slope[lane] != 0) dx[lane] = fma(slope[lane], x[lane] - center[lane], dx[lane]);
+      dx[lane] += added[lane];
     }
     store_words(static_cast<Chunk*>(work.dx) + index, dx.rounded().words);
   }

@@ -1,6 +1,7 @@
 // The operators of fusedbn/_fusions/stored1x1.py.
 #include <ATen/ops/empty.h>
 
+#include "fusions/cat/pitch.h"
 #include "fusions/stored1x1/arguments.h"
 #include "ops/library.h"
 #include "ops/steps.h"
@@ -8,22 +9,10 @@
 namespace fusedbn::stored1x1 {
 namespace {
 
-// The kernels count rows, a tile past the last, and planes in int.
-constexpr int64_t kMaxRows = INT32_MAX - (1 << 20), kMaxChannels = 1 << 15, kMaxPlanes = 1 << 30,
-                  kMaxPitch = 1 << 24;
+using cat::pitch_of;
 
-// From one position to the next, in bytes, if that is always as far and their channels are whole chunks.
-std::optional<uint32_t> pitch_of(const Tensor& part) {
-  int64_t pitch = 0, count = 1;
-  for (int dimension = part.dim() - 1; dimension >= 0; dimension -= dimension == 2 ? 2 : 1) {
-    if (part.size(dimension) == 1) continue;
-    if (count == 1) pitch = part.stride(dimension);
-    if (part.stride(dimension) != pitch * count) return {};
-    count *= part.size(dimension);
-  }
-  if (part.stride(1) != 1 || pitch % 8 != 0 || pitch > kMaxPitch || !is_aligned(part)) return {};
-  return 2 * pitch;
-}
+// The kernels count rows, a tile past the last, and planes in int.
+constexpr int64_t kMaxRows = INT32_MAX - (1 << 20), kMaxChannels = 1 << 15, kMaxPlanes = 1 << 30;
 
 // One call's input and weight. With `parts`, the input is their `cat`, and `input` has only its channels and
 // type.

@@ -76,17 +76,17 @@ def stock_product(input: Tensor, weight: Tensor, bias: Tensor | None, settings: 
 def product_of(product: Any, input: Tensor) -> tuple[Any, ...] | None:
     if product is None:
         return None
+    if is_moved := type(product) is MovedConvolution:
+        product = product.layer
     kind = type(product)
-    if kind is MovedConvolution:
-        weight, *others = product_of(product.layer, input)  # type: ignore[misc]
-        return contiguous_gradient(weight), *others
     if kind is not tuple and kind not in PRODUCTS:
         raise TypeError(f"product must be PyTorch's Linear or one of its convolutions, not {kind.__name__}")
     weight, bias = product[:2] if kind is tuple else _parameters(product)
     if input.dim() != weight.dim():  # The norm's channels would not be the product's.
         raise ValueError(f"this fused product needs {weight.dim()}-D input, not shape {input.shape}")
+    weight = contiguous_gradient(weight) if is_moved else weight
     if kind is tuple:
-        return product
+        return weight, *product[1:]
     if kind is nn.Linear:
         return weight, bias, ()
     if product.padding_mode != "zeros":

@@ -1,24 +1,51 @@
 """The shortest way from live layers to the layer's operator. Deep networks at small batches wait for it."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from fusedbn._fusions.deferred import Deferred
 from fusedbn._fusions.producers import is_always_stored
 from fusedbn._live_layers import ACTIVATIONS, NORMS, norm_of, product_of, stock_product
 from fusedbn._norm import layer_kernels
 from fusedbn._ops.dispatch import kernels_serve
+from fusedbn._ops.linear import linear_product
+from fusedbn._ops.wide_math import plane_dims
 from fusedbn.extensions.loader import OPS
 
+# Our convolutions, pools and gates take the host 25 to 60 µs longer than PyTorch's. On tensors up to this
+# size they save the GPU less than that. It is by `is_cuda`, since nothing else waits for a host.
+SMALL_BYTES = {True: 16 << 20, False: -1}
 
-def plain_call(
-    input: Any, norm: Any, product: Any, residual: Any, activation: Any, twice: bool = False
-) -> Any:
+
+def _deferred(output: Tensor, use: str) -> Deferred:
+    return Deferred(use, [], output, mean=output.mean(plane_dims(output)) if use == "mean" else None)
+
+
+def _average_pooled(output: Tensor, window: Any) -> Tensor:
+    return F.avg_pool2d(output, window) if len(window) == 2 else F.avg_pool3d(output, window)
+
+
+# What PyTorch does for a small call, in place of each keyword's kernels.
+_AFTERWARDS: dict[str, Callable[[Tensor, Any], Any]] = {
+    "max_pool": lambda output, settings: F.max_pool2d(output, *settings),
+    "average_pool": _average_pooled,
+    "centers": lambda output, _: output - output.mean(plane_dims(output), keepdim=True),
+    "defer_for": _deferred,
+}
+
+
+def plain_call(input: Any, norm: Any, product: Any, residual: Any, activation: Any, consumer: Any) -> Any:
     """`fused.batch_norm` with only these arguments. None, before any work, where it needs the general call.
 
-    It checks nothing, since PyTorch's convolution and the operator do.
+    It checks little, since PyTorch's operators and the layer's do.
     """
+    if type(residual) is Deferred and residual.normalized is None and residual.use == "residual":
+        residual = residual.value
     if (
         type(input) is not Tensor
         or type(norm) not in NORMS
@@ -28,20 +55,39 @@ def plain_call(
         or not kernels_serve(input, layer_kernels)
     ):
         return None
+    ending = None
+    if consumer and consumer.keys() != {"twice"} and (ending := _ending_of(consumer)) is None:
+        return None
     weight, bias, running, training, eps = norm_of(norm)
-    if not training:
-        running = *running[:2], None, 0.0
     if eps <= 0:
         return None
-    pre_bias = None
+    size, on_gpu, pre_bias = input.nbytes, input.is_cuda, None
     if product is not None:
-        if residual is not None and torch.is_autocast_enabled("cuda" if input.is_cuda else "cpu"):
-            return None  # The sum may have another type than the product.
-        found: Any = product_of(product, input)
-        kernel, pre_bias, settings = found
-        if not is_always_stored(input, found):
+        product = product_of(product, input)
+        kernel, pre_bias, settings = product
+        is_typed = (residual is None and pre_bias is None) or not torch.is_autocast_enabled(input.device.type)
+        if not is_typed or len(settings) > 4 or not (pre_bias is None or pre_bias.dtype == input.dtype):
             return None
-        input = stock_product(input, kernel, None, settings)
-    operator = OPS._normalize_twice.default if twice else OPS.normalize.default
+        positions = math.prod(settings[0]) if settings and type(settings[0]) is tuple else 1  # of a stride
+        size = max(size, size * kernel.size(0) // (input.size(1) * positions or 1))
+    if size > SMALL_BYTES[on_gpu] and (ending or not (product is None or is_always_stored(input, product))):
+        return None
+    if product is not None:
+        input = stock_product(input, kernel, None, settings) if settings else linear_product(input, kernel)
+    twice = consumer.get("twice")
+    operator = OPS._normalize_twice.default if twice and not ending else OPS.normalize.default
     operands = [input, weight, bias, None, pre_bias, residual, None, None]
-    return operator(operands, *ACTIVATIONS[activation], *running, training, eps, ())
+    running = running if training else (*running[:2], None, 0.0)
+    output = operator(operands, *ACTIVATIONS[activation], *running, training, eps, ())
+    if not ending:
+        return output
+    output = _AFTERWARDS[ending](output, consumer[ending])
+    return (output, output) if twice else output
+
+
+def _ending_of(consumer: dict[str, Any]) -> str | None:
+    """The one keyword that PyTorch can serve, if the general call would accept it."""
+    name, *others = sorted(consumer)
+    if name not in _AFTERWARDS or not consumer[name] or others not in ([], ["twice"] * (name == "max_pool")):
+        return None
+    return None if name == "defer_for" and consumer[name] not in ("residual", "gate", "mean") else name

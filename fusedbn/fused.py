@@ -57,14 +57,12 @@ def batch_norm(
     `consumer` says what else is done with the result: `max_pool`, `average_pool`, `centers`, `defer_for`
     or `twice`. The input may be a result that was deferred for a convolution.
     """
-    is_plain = not (before or after or first_activation) and (not consumer or consumer.keys() == {"twice"})
-    if (
-        is_plain
-        and (result := plain_call(input, norm, product, residual, activation, **consumer)) is not None
-    ):
+    is_plain = not (before or after or first_activation)
+    if is_plain and (result := plain_call(input, norm, product, residual, activation, consumer)) is not None:
         return result
     if before or after:
         _check_steps(before, after)
+        before, after = (_on_device(steps, input_of(input).device) for steps in (before, after))
     if consumer:
         consumer = {name: setting for name, setting in consumer.items() if setting or name not in CONSUMERS}
     product = product_of(product, input_of(input))
@@ -103,12 +101,22 @@ def _check_steps(before: Sequence[tuple[str, Any]], after: Sequence[tuple[str, A
         raise ValueError("in before, no shift may follow a scale")
 
 
+def _on_device(steps: Sequence[tuple[str, Any]], device: torch.device) -> list[tuple[str, Any]]:
+    """PyTorch's arithmetic takes a CPU tensor without dimensions beside a GPU's."""
+
+    def moved(operand: Any) -> Any:
+        is_scalar = isinstance(operand, Tensor) and operand.dim() == 0 and operand.is_cpu
+        return operand.to(device) if is_scalar else operand
+
+    return [(name, moved(operand)) for name, operand in steps]
+
+
 def contiguous_gradient(value: Tensor | nn.Module) -> Any:
     """Stands for a contiguous tensor where it meets channels-last ones, and keeps its gradient contiguous.
 
     For a convolution layer, it does that for the weight. The result is called, or given as `product`.
     """
-    return layout.contiguous_gradient(value) if isinstance(value, Tensor) else MovedConvolution(value)
+    return MovedConvolution(value) if isinstance(value, nn.Module) else layout.contiguous_gradient(value)
 
 
 def require(condition: object, assumption: str) -> None:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from fusedbn._plain_call import SMALL_BYTES
 from tests import backends
 
 os.environ["FUSEDBN_STRICT"] = "1"
@@ -58,8 +59,9 @@ def built():
 
 
 @pytest.fixture
-def kernels(built, request):
+def kernels(built, request, monkeypatch):
     """The device on which the kernels serve. A test that launched none fails, unless it says so."""
+    monkeypatch.setitem(SMALL_BYTES, True, -1)  # or `fused.batch_norm` would leave small tensors to PyTorch
     before = backends.launches()
     with backends.on_kernels() as device:
         yield device

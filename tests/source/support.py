@@ -65,6 +65,12 @@ class Written:
         return reference.double().to(device), ours.to(device)
 
 
+def treat_calls_as_small(monkeypatch, are_small=True):
+    monkeypatch.setattr(
+        "fusedbn._plain_call.SMALL_BYTES", dict.fromkeys((False, True), 2**20 if are_small else -1)
+    )
+
+
 def assert_same_step(reference, ours, shape=(3, 4, 6, 6), channels_last=False):
     """Outputs, every gradient and every buffer."""
     x, found = torch.randn(shape), []

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from tests.source import simulated_graphs
-from tests.source.support import Written
+from tests.source.support import Written, treat_calls_as_small
 
 pytestmark = [pytest.mark.kernel, pytest.mark.may_use_aten]
 
@@ -156,6 +156,7 @@ def test_a_random_problem(seed, tmp_path, kernels, monkeypatch):
     draw = random.Random(seed)
     forward, constructor, steps = random_problem(draw)
     simulated_graphs.use_without_a_gpu(monkeypatch)
+    treat_calls_as_small(monkeypatch, seed % 2)
     calls = draw.choice([1, 3])
     written = Written(tmp_path, forward, constructor, channels_last=draw.random() < 0.5, cuda_graph=calls > 1)
     print(constructor, written.forward, sep="\n")

@@ -274,8 +274,11 @@ def test_several_outputs_and_a_setting(tmp_path):
     [
         ("return self.bn(x.mul_(2))", "changes an input in place"),
         ("return self.bn(x), x", "shares its memory"),
-        ("return self.bn(x) * torch.rand(())", "random numbers on the CPU"),
-        pytest.param("return self.bn(x) * torch.ones(6).to(x.device)", "synchroniz", marks=pytest.mark.gpu),
+        ("return self.bn(x).sin() * torch.rand(())", "random numbers on the CPU"),
+        pytest.param("return self.bn(x) + x.mean().cpu().exp()", "cannot be replayed", marks=pytest.mark.gpu),
+        pytest.param(
+            "return self.bn(x) * torch.ones(6).to(x.device)", "cannot be replayed", marks=pytest.mark.gpu
+        ),
     ],
 )
 def test_a_forward_that_cannot_be_recorded_says_so_once(forward, cause, tmp_path):
@@ -298,7 +301,9 @@ def test_a_forward_that_overwrites_what_its_backward_needs_raises_there(tmp_path
 
 @pytest.mark.gpu
 def test_dropout_draws_a_new_mask_in_each_replay(tmp_path):
-    written = Written(tmp_path, "return self.drop(self.bn(x))", "self.drop = nn.Dropout()", cuda_graph=True)
+    written = Written(
+        tmp_path, "return self.drop(self.bn(self.conv(x)))", "self.drop = nn.Dropout()", cuda_graph=True
+    )
     reference, ours = written.pair(device="cuda")
     assert replays_in((reference.float(), ours), *[step] * 4) == 3
 

@@ -1,6 +1,7 @@
 """A written ModelNew does what its Model does, or says why it cannot."""
 
 import copy
+import itertools
 import re
 
 import pytest
@@ -12,7 +13,14 @@ from fusedbn._bench.suites.case import UsageError
 from fusedbn._bench.suites.problems import Problem
 from fusedbn._fusions import activation
 from fusedbn._live_layers import ACTIVATIONS, activation_of, spelling_of
-from tests.source.support import Written, assert_same_in_both_modes, assert_same_step, problem_file
+from tests.source.simulated_graphs import Recorder
+from tests.source.support import (
+    Written,
+    assert_same_in_both_modes,
+    assert_same_step,
+    problem_file,
+    treat_calls_as_small,
+)
 
 BLOCK = """
 class Block(nn.Module):
@@ -100,16 +108,40 @@ CONSUMERS = {
 
 @pytest.mark.kernel
 @pytest.mark.parametrize("expected", CONSUMERS)
-def test_an_ending_serves_both_modes_and_formats(expected, tmp_path, kernels, without_tf32):
+def test_an_ending_serves_both_modes_and_formats(expected, tmp_path, kernels, without_tf32, monkeypatch):
     written = Written(tmp_path, CONSUMERS[expected], "self.other = nn.BatchNorm2d(4)", channels_last=True)
     assert expected in written.forward
     assert "fusedbn._" not in written.text and "cpu" not in written.text
     reference, ours = written.pair(device=kernels)
-    for channels_last in (True, False):
+    for channels_last, are_small in itertools.product((True, False), repeat=2):
+        treat_calls_as_small(monkeypatch, are_small)
         assert_same_in_both_modes(reference, ours, (2, 4, 5, 7), channels_last)
     for model in (reference, ours):
         model.bn.train()
     assert_same_step(reference, ours, channels_last=True)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("ending", [{}, {"max_pool": (2,), "twice": True}, {"defer_for": "mean"}])
+@pytest.mark.parametrize("are_small", [True, False])
+def test_only_a_small_call_leaves_all_but_the_norm_to_pytorch(ending, are_small, kernels, monkeypatch):
+    treat_calls_as_small(monkeypatch, are_small)
+    conv, norm = (
+        layer.to(kernels).half() for layer in (nn.Conv2d(8, 8, 1 + 2 * bool(ending)), nn.BatchNorm2d(8))
+    )
+    x = torch.randn(2, 8, 6, 6).to(conv.weight, memory_format=torch.channels_last)
+    with Recorder() as recorder:
+        fusedbn.fused.batch_norm(x, norm, product=conv, activation="relu", **ending)
+    ours = {str(operator) for operator, *_ in recorder.steps if operator.namespace == "fusedbn"}
+    assert ours and (ours == {"fusedbn._train.default"}) == are_small
+
+
+@pytest.mark.gpu
+def test_a_factor_may_be_a_cpu_tensor_without_dimensions(tmp_path, kernels):
+    written = Written(
+        tmp_path, "return self.bn(x + self.factor) * self.factor", "self.factor = torch.tensor(2.0)"
+    )
+    assert_same_in_both_modes(*written.pair(device=kernels))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@
 
 namespace fusedbn::cat {
 
-constexpr int kThreads = 256, kMaxReaders = 64;
+constexpr int kThreads = 256, kBlocksOnAnSm = 4, kMaxReaders = 64;
 constexpr int kBlockChunks = 8, kBlockChannels = 8 * kBlockChunks;  // at most, of each row
 
 // A norm's second step is dx = scale * g + offset + slope * (x - center).

@@ -6,8 +6,6 @@
 namespace fusedbn::cat {
 namespace {
 
-constexpr int kBlocksOnAnSm = 4;
-
 Tensor second_steps(const Tensor& input, at::TensorList grads, at::TensorList steps,
                     const OptionalTensor& plain) {
   Call call(input, rows_format(input));

@@ -19,8 +19,9 @@ FUSEDBN_INLINE void fill_table(float* table, const SecondSteps& work, int channe
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) second_steps_kernel(const __grid_constant__ SecondSteps work) {
-  constexpr int kBatch = 6;  // loads in flight
+__global__ void __launch_bounds__(kThreads, kBlocksOnAnSm)
+    second_steps_kernel(const __grid_constant__ SecondSteps work) {
+  constexpr int kBatch = 5;  // loads in flight
   const int first_chunk = block_index() % work.stripes * work.width,
             chunk = first_chunk + thread_index() % work.width;
   const int channel = 8 * first_chunk + thread_index(), rows_at_once = kThreads / work.width;

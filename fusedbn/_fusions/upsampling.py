@@ -23,6 +23,7 @@ _SETTINGS = {"size": None, "scale_factor": None, "mode": "nearest", "align_corne
 _SETTINGS |= {"recompute_scale_factor": None, "antialias": False}  # type: ignore[dict-item]
 _LINEAR = ("linear", "bilinear", "trilinear")
 _FACTORS = (2, 4, 8)  # PyTorch finds each source in floating point, which is exact for these.
+_UNROLLED = 8  # Inductor unrolls a shorter sum of a fixed length. That is much faster, and worth a guard.
 
 
 def respell(node: fx.Node, memory: Memory) -> None:
@@ -74,7 +75,13 @@ class _Upsampled(torch.autograd.Function):
     def forward(ctx: Any, input: Tensor, settings: dict[str, Any]) -> Tensor:
         ctx.plane, ctx.dtype, ctx.settings = input.shape[2:], input.dtype, settings
         ctx.is_channels_last = suggest_memory_format(input) != torch.contiguous_format
-        return F.interpolate(input, **settings)
+        like = F.interpolate(input, **settings)  # A compiler drops it, since only its form is used.
+        channels = -1 if ctx.is_channels_last else 1
+        result = input.to(torch.promote_types(input.dtype, torch.float32)).movedim(1, channels)
+        for axis in range(len(ctx.plane)):
+            dim = axis + (1 if ctx.is_channels_last else 2)
+            result = _interpolated(result, dim, _sources(result, axis, ctx.plane, settings))
+        return torch.empty_like(like).copy_(result.movedim(channels, 1))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
@@ -97,12 +104,21 @@ def _sources(like: Tensor, axis: int, plane: Sequence[int], settings: dict[str, 
     return F.interpolate(ramps, **settings).movedim(2 + axis, -1)[(0,) * (len(plane) + 1)].clone()
 
 
+def _interpolated(input: Tensor, dim: int, sources: Tensor) -> Tensor:
+    last, ahead = input.size(dim) - 1, (slice(None),) * dim
+    below = sources.long().clamp(0, last)
+    low, high = input[(*ahead, below)], input[(*ahead, (below + 1).clamp(max=last))]
+    return low + (high - low) * (sources - below).view(-1, *[1] * (input.dim() - 1 - dim))
+
+
 def _taps(sources: Tensor, length: int) -> tuple[Tensor, Tensor]:
     """For each input, a row of the outputs that it may reach, and a row of its weights in them."""
     outputs = sources.size(0)
     # Twice the outputs for each input, without and with aligned corners.
     reach = torch.sym_max(2 * (outputs + 1) // length, 2 * (outputs - 1) // (length - 1))
     count = torch.sym_min(reach + 1, outputs)
+    if (usual := usual_size(count)) < _UNROLLED and count <= usual <= outputs:
+        count = usual
     inputs = torch.arange(length, device=sources.device)[:, None]
     first = (sources <= inputs - 1).sum(1, keepdim=True).clamp(max=outputs - count)
     places = first + torch.arange(count, device=sources.device)

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from fusedbn._fusions import upsampling
 from tests.backends import KERNEL_DEVICE
-from tests.graph.support import Block, Compiled, assert_same_step, batch, spy_on, twins
+from tests.graph.support import Block, Compiled, assert_same_step, batch, spy_on, twins, widest
 
 
 @pytest.mark.parametrize(
@@ -29,6 +29,7 @@ def test_what_is_replaced(settings, memory_format, expected, monkeypatch):
 
 def gradients(x, settings, change=lambda dy: dy):
     outputs = upsampling.upsampled(x, **settings), F.interpolate(x, **settings)
+    torch.testing.assert_close(*outputs, check_stride=True)
     dy = change(torch.randn_like(outputs[1]))
     return [torch.autograd.grad(y, x, dy)[0] for y in outputs]
 
@@ -51,12 +52,16 @@ def test_one_graph_gathers_for_any_sizes(align_corners, form, monkeypatch):
 
     calls = spy_on(monkeypatch, upsampling, "_gathered")
     compiled, device = Compiled(resized, form, dynamic=True), KERNEL_DEVICE
-    for place, planes in enumerate([((5, 6), (11, 13)), ((3, 7), (25, 9)), ((9, 4), (5, 17))]):
-        x, dy = (batch(device, shape=(2, 8, *it)).to(memory_format=torch.channels_last) for it in planes)
+    bound = 1e-9 if device == "cpu" else 1e-4
+    # Long sums of any length, and short ones that are no longer than at first.
+    for place, planes in enumerate([((5, 6), (31, 13)), ((3, 7), (25, 9)), ((9, 4), (5, 8))]):
+        x, dy = (
+            batch(device, widest(device), (2, 8, *it)).to(memory_format=torch.channels_last) for it in planes
+        )
         x.requires_grad_()
         with torch.compiler.set_stance("fail_on_recompile" if place else "default"):
             found = [torch.autograd.grad(function(x, dy), x, dy) for function in (compiled, resized)]
-        torch.testing.assert_close(*found)
+        torch.testing.assert_close(*found, rtol=bound, atol=bound)
     assert calls or form == "inductor"  # whose cache may hold the graph
 
 

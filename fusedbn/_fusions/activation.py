@@ -21,9 +21,12 @@ _SETTINGS: dict[str, dict[str, Any]] = {name: {} for name in (*_MODULES, *SATURA
 _FACTORS = {("sigmoid",): "silu", ("softplus", "tanh"): "mish"}
 
 
+def activation_after(source: fx.Node) -> tuple[list[fx.Node], Activation] | None:
+    return _written_out(source) or _named(follower(source))
+
+
 def after(site: Site) -> Site | None:
-    found = _written_out(site.last) or _named(follower(site.last))
-    if found is None:
+    if (found := activation_after(site.last)) is None:
         return None
     nodes, step = found
     whole = step if site.activation == NO_ACTIVATION else rectified(site.activation) if step == RELU else None

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fusedbn._fusions.gate import alone_after
 from fusedbn._fusions.parts import SPLITS
+from fusedbn._fusions.second_norm import ADDED_BY_INDUCTOR
 from fusedbn._graph.layout import runs_channels_last
 from fusedbn._graph.nodes import describe, operation, usual_size
 from fusedbn._graph.operations import ELEMENTWISE, FOR_SHAPE_ALONE, POOLS
@@ -45,7 +46,8 @@ def why_inductor(site: Site, trial: Trial, moves: bool, is_copied: bool) -> str 
     gate = alone_after(site.last, site.memory) if moves or runs_channels_last(site.last) else None
     followers = list((site.last if gate is None or site.residual is not None else gate.nodes[-1]).users)
     if len(followers) == 1 and operation(followers[0]) in ELEMENTWISE and site.activation[0] == 0:
-        return f"it can fuse the {describe(followers[0])} that follows"
+        is_applied = followers[0].meta.get(ADDED_BY_INDUCTOR)
+        return None if is_applied else f"it can fuse the {describe(followers[0])} that follows"
     return None
 
 

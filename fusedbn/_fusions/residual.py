@@ -2,6 +2,7 @@
 
 from torch import fx
 
+from fusedbn._fusions.second_norm import ADDED_BY_INDUCTOR
 from fusedbn._graph.effects import Memory
 from fusedbn._graph.nodes import bind, example, is_in_place, operation, same_shape, tensor
 from fusedbn._graph.site import Mismatch, Site, follower, require_alike
@@ -12,7 +13,11 @@ def after(site: Site) -> Site | None:
     if site.residual is not None or site.activation != NO_ACTIVATION:
         return None
     found = added_to(site.last, site.memory)
-    return None if found is None else site.joined(found[0], residual=found[1])
+    return (
+        None
+        if found is None or found[0].meta.get(ADDED_BY_INDUCTOR)
+        else site.joined(found[0], residual=found[1])
+    )
 
 
 def added_to(source: fx.Node, memory: Memory) -> tuple[fx.Node, fx.Node] | None:

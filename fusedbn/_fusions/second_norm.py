@@ -1,11 +1,32 @@
-"""Two BatchNorms added, as at a projection shortcut: one normalises the other's input as it reads it."""
+"""Two BatchNorms added, as at a projection shortcut: one normalises the other's input as it reads it.
 
+Before an activation other than ReLU, as in RT-DETR, backward would need one norm's stored result. So there
+Inductor applies both norms, and can compute their sum again.
+"""
+
+import contextlib
+
+from torch import fx
+
+from fusedbn._fusions.activation import activation_after
 from fusedbn._fusions.deferred import defer
-from fusedbn._graph.nodes import nodes_in, operation
+from fusedbn._graph.nodes import nodes_in, operation, tensor
+from fusedbn._graph.norms import is_batch_norm
 from fusedbn._graph.operations import FUSED
 from fusedbn._graph.site import FusedCall, Mismatch
 from fusedbn._norm import why_stored
 from fusedbn._ops.activations import NO_ACTIVATION, RELU
+
+ADDED_BY_INDUCTOR = "fusedbn_added_by_inductor"  # in an add's `meta`
+
+
+def prepare(graph: fx.Graph, inductor: bool) -> None:
+    for add in [node for node in graph.nodes if inductor and operation(node) == "add"]:
+        norms = [node for node in add.all_input_nodes if is_batch_norm(node) and len(node.users) == 1]
+        if len(norms) == 2 and (value := tensor(add)) is not None and value.requires_grad:
+            with contextlib.suppress(Mismatch):
+                found = activation_after(add)
+                add.meta[ADDED_BY_INDUCTOR] = found is not None and found[1] != RELU
 
 
 def match(call: FusedCall) -> None:

@@ -34,6 +34,7 @@ _NAMES = [
     "upsampling",
     "sliding_max",
     "parts",
+    "dense_gradient",
     "shortcut",
     "two_gradients",  # the last to match, since it needs a result's users as the others leave them
     "casts",

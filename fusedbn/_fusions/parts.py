@@ -9,8 +9,8 @@ from torch import Tensor, fx
 
 from fusedbn._graph.effects import Memory
 from fusedbn._graph.layout import factors_of
-from fusedbn._graph.nodes import example, operation, tensor
-from fusedbn._graph.operations import CONSUMER, FUSED, OPERATION
+from fusedbn._graph.nodes import operation, tensor
+from fusedbn._graph.operations import CONSUMER, FUSED
 from fusedbn._torch import suggest_memory_format
 
 SPLITS = frozenset({"chunk", "split"})
@@ -28,9 +28,7 @@ def respell(node: fx.Node, memory: Memory) -> None:
         if is_convolved or (is_unstored and operation(user) in (FUSED, CONSUMER)):
             # A copy for each user, since the part may change between them. The compiler merges equal ones.
             with node.graph.inserting_before(user):
-                copy = node.graph.call_function(dense, (node,))
-            copy.meta |= {"example_value": example(node), OPERATION: CONSUMER}
-            user.replace_input_with(node, copy)
+                user.replace_input_with(node, memory.add(node, dense, node))
 
 
 def dense(part: Tensor) -> Tensor:

@@ -5,22 +5,20 @@ then adds the shortcut's gradient as it stores, which saves two passes.
 """
 
 import dataclasses
-import operator
 
 from torch import Tensor
 
 from fusedbn._fusions import cat
-from fusedbn._fusions.deferred import Deferred
+from fusedbn._fusions.dense_gradient import with_dense_gradient
 from fusedbn._fusions.product import convolution_after
 from fusedbn._graph.effects import storages
 from fusedbn._graph.layout import runs_channels_last
 from fusedbn._graph.nodes import example, nodes_in, operation, usual_size
-from fusedbn._graph.operations import CONSUMER, FUSED, OPERATION
+from fusedbn._graph.operations import FUSED
 from fusedbn._graph.site import FusedCall
-from fusedbn._ops.compiling import ask_for_format
 
-# The steps take three more launches, which the passes over a smaller tensor do not pay for.
-FEWEST_ELEMENTS = 2**23
+# The steps take more launches, which the passes over a smaller tensor do not pay for.
+FEWEST_ELEMENTS = 2**24
 
 
 def match(call: FusedCall) -> None:
@@ -45,19 +43,11 @@ def match(call: FusedCall) -> None:
     if not suits or not cat.cat_kernels():
         return
     with node.graph.inserting_before(call.node):
-        both = node.graph.call_function(beside_shortcut, (node,))
-        held, second = (node.graph.call_function(operator.getitem, (both, place)) for place in range(2))
-    both.meta[OPERATION] = CONSUMER
-    for added in (both, held, second):
-        added.meta["example_value"] = (value, value) if added is both else value
-        call.memory.note(added)
-    call.node.replace_input_with(node, held)
-    shortcuts[0].replace_input_with(node, second)
+        part = call.memory.add(node, cat.part, node, 1)
+        call.node.replace_input_with(node, call.memory.add(node, cat.joined, [part]))
+        shortcuts[0].replace_input_with(node, call.memory.add(node, as_shortcut, part))
     call.outcome = dataclasses.replace(call.outcome, before=("the shortcut's gradient",))
 
 
-def beside_shortcut(value: Tensor) -> tuple[Deferred, Tensor]:
-    """The norm's input, and the shortcut's."""
-    part = cat.part(value, 1)
-    ask_for_format(part.second_name)
-    return cat.joined([part]), part.second_name
+def as_shortcut(part: cat.Part) -> Tensor:
+    return with_dense_gradient(part.second_name)

@@ -24,7 +24,7 @@ from fusedbn._fusions.product import (
 )
 from fusedbn._graph.layout import runs_channels_last
 from fusedbn._graph.nodes import example, nodes_in, operation
-from fusedbn._graph.operations import CONSUMER, FUSED, OPERATION
+from fusedbn._graph.operations import FUSED
 from fusedbn._graph.site import FusedCall
 from fusedbn._norm import Normalized, Operands, Source, layer_kernels, normalize
 from fusedbn._norm.consumer import Consumer, Steps, Tensors, consume, total_of
@@ -72,9 +72,7 @@ def match(call: FusedCall) -> None:
     call.extend(with_shortcut, "two gradients", reason=call.outcome.reason, with_shortcut=1 + strided)
     stored1x1.mark_as_ours(call.others[first])
     with node.graph.inserting_after(first):
-        second = node.graph.call_function(second_name, (node,))
-    second.meta |= {"example_value": output, OPERATION: CONSUMER}
-    call.memory.note(second)
+        second = call.memory.add(node, second_name, node)
     for user in users[1:]:
         user.replace_input_with(node, second)
 

@@ -102,6 +102,13 @@ class Memory:
         self.hand_over(nodes, call)
         return call
 
+    def add(self, like: fx.Node, function: Any, *args: Any) -> fx.Node:
+        """A new call, which changes no argument, and whose result stands for that of `like`."""
+        call = like.graph.call_function(function, args)
+        call.meta |= {"example_value": example(like), operations.OPERATION: CONSUMER}
+        self.note(call)
+        return call
+
     def hand_over(self, nodes: Sequence[fx.Node], call: fx.Node) -> None:
         """`call` takes the last one's uses, and they leave the graph. They are given in order."""
         self.note(call)

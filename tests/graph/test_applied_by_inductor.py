@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.profiler import ProfilerActivity
 from torch.utils.checkpoint import checkpoint
 
 from fusedbn._fusions import parts
@@ -31,6 +32,10 @@ def pyramid(m, x):
     return F.interpolate(torch.cat(levels, 1), scale_factor=1.5, mode="bilinear")
 
 
+def two_norms(m, x):
+    return F.silu(m.bn(m.wide(x)) + m.other(m.conv(x)))
+
+
 def pair(function, device):
     block = Block(function)
     block.of_half = nn.Conv2d(C // 2, C // 2, 3, padding=1)
@@ -39,7 +44,8 @@ def pair(function, device):
 
 @pytest.mark.parametrize("form", ["traced", pytest.param("inductor", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
-    "function", [added_after_the_activation, scaled_after_the_activation, split_and_joined, pyramid]
+    "function",
+    [added_after_the_activation, scaled_after_the_activation, split_and_joined, pyramid, two_norms],
 )
 def test_results_and_gradients(function, form, kernels, monkeypatch):
     copies = spy_on(monkeypatch, parts, "dense") if form == "traced" else None
@@ -64,6 +70,7 @@ def upsampled(m, x):
     ("function", "plane", "kept"),
     [
         (scaled_after_the_activation, (6, 5), 2),  # the inputs of the norm and of the convolution
+        (two_norms, (6, 5), 3),  # the inputs of the convolutions and of the norms
         (pooled, (3, 2), 1),  # the chosen inputs
         (upsampled, (12, 10), 0),
     ],
@@ -96,3 +103,18 @@ def test_inductor_does_not_write_over_the_coefficients(kernels):
     """The scale's gradient has the size of one of their rows, and Inductor reuses what it has kept."""
     stock, model = pair(scaled_after_the_activation, kernels)
     assert_same_step(stock, Compiled(model, "inductor"), rows(kernels))
+
+
+@pytest.mark.parametrize("form", ["traced", pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_the_convolutions_of_a_head_get_dense_gradients(form, kernels):
+    def head(m, x):
+        return torch.cat([m.conv(m.bn(x).relu()).flatten(2), m.wide(x).flatten(2)], 2)
+
+    (stock, model), x = pair(head, kernels), rows(kernels)
+    compiled = Compiled(model, form)
+    assert_same_step(stock, compiled, x)
+    y = compiled(x.requires_grad_().clone())
+    with torch.profiler.profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profile:
+        y.backward(torch.randn_like(y))
+    calls = [event for event in profile.events() if event.name == "aten::convolution_backward"]
+    assert [tuple(event.structured_input_strides[0]) for event in calls] == [x.stride()] * 2

@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from fusedbn._fusions import cat
-from tests.graph.support import Block, Compiled, assert_as_accurate, rows, spy_on, twins
+from tests.graph.support import Block, Compiled, assert_as_accurate, rows, twins
 
 pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("any_size", "without_tf32", "any_1x1")]
 
@@ -35,10 +34,14 @@ def with_a_hook(m, x):
 
 @pytest.mark.parametrize("form", ["traced", pytest.param("inductor", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("function", [block, in_place_and_with_a_third_use, with_a_hook])
-def test_the_second_step_adds_the_gradient(function, form, kernels, monkeypatch):
-    steps = spy_on(monkeypatch, cat, "_second_step")
+def test_the_second_step_adds_the_gradient(function, form, kernels):
     stock, model = twins(Block(function), kernels, torch.float32)
-    compiled = Compiled(model, form, dynamic=function is block)
-    assert_as_accurate(stock, compiled, rows(kernels).float())
-    assert (ADDED in compiled.patterns[0]) == (function is not with_a_hook)
-    assert form == "inductor" or bool(steps) == (function is not with_a_hook)  # Inductor has a cache.
+    compiled, x = Compiled(model, form, dynamic=function is block), rows(kernels).float()
+    assert_as_accurate(stock, compiled, x)
+    if function is not with_a_hook:  # Some releases put the hook into the graph, and others break it there.
+        assert ADDED in compiled.patterns[0]
+        with torch.autocast(kernels, torch.bfloat16):
+            y = compiled(x.requires_grad_().clone())
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            y.sum().backward()
+        assert [event.name for event in profile.events()].count("fusedbn::_second_steps") == 1

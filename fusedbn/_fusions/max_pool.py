@@ -60,9 +60,8 @@ def match(call: FusedCall) -> None:
     require_stock(nn.MaxPool2d)
     require_planes(call, "max-pooling", max_pool_kernels)
     call.require_free_path([pool])
-    call.extend(
-        max_pooled, "max-pool", max_pool=tuple(pooling), **({"for_inductor": True} if call.inductor else {})
-    )
+    options: Any = {"for_inductor": True} if call.inductor else {}
+    call.extend(max_pooled, "max-pool", max_pool=tuple(pooling), **options)
     call.absorb([pool])
 
 

@@ -1,7 +1,8 @@
 """Upsampling whose backward gathers. Inductor's own scatters with atomic adds.
 
 Nearest upsampling by a whole factor, as in a feature pyramid, is spelt as a broadcast, whose backward is a
-plain sum. In the linear modes, each input sums the outputs that it reached, along one dimension at a time.
+plain sum. In the linear modes, each input sums the outputs that it reached. Both directions take one dimension
+at a time, in the order of memory.
 """
 
 import operator
@@ -105,10 +106,14 @@ def _sources(like: Tensor, axis: int, plane: Sequence[int], settings: dict[str, 
 
 
 def _interpolated(input: Tensor, dim: int, sources: Tensor) -> Tensor:
-    last, ahead = input.size(dim) - 1, (slice(None),) * dim
+    last = input.size(dim) - 1
     below = sources.long().clamp(0, last)
-    low, high = input[(*ahead, below)], input[(*ahead, (below + 1).clamp(max=last))]
+    low, high = (_at(input, dim, places) for places in (below, (below + 1).clamp(max=last)))
     return low + (high - low) * (sources - below).view(-1, *[1] * (input.dim() - 1 - dim))
+
+
+def _at(input: Tensor, dim: int, places: Tensor) -> Tensor:
+    return input[(slice(None),) * dim + (places,)]
 
 
 def _taps(sources: Tensor, length: int) -> tuple[Tensor, Tensor]:
@@ -128,4 +133,4 @@ def _taps(sources: Tensor, length: int) -> tuple[Tensor, Tensor]:
 def _gathered(grad: Tensor, dim: int, places: Tensor, weights: Tensor) -> Tensor:
     """An output out of reach adds nothing, even if it is not finite."""
     weights = weights.view(*places.shape, *[1] * (grad.dim() - 1 - dim))
-    return (grad[(slice(None),) * dim + (places,)] * weights).where(weights > 0, 0).sum(dim + 1)
+    return (_at(grad, dim, places) * weights).where(weights > 0, 0).sum(dim + 1)

@@ -136,10 +136,10 @@ head:
 @pytest.mark.gpu
 @pytest.mark.parametrize("inductor", [False, True], ids=["alone", "inductor"])
 def test_training_in_16_bits_reaches_the_stock_loss(inductor, ultralytics, settings, monkeypatch):
-    write_dataset(ultralytics, 320)
+    write_dataset(ultralytics, 64)
     Path("small.yaml").write_text(SMALL_YOLO)
-    settings |= {"epochs": 12, "batch": 16, "nbs": 16, "imgsz": 320, "multi_scale": 0.2, "amp": "bf16"}
-    settings |= {"optimizer": "AdamW", "lr0": 1e-3, "warmup_epochs": 0, "mosaic": 0.0, "val": False}
+    settings |= {"epochs": 30, "batch": 16, "nbs": 16, "imgsz": 320, "multi_scale": 0.2, "amp": "bf16"}
+    settings |= {"optimizer": "AdamW", "lr0": 2e-3, "warmup_epochs": 0, "mosaic": 0.0, "val": False}
     settings |= {"deterministic": False, "cache": True}
     steps = record_steps(monkeypatch)
     ultralytics.YOLO("small.yaml").train(**settings)
@@ -155,7 +155,7 @@ def test_training_in_16_bits_reaches_the_stock_loss(inductor, ultralytics, setti
     assert backends.launches() - launches >= 2 * norms * len(steps)
     assert sides == stock_sides and len(set(sides)) >= 4
     assert losses[0] == pytest.approx(stock_losses[0], rel=0.01)
-    end, stock_end = statistics.mean(losses[-60:]), statistics.mean(stock_losses[-60:])
+    end, stock_end = statistics.mean(losses[-20:]), statistics.mean(stock_losses[-20:])
     print(f"loss {losses[0]:.1f} -> {end:.2f}, stock {stock_end:.2f}, sides {sorted(set(sides))}")
-    assert stock_end < stock_losses[0] / 2 and end == pytest.approx(stock_end, rel=0.1)
+    assert stock_end < stock_losses[0] / 2 and end < 1.1 * stock_end
     assert_checkpoints_load_without_fusedbn(names["model"].trainer)

@@ -31,6 +31,7 @@ _NAMES = [
     "second_norm",
     "deferred",
     "inductor",
+    "learned_scale",
     "upsampling",
     "sliding_max",
     "parts",

@@ -1,8 +1,8 @@
 """Upsampling whose backward gathers. Inductor's own scatters with atomic adds.
 
 Nearest upsampling by a whole factor, as in a feature pyramid, is spelt as a broadcast, whose backward is a
-plain sum. In the linear modes, each input sums the outputs that it reached. Both directions take one dimension
-at a time, in the order of memory.
+plain sum. In the linear modes, each input sums the outputs that it reached. Both directions take one
+dimension at a time, in the order of memory.
 """
 
 import operator

@@ -4,11 +4,21 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.profiler import ProfilerActivity
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from fusedbn._fusions import parts
-from tests.graph.support import Block, C, Compiled, assert_same_step, rows, spy_on, twins, widest
+from tests.graph.support import (
+    Block,
+    C,
+    Compiled,
+    assert_as_accurate,
+    assert_same_step,
+    rows,
+    spy_on,
+    twins,
+    widest,
+)
 
 pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("any_size", "without_tf32")]
 
@@ -114,7 +124,29 @@ def test_the_convolutions_of_a_head_get_dense_gradients(form, kernels):
     compiled = Compiled(model, form)
     assert_same_step(stock, compiled, x)
     y = compiled(x.requires_grad_().clone())
-    with torch.profiler.profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profile:
+    with ConvolutionGradients() as seen:
         y.backward(torch.randn_like(y))
-    calls = [event for event in profile.events() if event.name == "aten::convolution_backward"]
-    assert [tuple(event.structured_input_strides[0]) for event in calls] == [x.stride()] * 2
+    assert seen.strides == [x.stride()] * 2
+
+
+class ConvolutionGradients(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.strides = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        if operator is torch.ops.aten.convolution_backward.default:
+            self.strides.append(arguments[0].stride())
+        return operator(*arguments, **keywords or {})
+
+
+@pytest.mark.parametrize("form", ["traced", pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_a_learned_scale_after_a_convolution_that_is_never_stored(form, kernels):
+    block = Block(lambda m, x: m.other(m.wide(m.scale * F.silu(m.bn(m.conv(x))) + m.shift)))
+    (stock, model), x, saved = twins(block, kernels, torch.float32), rows(kernels).float(), []
+    compiled = Compiled(model, form)
+    assert_as_accurate(stock, compiled, x)
+    noting = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t)
+    with noting, torch.autocast(kernels, torch.bfloat16):
+        compiled(x.requires_grad_().clone())
+    assert saved.count(x.shape) == 3  # the input, the activation's result, and the second norm's input

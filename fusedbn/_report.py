@@ -125,6 +125,7 @@ _MEANINGS = {
     "two gradients": "two gradients: the result is used twice, and the kernels add up its gradients.",
     "that adds it": "the BatchNorm that adds it: two BatchNorms are added, and one kernel applies both.",
     "convolution after it": "the convolution after it: that convolution normalises its input as it reads it.",
+    "shortcut's gradient": "the shortcut's gradient: backward adds it to the gradient of the layer's input.",
     "+ gate": "gate: a multiplication by a value for each sample or channel, as in squeeze-excite.",
     "what Inductor fuses": "what Inductor fuses: torch.compile's next kernel normalises as it reads.",
     "this cpu tensor": "Only tensors on a GPU are fused. fusedbn.preview(model, x) works on any machine.",

@@ -9,9 +9,12 @@ from torch import Tensor, nn
 
 from fusedbn._batch_norm import running_state
 from fusedbn._graph.layout import contiguous_gradient
+from fusedbn._norm import layer_kernels
 from fusedbn._ops import activations
 from fusedbn._ops.activations import NO_ACTIVATION, SATURATING, Activation, parse_activation, rectified
+from fusedbn._ops.dispatch import kernels_serve
 from fusedbn._torch import BUFFER_TABLE, PARAMETER_TABLE
+from fusedbn.extensions.loader import OPS
 
 # A name, or a name with its slope or alpha.
 ActivationSpelling = str | tuple[str, float] | None
@@ -63,7 +66,17 @@ class MovedConvolution:
         self.layer = layer
 
     def __call__(self, input: Tensor) -> Tensor:
-        return stock_product(input, *product_of(self, input))  # type: ignore[misc]
+        weight, bias, settings = product_of(self.layer, input)  # type: ignore[misc]
+        if not (weight.is_contiguous() and operators_serve(input)):
+            return stock_product(input, contiguous_gradient(weight), bias, settings)
+        output = stock_product(input, weight, bias, settings)
+        OPS._restore_weight_gradient.default(output)
+        return output
+
+
+def operators_serve(input: Any) -> bool:
+    """Whether the layer's operators can be called, and no compiler or subclass sees that."""
+    return type(input) is Tensor and not torch.compiler.is_compiling() and kernels_serve(input, layer_kernels)
 
 
 def stock_product(input: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple[Any, ...]) -> Tensor:

@@ -1,5 +1,6 @@
 """The shortest way from live layers to the layer's operator. Deep networks at small batches wait for it."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +11,16 @@ from torch.nn import functional as F
 
 from fusedbn._fusions.deferred import Deferred
 from fusedbn._fusions.producers import is_always_stored
-from fusedbn._live_layers import ACTIVATIONS, NORMS, norm_of, product_of, stock_product
-from fusedbn._norm import layer_kernels
-from fusedbn._ops.dispatch import kernels_serve
+from fusedbn._graph.layout import contiguous_gradient
+from fusedbn._live_layers import (
+    ACTIVATIONS,
+    NORMS,
+    MovedConvolution,
+    norm_of,
+    operators_serve,
+    product_of,
+    stock_product,
+)
 from fusedbn._ops.linear import linear_product
 from fusedbn._ops.wide_math import plane_dims
 from fusedbn.extensions.loader import OPS
@@ -20,10 +28,6 @@ from fusedbn.extensions.loader import OPS
 # Our convolutions, pools and gates take the host 25 to 60 µs longer than PyTorch's. On tensors up to this
 # size they save the GPU less than that. It is by `is_cuda`, since nothing else waits for a host.
 SMALL_BYTES = {True: 16 << 20, False: -1}
-
-
-def _deferred(output: Tensor, use: str) -> Deferred:
-    return Deferred(use, [], output, mean=output.mean(plane_dims(output)) if use == "mean" else None)
 
 
 def _average_pooled(output: Tensor, window: Any) -> Tensor:
@@ -35,7 +39,7 @@ _AFTERWARDS: dict[str, Callable[[Tensor, Any], Any]] = {
     "max_pool": lambda output, settings: F.max_pool2d(output, *settings),
     "average_pool": _average_pooled,
     "centers": lambda output, _: output - output.mean(plane_dims(output), keepdim=True),
-    "defer_for": _deferred,
+    "defer_for": lambda output, use: Deferred(use, [], output),
 }
 
 
@@ -47,12 +51,10 @@ def plain_call(input: Any, norm: Any, product: Any, residual: Any, activation: A
     if type(residual) is Deferred and residual.normalized is None and residual.use == "residual":
         residual = residual.value
     if (
-        type(input) is not Tensor
-        or type(norm) not in NORMS
+        type(norm) not in NORMS
         or activation not in ACTIVATIONS
+        or not operators_serve(input)
         or not (residual is None or (type(residual) is Tensor and residual.dtype == input.dtype))
-        or torch.compiler.is_compiling()
-        or not kernels_serve(input, layer_kernels)
     ):
         return None
     ending = None
@@ -62,8 +64,9 @@ def plain_call(input: Any, norm: Any, product: Any, residual: Any, activation: A
     if eps <= 0:
         return None
     size, on_gpu, pre_bias = input.nbytes, input.is_cuda, None
+    restores = type(product) is MovedConvolution
     if product is not None:
-        product = product_of(product, input)
+        product = product_of(product.layer if restores else product, input)
         kernel, pre_bias, settings = product
         is_typed = (residual is None and pre_bias is None) or not torch.is_autocast_enabled(input.device.type)
         if not is_typed or len(settings) > 4 or not (pre_bias is None or pre_bias.dtype == input.dtype):
@@ -72,10 +75,12 @@ def plain_call(input: Any, norm: Any, product: Any, residual: Any, activation: A
         size = max(size, size * kernel.size(0) // (input.size(1) * positions or 1))
     if size > SMALL_BYTES[on_gpu] and (ending or not (product is None or is_always_stored(input, product))):
         return None
+    if restores and not kernel.is_contiguous():
+        kernel, restores = contiguous_gradient(kernel), False
     if product is not None:
         input = stock_product(input, kernel, None, settings) if settings else linear_product(input, kernel)
     twice = consumer.get("twice")
-    operator = OPS._normalize_twice.default if twice and not ending else OPS.normalize.default
+    operator = _operator(bool(twice and not ending), restores)
     operands = [input, weight, bias, None, pre_bias, residual, None, None]
     running = running if training else (*running[:2], None, 0.0)
     output = operator(operands, *ACTIVATIONS[activation], *running, training, eps, ())
@@ -83,6 +88,12 @@ def plain_call(input: Any, norm: Any, product: Any, residual: Any, activation: A
         return output
     output = _AFTERWARDS[ending](output, consumer[ending])
     return (output, output) if twice else output
+
+
+@functools.cache
+def _operator(twice: bool, restores: bool) -> Any:
+    name = "_normalize" + "_twice" * twice + "_restoring" * restores if twice or restores else "normalize"
+    return getattr(OPS, name).default
 
 
 def _ending_of(consumer: dict[str, Any]) -> str | None:

@@ -72,12 +72,15 @@ def _is_plane_mean(node: fx.Node, rank: int) -> bool:
 def plane_mean(deferred: Deferred, rank: int, channels_last: bool) -> Tensor:
     """The mean over each plane of what `batch_norm(..., defer_for="mean")` stands for, with this rank."""
     deferred.require_use("mean")
-    assert deferred.mean is not None
-    (batch, channels), planes = deferred.mean.shape, [1] * (rank - 2)
+    mean, stored = deferred.mean, deferred.value
+    if mean is None and not channels_last and rank in (2, stored.dim()):  # A small call has taken none.
+        return stored.mean(plane_dims(stored), keepdim=rank > 2)
+    mean = stored.mean(plane_dims(stored)) if mean is None else mean
+    (batch, channels), planes = mean.shape, [1] * (rank - 2)
     # A copy, since PyTorch's mean is no view, and a view refuses `detach_`.
     if channels_last:
-        return deferred.mean.view(batch, *planes, channels).movedim(-1, 1).clone()
-    return deferred.mean.view(batch, channels, *planes).clone()
+        return mean.view(batch, *planes, channels).movedim(-1, 1).clone()
+    return mean.view(batch, channels, *planes).clone()
 
 
 def centered(operands: Operands, source: Source, centers: bool) -> Tensor:

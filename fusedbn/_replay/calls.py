@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -29,12 +30,13 @@ def cuda_graph(forward: _Forward) -> _Forward:
 
     @functools.wraps(forward)
     def replaying(model: nn.Module, *inputs: Any, **keywords: Any) -> Any:
-        kind = None if keywords or torch.compiler.is_compiling() else _kind_of(inputs)
-        if kind is None:
+        if keywords or torch.compiler.is_compiling() or not inputs or type(inputs[0]) is not Tensor:
             return forward(model, *inputs, **keywords)
         graphs = vars(model).get(GRAPHS)
         if graphs is None or graphs.owner != id(model):  # A shallow copy has its original's attributes.
             graphs = vars(model)[GRAPHS] = Graphs(id(model))
+        if inputs[0].numel() >= graphs.too_many or (kind := _kind_of(inputs)) is None:
+            return forward(model, *inputs)
         return graphs.call(functools.partial(forward, model), model, inputs, kind)
 
     return replaying  # type: ignore[return-value]
@@ -50,10 +52,7 @@ def _kind_of(inputs: Sequence[Any]) -> Hashable | None:
     """What decides the kernels, apart from the model. None where something must see each operation."""
     tensors = tensors_in(inputs)
     if (
-        not tensors
-        or not all(
-            _torch.is_plain_eager(x) and x.layout == torch.strided and not x.is_nested for x in tensors
-        )
+        not all(_torch.is_plain_eager(x) and x.layout == torch.strided and not x.is_nested for x in tensors)
         or not all(isinstance(x, Tensor) or type(x) in _SETTINGS for x in inputs)
         or (stream := free_stream(tensors[0].device)) is None
         or torch.is_autocast_enabled(tensors[0].device.type)  # Its cache of weights would outlive a graph.
@@ -90,13 +89,11 @@ class _Mode:
         self.recordings: dict[Hashable, _Free] = {}
         self.ready_for: Hashable = None  # the last ordinary call's kind, if a graph suits it
 
-    def suits(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
-        copied = [*tensors_in(inputs), *outputs]
+    def suits(self, copied: Sequence[Any]) -> bool:
         return (
             len(self.recordings) < _MOST_KINDS
             and self.state.devices is not None
             and all(type(tensor) is Tensor and tensor.layout == torch.strided for tensor in copied)
-            and sum(tensor.nbytes for tensor in copied) <= self.layers * _COPIED_BYTES_FOR_A_LAYER
             and len({tensor.device for tensor in copied} | self.state.devices) == 1
             and all(t.numel() and torch.empty_like(t, device="meta").stride() == t.stride() for t in copied)
         )
@@ -116,7 +113,8 @@ class Graphs:
     def __init__(self, owner: int = 0) -> None:
         self.owner, self.replays = owner, 0
         self._modes: dict[bool, _Mode] = {}
-        self._has_failed = False
+        # From so many elements in its first input on, no call is even looked at, which would delay the GPU.
+        self.too_many: float = math.inf
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A copy of the model records its own.
@@ -124,8 +122,6 @@ class Graphs:
     def call(
         self, forward: Callable[..., Any], model: nn.Module, inputs: Sequence[Any], kind: Hashable
     ) -> Any:
-        if self._has_failed:
-            return forward(*inputs)
         mode = self._modes.get(model.training)
         if mode is None or not mode.state.holds(model):
             mode = self._modes[model.training] = _Mode(model)
@@ -141,7 +137,13 @@ class Graphs:
                 return recording.replay(inputs, _Lease(free, recording))
         # This also builds the kernels and lets cuDNN choose its own, which neither can while it is recorded.
         result = forward(*inputs)
-        mode.ready_for = kind if free is None and mode.suits(inputs, outputs_in(result)) else None
+        copied = [*tensors_in(inputs), *outputs_in(result)]
+        mode.ready_for = kind if free is None and mode.suits(copied) else None
+        if (
+            mode.ready_for
+            and sum(tensor.nbytes for tensor in copied) > mode.layers * _COPIED_BYTES_FOR_A_LAYER
+        ):
+            mode.ready_for, self.too_many = None, inputs[0].numel()
         return result
 
     def _record(self, forward: Callable[..., Any], state: State, inputs: Sequence[Any]) -> _Free:
@@ -157,7 +159,7 @@ class Graphs:
 
     def _give_up(self, _: Any, error: BaseException | None, __: Any) -> bool:
         if isinstance(error, Exception):
-            self._has_failed, self._modes = True, {}
+            self.too_many, self._modes = 0, {}
             message = f"fusedbn: this forward cannot be replayed, so it runs without a CUDA graph: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
         return isinstance(error, Exception)

@@ -45,6 +45,7 @@ class State:
         self.devices = {tensor.device for tensor in self.tensors} if is_plain else None
         # These also keep the memory, so that no later tensor has the same address.
         self._memory = [tensor.data for tensor in self.tensors] if is_plain else []
+        self._addresses = list(map(Tensor.data_ptr, self._memory))  # Resizing a storage moves it.
         self._trained = list(map(_requires_grad, self.tensors))
 
     def holds(self, model: nn.Module) -> bool:
@@ -56,6 +57,7 @@ class State:
             and all(map(operator.is_, itertools.chain.from_iterable(self._live), self._values))
             and not any(self._empty)
             and all(map(Tensor.is_set_to, self.tensors, self._memory))
+            and list(map(Tensor.data_ptr, self._memory)) == self._addresses
             and list(map(_requires_grad, self.tensors)) == self._trained
             and list(map(type, self._layers)) == self._kinds
             and all(map(operator.is_, map(_forward_of, self._forwards), self._forwards.values()))

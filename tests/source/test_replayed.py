@@ -149,6 +149,7 @@ CHANGES = {
     "a parameter": lambda model: setattr(model.bn, "weight", nn.Parameter(model.bn.weight.detach() + 1)),
     "a parameter's memory": lambda model: setattr(model.bn.bias, "data", model.bn.bias.detach() + 1),
     "a parameter's strides": lambda model: setattr(model.conv.weight, "data", model.conv.weight.data.mT),
+    "a parameter's address": lambda model: model.bn.bias.untyped_storage().resize_(256),
     "a buffer": lambda model: setattr(model, "mask", model.mask * 2),
     "a frozen parameter": lambda model: model.conv.requires_grad_(False),
     "a layer": lambda model: setattr(model, "second", copy.deepcopy(model.bn)),

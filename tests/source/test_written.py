@@ -136,6 +136,23 @@ def test_only_a_small_call_leaves_all_but_the_norm_to_pytorch(ending, are_small,
     assert ours and (ours == {"fusedbn._train.default"}) == are_small
 
 
+@pytest.mark.parametrize("window", [1, 3])
+@pytest.mark.parametrize("keywords", [None, {}, {"twice": True}])
+def test_a_moved_convolution_keeps_its_weights_strides(keywords, window, device, monkeypatch):
+    """Without keywords, it is not fused."""
+    treat_calls_as_small(monkeypatch)
+    conv, norm = nn.Conv2d(8, 8, window).to(device).double(), nn.BatchNorm2d(8).to(device).double()
+    x, moved = torch.randn(2, 8, 6, 6).to(conv.weight), fusedbn.fused.contiguous_gradient(conv)
+    rows = x.contiguous(memory_format=torch.channels_last)
+    if keywords is None:
+        output = fusedbn.fused.batch_norm(moved(rows), norm)
+    else:
+        output = fusedbn.fused.batch_norm(rows, norm, product=moved, **keywords)
+    outputs = norm(conv(x)), output[1] if keywords else output
+    expected, actual = (torch.autograd.grad(y.sin().sum(), conv.weight) for y in outputs)
+    torch.testing.assert_close(actual, expected, check_stride=True)
+
+
 @pytest.mark.gpu
 def test_a_factor_may_be_a_cpu_tensor_without_dimensions(tmp_path, kernels):
     written = Written(

@@ -199,7 +199,27 @@ variable_list run_with_autograd(Layer& layer) {
                     layer.operands.tensors);
 }
 
-template <bool Twice>
+// A convolution of channels-last input gives its weight a channels-last gradient. This makes it contiguous,
+// in far less host time than the two views of `contiguous_gradient` take.
+struct ContiguousWeightGradient : torch::autograd::FunctionPostHook {
+  variable_list operator()(const variable_list& gradients, const variable_list&) override {
+    variable_list results = gradients;
+    if (results[1].defined()) results[1] = results[1].flatten().view_as(results[1]);
+    return results;
+  }
+
+  // Compiled autograd leaves the hook out, and chooses strides of its own.
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {}
+};
+
+void restore_weight_gradient(const Tensor& convolved) {
+  const auto& node = convolved.grad_fn();
+  if (node && node->name() == "ConvolutionBackward0")
+    node->add_post_hook(std::make_unique<ContiguousWeightGradient>());
+}
+
+// With `Restores`, the input is a convolution's result, for `restore_weight_gradient`.
+template <bool Twice, bool Restores = false>
 auto normalize(const OperandList& list, int64_t activation, double parameter, const OptionalTensor& mean,
                const OptionalTensor& spread, const OptionalTensor& counter, std::optional<double> momentum,
                bool training, double eps, at::ArrayRef<double> limits) {
@@ -210,6 +230,7 @@ auto normalize(const OperandList& list, int64_t activation, double parameter, co
                  eps,
                  limits,
                  Twice};
+  if (Restores) restore_weight_gradient(layer.operands.input());
   if (at::GradMode::is_enabled()) {
     TORCH_CHECK(!requires_grad(mean), "normalisation is not differentiable with respect to running_mean");
     TORCH_CHECK(!requires_grad(spread), "normalisation is not differentiable with respect to ",
@@ -233,6 +254,9 @@ FUSEDBN_LIBRARY(library) {
   "(" FUSEDBN_OPERANDS ", " FUSEDBN_MOVED_STATS ", bool training, float eps, float[] limits)"
   library.def("normalize" FUSEDBN_LAYER " -> Tensor", normalize<false>);
   library.def("_normalize_twice" FUSEDBN_LAYER " -> (Tensor, Tensor)", normalize<true>);
+  library.def("_normalize_restoring" FUSEDBN_LAYER " -> Tensor", normalize<false, true>);
+  library.def("_normalize_twice_restoring" FUSEDBN_LAYER " -> (Tensor, Tensor)", normalize<true, true>);
+  library.def("_restore_weight_gradient(Tensor convolved) -> ()", restore_weight_gradient);
   library.def("_differentiable_backward" FUSEDBN_BACKWARD_SCHEMA);
 }
 

@@ -137,11 +137,12 @@ class Entrant:
             for name in [*names] * _CALLS_TO_RECORD:
                 with self._compiling(name):
                     calls[name](inputs)
-            graphed = {name: replays_of(models[name]) for name in (EXPORTED, EAGER_GRAPH) if name in names}
             times = timers.cold_times(timers.stopwatches(calls, [inputs], case.device))
-        entries: dict[str, dict[str, Any]] = {name: {"wall_us": times[name]} for name in names}
-        for name in graphed if self._problem.cuda_graph else ():
-            entries[name]["replayed"] = replays_of(models[name]) - graphed[name] == times[name]["samples"]
+            entries: dict[str, dict[str, Any]] = {name: {"wall_us": times[name]} for name in names}
+            for name in {EXPORTED, EAGER_GRAPH} & {*names} if self._problem.cuda_graph else ():
+                before = replays_of(models[name])
+                calls[name](inputs)
+                entries[name]["replayed"] = replays_of(models[name]) > before
         return entries
 
 

@@ -97,7 +97,12 @@ def wall_times(watches: Mapping[str, Stopwatch]) -> Times:
 
 
 def cold_times(watches: Mapping[str, Stopwatch]) -> Times:
-    return _in_turns(watches, _MOST_ROUNDS, lambda name: watches[name].cold())
+    """KernelBench repeats one model's call, which keeps the host's caches warm. So each turn is a run of
+    calls, of which the first is not counted."""
+    found: dict[str, list[float]] = {name: [] for name in watches}
+    for name in [*watches] * _FEWEST_ROUNDS:
+        found[name] += [watches[name].cold() for _ in range(1 + _MOST_ROUNDS // _FEWEST_ROUNDS)][1:]
+    return {name: _spread(seconds) for name, seconds in found.items()}
 
 
 def queued_times(watches: Mapping[str, Stopwatch], wall: Times) -> Times:

@@ -36,7 +36,7 @@ class State:
         self._empty = [table for table in tables if not table]
         # The last entry shows a change in their number.
         self._live = [*(t.values() if isinstance(t, dict) else t for t in tables if t), [object()]]
-        self._values = list(itertools.chain.from_iterable(self._live))
+        self._held = list(itertools.chain.from_iterable(self._live))
         self._hooks = [vars(layer)[name] for layer in self._layers for name in HOOK_TABLES]
         self._hooks += global_hook_tables()
         # A graph would not pass a gradient to a tensor that is no parameter or buffer.
@@ -54,7 +54,7 @@ class State:
         return (
             len(own) == len(self._own)
             and all(map(operator.is_, own, self._own))
-            and all(map(operator.is_, itertools.chain.from_iterable(self._live), self._values))
+            and all(map(operator.is_, itertools.chain.from_iterable(self._live), self._held))
             and not any(self._empty)
             and all(map(Tensor.is_set_to, self.tensors, self._memory))
             and list(map(Tensor.data_ptr, self._memory)) == self._addresses

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import fusedbn
+from fusedbn._bench.checking import training_step
 from fusedbn._bench.cli import main
 from fusedbn._bench.reporting import results
 from fusedbn._bench.suites import networks
@@ -68,6 +69,19 @@ def run(folder, *arguments, device="cpu"):
     status, document = bench(folder, "--network", *arguments, device=device)
     (result,) = document["results"]
     return status, result
+
+
+def test_no_unit_of_a_gate_is_checked_at_its_kink():
+    """Rounding would flip it for many samples at once, and a right network would be called wrong."""
+
+    def gated(_):
+        return nn.Sequential(*small(_), nn.AdaptiveAvgPool2d(1), nn.Conv2d(16, 200, 1))
+
+    network = dataclasses.replace(NETWORK, recipe=dataclasses.replace(RECIPE, build=gated))
+    stock = network.stock(0)
+    for draw in training_step.draw_steps(network, stock, Form("eager", network, stock), 0, 1.0):
+        y = draw.exact["output 0"]
+        assert y.abs().min() > 0.05 * y.abs().mean() and y.min() < 0 < y.max()
 
 
 @pytest.mark.kernel

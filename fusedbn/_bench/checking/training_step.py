@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ SHIFTS = {"nearly linear": 3.0, TRAINING: 1.0}
 _DRAWS = 3
 # Of a layer's gradient. One tie in a small tensor can do as much, where the stock model happens to have none.
 _TIES = 0.02
+_GATE_MARGIN = 0.1  # of a layer's mean magnitude: far more than rounding to 16 bits moves a value
 
 Quantities = dict[str, Tensor]
 
@@ -73,6 +75,7 @@ def draw_steps(network: Network, stock: nn.Module, reference: Form, seed: int, s
         exact = None
         # cuDNN's search for the fastest kernels takes far longer than the oracle's steps.
         with without_tf32(), cudnn_without("benchmark"):
+            _move_gates_off_zero(oracle, state, wide_inputs)
             with contextlib.suppress(torch.OutOfMemoryError):
                 exact = observe(oracle, state, wide_inputs, grads)
             if exact is None:
@@ -82,13 +85,44 @@ def draw_steps(network: Network, stock: nn.Module, reference: Form, seed: int, s
     return draws
 
 
+@torch.no_grad()
+def _move_gates_off_zero(oracle: Form, state: dict[str, Tensor], inputs: Sequence[Any]) -> None:
+    """Raises the biases in `state` of a squeeze-excite's units that come near zero.
+
+    Rounding would decide their ReLU for many samples at once, and with it much of that layer's gradient.
+    """
+
+    def move(bias: Tensor, _: nn.Module, __: Any, y: Tensor) -> Tensor | None:
+        if y.dim() < 2 or y[0].numel() != len(bias):
+            return None
+        (low, high), size = y.flatten(1).aminmax(dim=0), y.abs().mean()
+        # A convolution over one position follows a pooling. A Linear that does varies little over the batch.
+        margin, is_gate = _GATE_MARGIN * size, (high - low < size) | (y.dim() > 2)
+        lift = torch.where(is_gate & (low < margin) & (high > -margin), margin - low, 0)
+        bias.add_(lift)
+        return y + lift.view_as(y[0])
+
+    assign(oracle.model, state)
+    with contextlib.ExitStack() as hooks:
+        for name, layer in oracle.model.named_modules():
+            if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d) and f"{name}.bias" in state:
+                hooks.enter_context(
+                    layer.register_forward_hook(functools.partial(move, state[f"{name}.bias"]))
+                )
+        oracle.model(*_copies(inputs))
+
+
+def _copies(inputs: Sequence[Any]) -> list[Any]:
+    return [value.clone() if isinstance(value, Tensor) else value for value in inputs]
+
+
 def observe(
     form: Form, state: Mapping[str, Tensor], inputs: Sequence[Any], grads: list[Tensor]
 ) -> Quantities:
     """One forward and backward. If `grads` is empty, it is filled."""
     assign(form.model, state)
     form.model.zero_grad()
-    outputs = form.forward([value.clone() if isinstance(value, Tensor) else value for value in inputs])
+    outputs = form.forward(_copies(inputs))
     found = {f"{OUTPUT} {index}": output.detach().clone() for index, output in enumerate(outputs)}
     grads[:] = grads or gradients_for(outputs)
     # With the output's strides, as in the timing.

@@ -26,7 +26,7 @@ from fusedbn._fusions.product import (
 from fusedbn._graph.effects import Memory, storages
 from fusedbn._graph.layout import runs_channels_last
 from fusedbn._graph.nodes import bind, example, nodes_in, operation, tensor
-from fusedbn._graph.operations import CONSUMER, FUSED, OPERATION
+from fusedbn._graph.operations import CONSUMER, FUSED
 from fusedbn._graph.site import FusedCall, Mismatch
 from fusedbn._norm import Normalized, Operands, Source, check_source, moments, normalized, why_stored
 from fusedbn._norm.consumer import Steps, Tensors
@@ -267,18 +267,15 @@ def _may_be_part(value: Tensor | None, whole: Tensor) -> bool:
 
 def _read_by(call: FusedCall, value: fx.Node, cat: fx.Node, normalizes: bool) -> fx.Node:
     """What stands for a part. Backward keeps it, so one that outside code could change is copied."""
-
-    def added(node: fx.Node, like: Tensor) -> fx.Node:
-        node.meta |= {"example_value": like} | ({OPERATION: CONSUMER} if node.target is part else {})
-        call.memory.note(node)
-        return node
-
     with cat.graph.inserting_before(cat):
         if storages(value) & call.memory.outside:
-            value = added(cat.graph.call_method("clone", (value,)), example(value).clone())
+            copied = example(value).clone()
+            value = cat.graph.call_method("clone", (value,))
+            value.meta["example_value"] = copied
+            call.memory.note(value)
         if not normalizes:
             return value
-        shared = _part_before(cat, value) or added(cat.graph.call_function(part, (value, 0)), example(value))
+        shared = _part_before(cat, value) or call.memory.add(value, part, value, 0)
     shared.update_arg(1, shared.args[1] + 1)  # type: ignore[operator]
     return shared
 
@@ -293,9 +290,7 @@ def respell(node: fx.Node, memory: Memory) -> None:
     for value in node.all_input_nodes:
         if (held := _part_before(node, value)) is not None:
             with node.graph.inserting_before(node):
-                second_name = node.graph.call_function(_second_name_of, (held,))
-            second_name.meta |= {"example_value": example(value), OPERATION: CONSUMER}
-            node.replace_input_with(value, second_name)
+                node.replace_input_with(value, memory.add(value, _second_name_of, held))
 
 
 def _part_before(node: fx.Node, value: fx.Node) -> fx.Node | None:

@@ -74,7 +74,7 @@ def test_without_a_name_of_the_trees_there_are_no_cuda_graphs(monkeypatch):
 def test_every_private_attribute_that_is_spelt_out_is_looked_for():
     attributes = {node.attr for node in ast.walk(TREE) if isinstance(node, ast.Attribute)}
     private = {name for name in attributes if re.fullmatch(r"_[^_].*", name)}
-    guarded_in_place = {"_dynamo_marked_constant", "_BACKENDS", "_boxed_call"}
+    guarded_in_place = {"_dynamo_marked_constant", "_BACKENDS", "_boxed_call", "_version"}
     assert private - {name.rpartition(".")[2] for name in NAMES} == guarded_in_place
 
 

@@ -10,7 +10,8 @@ from torch import fx
 
 from fusedbn._fusions.activation import activation_after
 from fusedbn._fusions.deferred import defer
-from fusedbn._graph.nodes import nodes_in, operation, tensor
+from fusedbn._fusions.product import convolution_at
+from fusedbn._graph.nodes import example, nodes_in, operation, tensor
 from fusedbn._graph.norms import is_batch_norm
 from fusedbn._graph.operations import FUSED
 from fusedbn._graph.site import FusedCall, Mismatch
@@ -23,10 +24,19 @@ ADDED_BY_INDUCTOR = "fusedbn_added_by_inductor"  # in an add's `meta`
 def prepare(graph: fx.Graph, inductor: bool) -> None:
     for add in [node for node in graph.nodes if inductor and operation(node) == "add"]:
         norms = [node for node in add.all_input_nodes if is_batch_norm(node) and len(node.users) == 1]
-        if len(norms) == 2 and (value := tensor(add)) is not None and value.requires_grad:
+        is_trained = (value := tensor(add)) is not None and value.requires_grad
+        if len(norms) == 2 and is_trained and not any(map(_follows_a_widening_1x1, norms)):
             with contextlib.suppress(Mismatch):
                 found = activation_after(add)
                 add.meta[ADDED_BY_INDUCTOR] = found is not None and found[1] != RELU
+
+
+def _follows_a_widening_1x1(norm: fx.Node) -> bool:
+    """Its kernel stores the norm's result in any case, and had better add first."""
+    if (found := convolution_at(norm.all_input_nodes[0])) is None:
+        return False
+    weight = example(found[1][0])
+    return weight.size(0) > weight.size(1) == weight[0].numel()
 
 
 def match(call: FusedCall) -> None:

@@ -38,7 +38,7 @@ from fusedbn._ops.operands import Coefficients, replaced
 from fusedbn.extensions.loader import OPS
 
 _MAX_PARTS = 64  # and readers of a part: the limits of arguments.h in csrc/fusions/stored1x1/ and cat/
-_STEP_ROWS = 4  # `StepRow` there
+_MAILBOX = 3  # tensors for each reader
 
 
 def is_faster(rows: int, inputs: int, normalizes: bool) -> bool:
@@ -58,7 +58,11 @@ def part(value: Tensor, readers: int) -> Part:
     if not (_kernels_read(value) and needs_gradient(value)):
         return Part(value, [], {}, value)
     second_name, *boxes = _Mailboxes.apply(value, min(readers, _MAX_PARTS))
-    return Part(value, list(zip(boxes[::2], boxes[1::2], strict=True)), {}, second_name)
+    return Part(value, _by_reader(boxes), {}, second_name)
+
+
+def _by_reader(tensors: Tensors) -> list[Tensors]:
+    return [tensors[start : start + _MAILBOX] for start in range(0, len(tensors), _MAILBOX)]
 
 
 def _second_name_of(held: Part) -> Tensor:
@@ -131,7 +135,8 @@ def load(held: Deferred, convolution: Convolution, operands: Operands, source: S
     if any(len(it.mailboxes) < wanted.count(id(it)) for it in held.parts):
         return None
     boxes = [
-        it.mailboxes.pop() if trains else (None, None) for it, trains in zip(held.parts, trained, strict=True)
+        it.mailboxes.pop() if trains else [None] * _MAILBOX
+        for it, trains in zip(held.parts, trained, strict=True)
     ]
     kind, others = functools.partial(_OfParts, len(values), any(trained)), [it for box in boxes for it in box]
     value = value or as_it_is(_alike(held.value))
@@ -168,8 +173,12 @@ class _OfParts(stored1x1.Stored1x1):
         if not self.sends:
             return steps.run(OPS._stored1x1_backward.default, parts, *own)[:1]
         dweight, *filtered, totals = steps.run_first(OPS._stored1x1_backward.default, parts, *own)
-        second_steps = _second_step(value, totals).split([it.size(1) for it in parts], 1)
-        sent = [it for pair in zip(filtered, second_steps, strict=True) for it in pair]
+        widths, sums = [it.size(1) for it in parts], totals[:-1].view(2, -1)
+        if value.source.exchange is not None:  # The kernel divides by this rank's rows.
+            sums = sums * (parts[0].numel() // widths[0] / totals[-1])
+        sums_by_part = sums.split(widths, 1) if value.source.training else [None] * self.count
+        boxes = zip(filtered, value.coefficients.split(widths, 1), sums_by_part, strict=True)
+        sent = [it for box in boxes for it in box]
         return dweight, None, None, *[None] * self.count, *sent
 
     def backward_by_aten(self, steps: Steps, saved: Tensors, grads: Tensors) -> Tensors:
@@ -182,37 +191,28 @@ class _OfParts(stored1x1.Stored1x1):
         return None, dweight, None, *gradient.split([it.size(1) for it in parts], 1)
 
 
-def _second_step(value: Normalized, totals: Tensor) -> Tensor:
-    """The rows of dx = scale * g + offset + slope * (x - center)."""
-    saved = Coefficients(*value.coefficients)
-    offset = slope = torch.zeros_like(saved.scale)
-    if value.source.training:
-        mean, dot = (totals[:-1] / totals[-1]).view(2, -1) * -saved.scale
-        slope = dot * saved.invstd * saved.invstd
-        offset = mean - slope * saved.low
-    return torch.stack([saved.scale, offset.float(), slope.float(), saved.center])
-
-
 class _Mailboxes(torch.autograd.Function):
-    """After the second name, two outputs for each reader.
+    """After the second name, three outputs for each reader.
 
-    Their "gradients" are that before the activation, and the reader's second step.
+    Their "gradients" are that before the activation, the norm's coefficients, and in training its sums.
     """
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, readers: int) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(value)
-        kinds = [(value.shape, value.dtype), ((_STEP_ROWS, value.size(1)), torch.float32)] * readers
+        shapes = value.shape, (len(Coefficients._fields), value.size(1)), (2, value.size(1))
+        kinds = [*zip(shapes, (value.dtype, torch.float32, torch.float64), strict=True)] * readers
         boxes = [value.new_empty_strided(shape, [0] * len(shape), dtype=dtype) for shape, dtype in kinds]
         return value.detach(), *boxes
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None]:
-        plain, sent = grads[0], [grad for grad in grads[1:] if grad is not None]
+        plain, sent = grads[0], [box for box in _by_reader(grads[1:]) if box[0] is not None]
         if not sent:
             return plain, None
-        return OPS._second_steps.default(*ctx.saved_tensors, sent[::2], sent[1::2], plain), None
+        lists = [[box[place] for box in sent] for place in range(_MAILBOX)]
+        return OPS._second_steps.default(*ctx.saved_tensors, *lists, plain), None
 
 
 def match(call: FusedCall) -> None:

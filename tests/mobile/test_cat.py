@@ -177,8 +177,8 @@ def test_the_second_steps_add_the_gradient_of_a_stored_cat(form, images, monkeyp
 def test_a_plain_gradient_may_lie_in_any_way(view, kernels):
     assert cat.cat_kernels()
     x, wide = (batch(kernels, torch.bfloat16, (3, 7, 5, width)).movedim(-1, 1) for width in (24, 40))
-    doubling = torch.tensor([2.0, 0, 0, 0], device=kernels)[:, None].repeat(1, 24)
-    assert torch.equal(OPS._second_steps(x, [x], [doubling], view(wide)), 2 * x + view(wide))
+    doubling = torch.full((7, 24), 2.0, device=kernels)
+    assert torch.equal(OPS._second_steps(x, [x], [doubling], [None], view(wide)), 2 * x + view(wide))
 
 
 @pytest.mark.parametrize("change", [lambda it: it[1].mul_(2), lambda it: it[-1][:, :2].sigmoid_().detach()])

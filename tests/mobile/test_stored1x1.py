@@ -329,10 +329,10 @@ def test_more_than_2_to_the_31_elements_in_the_other_kernels(name, kernels):
     """Each sample's result depends on that sample alone."""
     run = Run(kernels, torch.bfloat16, False)
     assert stored1x1.stored1x1_kernels() and cat.cat_kernels() and stem.stem_kernels()
-    weight, window, step = run.draw((8, 64, 1, 1)), run.draw((64, 16, 4, 4)), run.draw((4, 64), torch.float32)
+    weight, window, step = run.draw((8, 64, 1, 1)), run.draw((64, 16, 4, 4)), run.draw((7, 64), torch.float32)
     function = {
         "shortcut": lambda x: OPS._stored1x1_plain_backward(x, [], x, False, weight, False, x[:, :8])[1],
-        "parts": lambda x: OPS._second_steps(x, [x], [step], x),
+        "parts": lambda x: OPS._second_steps(x, [x], [step], [None], x),
         "stem": lambda x: OPS._stem(x[:, :16], window, False)[0],
     }[name]
     batch = run.draw((2, 64, 131, 131))

@@ -5,17 +5,38 @@
 namespace fusedbn::cat {
 
 // A row for each reader's scale, and then one offset, slope and centre that stand for those of all.
-FUSEDBN_INLINE void fill_table(float* table, const SecondSteps& work, int channel) {
-  const float center = work.of[0].step[kCenter * work.of[0].pitch + channel];
-  double offset = 0, slope = 0;
-  for (int reader = 0; reader < work.readers; ++reader) {
-    const auto row = [&](int which) { return work.of[reader].step[which * work.of[reader].pitch + channel]; };
-    table[reader * kBlockChannels] = row(cat::kScale);
-    slope += row(kSlope);
-    offset += row(kOffset) + double(row(kSlope)) * (center - row(kCenter));
+// Groups of threads share the readers, since each reader costs a wait for its loads.
+FUSEDBN_INLINE void fill_table(float* table, Line* lines, const SecondSteps& work, int first_channel) {
+  const int columns = 8 * work.width, groups = kThreads / columns;
+  const int column = thread_index() % columns, group = thread_index() / columns,
+            channel = first_channel + column;
+  const bool takes_part = group < groups && channel < 8 * work.chunks;
+  const float center = takes_part && work.center ? work.center[channel] : 0;
+  Line line = {0, 0};
+  for (int index = group; takes_part && index < work.readers; index += groups) {
+    const Reader& reader = work.of[index];
+    const auto row = [&](int which) { return reader.stats[which * reader.stats_pitch + channel]; };
+    const float scale = row(kScale);
+    if (reader.sums) {
+      const double factor = -scale * work.share, invstd = row(kInvstd);
+      const double slope = reader.sums[reader.sums_pitch + channel] * factor * invstd * invstd;
+      line.slope += slope;
+      line.offset += reader.sums[channel] * factor + slope * (double(center) - row(kMean) - row(kMeanLow));
+    }
+    table[index * kBlockChannels + column] = scale;
   }
-  table += work.readers * kBlockChannels;
-  table[0] = float(offset), table[kBlockChannels] = float(slope), table[2 * kBlockChannels] = center;
+  lines[thread_index()] = line;
+  block_barrier();
+  if (takes_part && group == 0) {
+    for (int other = 1; other < groups; ++other) {
+      const Line& theirs = lines[other * columns + column];
+      line.offset += theirs.offset, line.slope += theirs.slope;
+    }
+    table += work.readers * kBlockChannels + column;
+    table[0] = float(line.offset), table[kBlockChannels] = float(line.slope),
+    table[2 * kBlockChannels] = center;
+  }
+  block_barrier();
 }
 
 template <class T>
@@ -24,12 +45,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksOnAnSm)
   constexpr int kBatch = 5;  // loads in flight
   const int first_chunk = block_index() % work.stripes * work.width,
             chunk = first_chunk + thread_index() % work.width;
-  const int channel = 8 * first_chunk + thread_index(), rows_at_once = kThreads / work.width;
-  float* const table = reinterpret_cast<float*>(shared_memory());
+  const int rows_at_once = kThreads / work.width;
+  Line* const lines = reinterpret_cast<Line*>(shared_memory());
+  float* const table = reinterpret_cast<float*>(lines + kThreads);
   wait_for_previous_kernel();
-  if (thread_index() < 8 * work.width && channel < 8 * work.chunks)
-    fill_table(table + thread_index(), work, channel);
-  block_barrier();
+  fill_table(table, lines, work, 8 * first_chunk);
   if (chunk >= work.chunks || thread_index() >= rows_at_once * work.width) return;
   const auto table_row = [&](int row) {
     return aligned_values<T>(table + row * kBlockChannels + 8 * (chunk - first_chunk));

@@ -43,7 +43,8 @@ def run_ranks(size, backend, names, processes, folder):
             rank.kill()
     for rank in range(size):
         verdicts = json.loads((folder / f"{rank}.json").read_text())
-        assert (verdicts.pop("launches") > 0) == (backend == "kernels")
+        has_no_data = rank == 0 and all(name.startswith("checkpointed") for name in names)
+        assert (verdicts.pop("launches") > 0) == (backend == "kernels" and not has_no_data)
         failures = [
             f"rank {rank}, {name}: {verdict}" for name, verdict in verdicts.items() if verdict != "ok"
         ]

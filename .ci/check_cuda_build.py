@@ -29,6 +29,8 @@ def architectures_of(path: str, macros: str) -> tuple[int, ...]:
     consumer = (86,) if scalar == "float" else ()  # which sums it in pairs of floats
     if "--all" in sys.argv:
         return (80, 90, *consumer)
+    if path.startswith("fusions/"):  # Only the layer's kernel has loops over such pairs.
+        consumer = ()
     kinds = list(dict.fromkeys(other.partition(" ")[2] for other in VARIANTS[path]))
     is_odd = kinds.index(rest) % 2 == 1
     if scalar in ("Half", "BFloat16") and len(kinds) > 1:

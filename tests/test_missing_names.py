@@ -21,13 +21,14 @@ NAMES |= {*_torch._OWN_HOOKS, *_torch._GLOBAL_HOOKS, f"torch.nn.Module().{_torch
 NAMES -= {*_torch._TREE_NAMES}  # They are looked for together, and have a test of their own.
 # What only torch.compile needs. The scenario compiles for these alone, since that takes seconds.
 COMPILER = re.compile(
-    r"dynamo|nductor|_functorch\.config|donated|Tensor$|dispatcher|transforms_active|_current_level"
+    r"dynamo(?!.guards)|nductor|_functorch\.config|donated|Tensor$|dispatcher"
+    r"|transforms_active|_current_level"
 )
 # Their features are not in the scenario, or nothing is lost without them.
 UNNOTICED = re.compile(
     r"\.jit\.|_assert|_disable_dynamo|_conv_forward|\._modules|_sleep|Autotuner|config\.patch|MissingOperator"
     r"|FakeTensorMode|Exception|_pop_torch_function|_push_on_torch_function|_schema"
-    r"|_c10d_functional|_resolve_process_group|_foreach_copy_"
+    r"|_c10d_functional|_resolve_process_group|_foreach_copy_|TensorGuards"
 )
 
 

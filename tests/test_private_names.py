@@ -451,3 +451,21 @@ def test_the_search_finds_a_private_name(text):
 def test_no_other_file_uses_a_private_name():
     found = {module: private_names_in(tree, module) for module, tree in SOURCES.items()}
     assert [(module, names) for module, names in found.items() if names and module != "fusedbn._torch"] == []
+
+
+@pytest.mark.parametrize(
+    ("change", "holds"),
+    [
+        (lambda p: p.data.add_(1), True),
+        (lambda p: p.requires_grad_(False), False),
+        (lambda p: setattr(p, "data", p.data.t()), False),
+        (lambda p: setattr(p, "data", p.data[:2]), False),
+        (lambda p: setattr(p, "data", p.data.double()), False),
+    ],
+)
+def test_form_guard(change, holds):
+    parameter = torch.nn.Parameter(torch.ones(3, 3))
+    guard = _torch.form_guard([torch.ones(2), parameter])
+    change(parameter)
+    with torch.no_grad():
+        assert guard() == holds

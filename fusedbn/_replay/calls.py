@@ -112,7 +112,7 @@ class _Lease:
 class Graphs:
     def __init__(self, owner: int = 0) -> None:
         self.owner, self.replays = owner, 0
-        self._modes: dict[bool, _Mode] = {}
+        self._modes: dict[tuple[bool, bool], _Mode] = {}
         # From so many elements in its first input on, no call is even looked at, which would delay the GPU.
         self.too_many: float = math.inf
 
@@ -122,17 +122,18 @@ class Graphs:
     def call(
         self, forward: Callable[..., Any], model: nn.Module, inputs: Sequence[Any], kind: Hashable
     ) -> Any:
-        mode = self._modes.get(model.training)
+        key = model.training, torch.is_inference_mode_enabled()
+        mode = self._modes.get(key)
         if mode is None or not mode.state.holds(model):
-            mode = self._modes[model.training] = _Mode(model)
+            mode = self._modes[key] = _Mode(model)
         if mode.state.has_hooks():
             return forward(*inputs)
         if kind == mode.ready_for:
             mode.ready_for = None
             mode.recordings[kind] = self._record(forward, mode.state, inputs)
         free = mode.recordings.get(kind)
-        for key in list(free or ()):
-            if free and (recording := free.pop(key, None)):  # Another thread may have taken it.
+        for name in list(free or ()):
+            if free and (recording := free.pop(name, None)):  # Another thread may have taken it.
                 self.replays += 1
                 return recording.replay(inputs, _Lease(free, recording))
         # This also builds the kernels and lets cuDNN choose its own, which neither can while it is recorded.

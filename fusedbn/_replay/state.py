@@ -11,10 +11,16 @@ from torch import Tensor, nn
 
 from fusedbn._assumptions import BOOKKEEPING, GRAPHS
 from fusedbn._ops.compiling import is_real
-from fusedbn._torch import BUFFER_TABLE, CHILD_TABLE, HOOK_TABLES, PARAMETER_TABLE, global_hook_tables
+from fusedbn._torch import (
+    BUFFER_TABLE,
+    CHILD_TABLE,
+    HOOK_TABLES,
+    PARAMETER_TABLE,
+    form_guard,
+    global_hook_tables,
+)
 
 _TENSOR_TABLES = PARAMETER_TABLE, BUFFER_TABLE
-_requires_grad = operator.attrgetter("requires_grad")
 _forward_of = operator.attrgetter("forward")
 
 
@@ -31,7 +37,11 @@ class State:
         self.tensors = list({id(t): t for t in _values_in(self._tables) if t is not None}.values())
         settings = [v for layer in layers for name, v in vars(layer).items() if name not in BOOKKEEPING]
         nested = list(_nested(settings))
-        tables = [*map(vars, self._layers), *self._tables, *(vars(layer)[CHILD_TABLE] for layer in layers)]
+        # Comparing dictionaries is the fastest check. To PyTorch's own layers, equal settings are the same.
+        self._stock = [vars(layer) for layer in self._layers if _is_stock(layer)]
+        self._stock_copies = [dict(attributes) for attributes in self._stock]
+        tables: list[Any] = [vars(layer) for layer in self._layers if not _is_stock(layer)]
+        tables += [*self._tables, *(vars(layer)[CHILD_TABLE] for layer in layers)]
         tables += [value for value in nested if isinstance(value, dict | list)]
         self._empty = [table for table in tables if not table]
         # The last entry shows a change in their number.
@@ -46,22 +56,24 @@ class State:
         # These also keep the memory, so that no later tensor has the same address.
         self._memory = [tensor.data for tensor in self.tensors] if is_plain else []
         self._addresses = list(map(Tensor.data_ptr, self._memory))  # Resizing a storage moves it.
-        self._trained = list(map(_requires_grad, self.tensors))
+        self._keep_their_form = form_guard(self.tensors if is_plain else [])
 
     def holds(self, model: nn.Module) -> bool:
         """Each loop runs in C, since the GPU waits for them."""
         own = _own_values(model)
-        return (
-            len(own) == len(self._own)
-            and all(map(operator.is_, own, self._own))
-            and all(map(operator.is_, itertools.chain.from_iterable(self._live), self._held))
-            and not any(self._empty)
-            and all(map(Tensor.is_set_to, self.tensors, self._memory))
-            and list(map(Tensor.data_ptr, self._memory)) == self._addresses
-            and list(map(_requires_grad, self.tensors)) == self._trained
-            and list(map(type, self._layers)) == self._kinds
-            and all(map(operator.is_, map(_forward_of, self._forwards), self._forwards.values()))
-        )
+        with contextlib.suppress(RuntimeError, ValueError):  # A setting has become a tensor or an array.
+            return (
+                len(own) == len(self._own)
+                and all(map(operator.is_, own, self._own))
+                and self._stock == self._stock_copies
+                and all(map(operator.is_, itertools.chain.from_iterable(self._live), self._held))
+                and not any(self._empty)
+                and self._keep_their_form()
+                and (not self._memory or list(map(Tensor.data_ptr, self.tensors)) == self._addresses)
+                and list(map(type, self._layers)) == self._kinds
+                and all(map(operator.is_, map(_forward_of, self._forwards), self._forwards.values()))
+            )
+        return False
 
     def has_hooks(self) -> bool:
         return any(self._hooks)
@@ -78,6 +90,10 @@ class State:
                 stack.callback(table.update, dict(table))
                 table.update({name: leaves[id(t)] for name, t in table.items() if t is not None})
             yield list(leaves.values())
+
+
+def _is_stock(layer: nn.Module) -> bool:
+    return type(layer).__module__.startswith("torch.nn.")
 
 
 def _own_values(model: nn.Module) -> list[Any]:

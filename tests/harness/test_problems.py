@@ -1,5 +1,6 @@
 """`--reference` without a candidate."""
 
+import contextlib
 import json
 import signal
 import time
@@ -7,6 +8,7 @@ import time
 import pytest
 import torch
 
+from fusedbn._bench.checking.streams import stall
 from fusedbn._bench.cli import main
 from fusedbn._bench.reporting import scores
 from fusedbn._bench.running.children import Children
@@ -14,6 +16,7 @@ from fusedbn._bench.running.conditions import judged_case
 from fusedbn._bench.suites.case import Case, Data
 from fusedbn._bench.suites.problems import Problem, find_problems
 from fusedbn._bench.timing.contenders import PEERS
+from fusedbn._bench.timing.timers import becomes_idle
 from tests.backends import HAS_GPU, KERNEL_DEVICE
 from tests.harness.support import Miswritten, bench
 from tests.source.support import problem_file
@@ -60,6 +63,14 @@ def test_the_check_departs_from_a_problem_only_where_it_must(forward, batch, gra
         gradients,
         forward != PLAIN,
     )
+
+
+@pytest.mark.parametrize(("forward", "eps"), [(PLAIN, 1e-5), ("return self.bn(x / 100 + 0.5)", 0.1)])
+def test_in_16_bits_a_larger_eps_steadies_the_reference_and_the_file_alike(forward, eps, tmp_path):
+    problem = Problem(problem_file(tmp_path, forward))
+    case, notes = judged_case(Case(problem, "", (), torch.bfloat16, torch.device("cpu")), 0, None, False)
+    assert case.reference().bn.eps == case.task.adjusted(problem.load().Model(4)).bn.eps == eps
+    assert bool(notes) == (forward != PLAIN)
 
 
 @pytest.mark.parametrize(
@@ -165,3 +176,25 @@ def test_a_stopped_process_answers_only_once_it_continues():
         assert children.call(time.monotonic, [()], 60)[0] > continued
     finally:
         children.close()
+
+
+def queue_work(seconds):
+    stall(0.001)
+    torch.cuda.synchronize()
+    stall(seconds)
+
+
+def is_done():
+    return torch.cuda.current_stream().query()
+
+
+@pytest.mark.gpu
+def test_timing_waits_for_the_kernels_that_another_process_has_queued():
+    device = torch.device("cuda")
+    torch.zeros(1, device=device).zero_()
+    with contextlib.closing(Children(1)) as other:
+        other.call(queue_work, [(1.0,)], 120)
+        has_waited = becomes_idle(device)
+        assert other.call(is_done, [()], 10) == [True]
+    if not has_waited:
+        pytest.skip("yet another process uses the GPU")

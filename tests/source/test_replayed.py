@@ -155,6 +155,7 @@ CHANGES = {
     "a layer": lambda model: setattr(model, "second", copy.deepcopy(model.bn)),
     "one layer's mode": lambda model: model.bn.eval(),
     "eps": lambda model: setattr(model.bn, "eps", 0.5),
+    "a layer's new attribute": lambda model: setattr(model.bn, "note", "frozen later"),
     "the momentum": lambda model: setattr(model.bn, "momentum", None),
     "a number": lambda model: setattr(model, "slope", 3.0),
     "a list's item": lambda model: model.shifts.__setitem__(0, 2.0),

@@ -11,24 +11,38 @@ from fusedbn._bench.checking.random_state import random_parameter
 from fusedbn._bench.checking.stepping import assign, widened
 from fusedbn._bench.reporting import results
 from fusedbn._bench.suites.case import Case, Data
-from fusedbn._bench.suites.problems import Problem, without_dropout
+from fusedbn._bench.suites.problems import Problem
 from fusedbn._bench.suites.user_files import Batch
+from fusedbn._torch import BatchNormBase
 
-# Of the reference's output, relative to float64. Beyond it, rounding would hide a fault.
-_MOST_ERROR = 3e-3
+# Of the reference's output against float64, by its type's bytes. Beyond it, rounding would hide a fault.
+_MOST_ERROR = {4: 3e-3, 2: 5e-2}
 # BatchNorm over two or three values turns any rounding into another result.
 _STEADY_BATCH = 16
+# So it does over values that differ by little more than their rounding, unless eps outweighs their variance.
+_STEADY_EPS = 0.1
 _ROW_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-class _Judged(Problem):
-    def __init__(self, problem: Problem, channels_last: bool, batch: int | None = None) -> None:
+class Judged(Problem):
+    def __init__(
+        self, problem: Problem, batch: int | None, eps: float | None = None, channels_last: bool = False
+    ) -> None:
         super().__init__(problem.path)
         self.batch = Batch(batch, batch) if batch else problem.batch
-        self.channels_last = channels_last
+        self.eps, self.channels_last = eps, channels_last
+
+    def adjusted(self, model: nn.Module) -> nn.Module:
+        """For the reference and the file alike. With dropout, they would draw different masks."""
+        for layer in model.modules():
+            if "Dropout" in type(layer).__name__ and type(layer).__module__.startswith("torch.nn."):
+                layer.p = 0.0  # type: ignore[assignment]
+            if self.eps and isinstance(layer, BatchNormBase):
+                layer.eps = self.eps
+        return model
 
     def reference(self, case: Case) -> nn.Module:
-        model = without_dropout(super().reference(case))
+        model = self.adjusted(super().reference(case))
         for weight in model.parameters() if self.channels_last else ():
             if weight.dim() in _ROW_FORMATS:
                 weight.data = weight.data.to(memory_format=_ROW_FORMATS[weight.dim()])
@@ -43,16 +57,18 @@ def judged_case(case: Case, seed: int, batch: int | None, channels_last: bool) -
     """
     assert isinstance(case.task, Problem)
     problem, notes = case.task, [f"checked at a batch of {batch}, to fit in memory"] * bool(batch)
-    case = dataclasses.replace(case, task=_Judged(problem, False, batch))
+    case = dataclasses.replace(case, task=Judged(problem, batch))
     if case.differentiable and (refusal := _why_no_backward(case, seed)):
         notes.append(f"checked forward only, since its own backward raises {refusal}")
         case = dataclasses.replace(case, gradients=False)
     is_small = not batch and 0 < getattr(problem.load(), "batch_size", 0) < _STEADY_BATCH
-    if is_small and case.dtype == torch.float32 and _is_unsteady(case, seed):
-        batch = _STEADY_BATCH
-        notes.append(f"checked at a batch of {batch}, since at its own PyTorch is far from float64")
-        case = dataclasses.replace(case, task=_Judged(problem, False, batch))
-    moved = dataclasses.replace(case, task=_Judged(problem, True, batch))
+    eps = None
+    if is_small and case.dtype.itemsize in _MOST_ERROR and _is_unsteady(case, seed):
+        batch, eps = (_STEADY_BATCH, None) if case.dtype == torch.float32 else (None, _STEADY_EPS)
+        change = f"at a batch of {batch}" if batch else f"with an eps of {eps}"
+        notes.append(f"checked {change}, since with its own PyTorch is far from float64")
+        case = dataclasses.replace(case, task=Judged(problem, batch, eps))
+    moved = dataclasses.replace(case, task=Judged(problem, batch, eps, channels_last=True))
     return moved if channels_last and _runs(moved, seed) else case, notes
 
 
@@ -76,7 +92,7 @@ def _is_unsteady(case: Case, seed: int) -> bool:
     )
     for output, wide in zip(case.run(model, inputs), exact, strict=True):
         comparison.add(output, output, wide)
-    return comparison.relative(comparison.reference_error).rms > _MOST_ERROR
+    return comparison.relative(comparison.reference_error).rms > _MOST_ERROR[case.dtype.itemsize]
 
 
 def _why_no_backward(case: Case, seed: int) -> str | None:

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from filelock import FileLock
@@ -15,12 +15,12 @@ from fusedbn import fused
 from fusedbn._bench.checking.check import check, kernelbench_accepts
 from fusedbn._bench.checking.compare import Comparison
 from fusedbn._bench.checking.stepping import widened, without_tf32
-from fusedbn._bench.running.conditions import judged_case
+from fusedbn._bench.running.conditions import Judged, judged_case
 from fusedbn._bench.running.memory import release_memory
 from fusedbn._bench.running.prepare import autotune_in_turn
 from fusedbn._bench.running.runner import record_of
 from fusedbn._bench.suites.case import Case, Data
-from fusedbn._bench.suites.problems import Problem, without_dropout
+from fusedbn._bench.suites.problems import Problem
 from fusedbn._bench.suites.user_files import read_file, seed_everything
 from fusedbn._bench.timing import timers
 from fusedbn._bench.timing.contenders import EAGER_GRAPH, EXPORTED, WITHOUT_TF32
@@ -56,7 +56,8 @@ class Entrant:
         release_memory(self._case.device)  # An earlier try may have run out of it.
         with without_tf32():
             case, notes = judged_case(self._case, self._seed, batch, self._channels_last)
-            record = record_of(check(case, self._seed, lambda: without_dropout(self._exported(case))))
+            judged = cast(Judged, case.task)
+            record = record_of(check(case, self._seed, lambda: judged.adjusted(self._exported(case))))
         release_memory(case.device)
         del record["allclose"]  # KernelBench's verdict is of its own conditions, and `outputs` gives it.
         return record | {"notes": [f"{self._problem.name}: {note}" for note in notes]}
@@ -127,6 +128,10 @@ class Entrant:
             accepted[name] = kernelbench_accepts(actual, expected, case.dtype)
             del actual
         return {"output_errors": shares, "allclose_of": accepted}
+
+    def waits_for_idle_gpu(self) -> bool:
+        """False if it gives up."""
+        return self._case.device.type != "cuda" or timers.becomes_idle(self._case.device)
 
     def times(self, names: Sequence[str]) -> dict[str, dict[str, Any]]:
         """For each contender, its entry in the results."""

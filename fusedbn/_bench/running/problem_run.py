@@ -261,6 +261,11 @@ class ProblemRun:
 
     def _time(self, contest: _Contest) -> dict[str, Any]:
         with self._memory.taking(contest.forward_bytes()), self._alone(contest.remote):
+            # The kernels that the stopped processes have queued run on.
+            if not contest.entrant.waits_for_idle_gpu():
+                contest.result["notes"].append(
+                    f"{contest.case.group}: timed while another process used the GPU"
+                )
             entries = contest.entrant.times(contest.ready)
         method = "events" if self._device.type == "cuda" else "wall"
         return {"method": method, "contenders": entries, "ratios": results.ratios(entries)}

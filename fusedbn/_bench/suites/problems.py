@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fusedbn._bench.suites.case import UsageError
@@ -92,14 +92,6 @@ class _Sizes(TorchFunctionMode):
         if isinstance(result, Tensor) and not any(result is argument for argument in args):
             self.found.append(result.numel())
         return result
-
-
-def without_dropout(model: nn.Module) -> nn.Module:
-    """Two models would draw different masks, and could not be compared."""
-    for layer in model.modules():
-        if "Dropout" in type(layer).__name__ and type(layer).__module__.startswith("torch.nn."):
-            layer.p = 0.0  # type: ignore[assignment]
-    return model
 
 
 def find_problems(

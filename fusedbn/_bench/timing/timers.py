@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from fusedbn._bench.checking.streams import stall
 from fusedbn._bench.suites.case import synchronize
@@ -22,6 +23,9 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 25
 # The driver's launch queue is finite: a longer burst would make the host wait for the stall to end.
 _QUEUED_CALLS = 8
 _FLUSHED_BYTES = 256 << 20  # as many as KernelBench writes: the host gets ahead meanwhile
+# Processes have a GPU in turns of about 2 ms, so a tiny kernel that takes this long has waited for another's.
+_WAITED_SECONDS = 5e-4
+_PROMPT_KERNELS, _PATIENCE_SECONDS = 10, 30
 
 
 class Stopwatch:
@@ -87,6 +91,16 @@ def stopwatches(
 ) -> dict[str, Stopwatch]:
     rotation = itertools.cycle(samples)  # one for all, so that none finds its input in the cache
     return {name: Stopwatch(call, rotation, device, wakes) for name, call in calls.items()}
+
+
+def becomes_idle(device: torch.device) -> bool:
+    """Waits until no other process has work on the GPU. False if that takes too long."""
+    flag, deadline, prompt = torch.zeros(1, device=device), time.monotonic() + _PATIENCE_SECONDS, 0
+    probe = Stopwatch(Tensor.zero_, itertools.repeat(flag), device, wakes=False)
+    while prompt < _PROMPT_KERNELS and time.monotonic() < deadline:
+        time.sleep(_WAITED_SECONDS)  # Any other process takes its turn meanwhile.
+        prompt = prompt + 1 if probe.wall(1) < _WAITED_SECONDS else 0
+    return prompt == _PROMPT_KERNELS
 
 
 def wall_times(watches: Mapping[str, Stopwatch]) -> Times:

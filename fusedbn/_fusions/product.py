@@ -118,10 +118,12 @@ def why_in_cudnn(call: FusedCall) -> str:
 def convolution_after(call: FusedCall, source: fx.Node) -> tuple[fx.Node, Tensor, Geometry] | None:
     """The result's one user, if that only convolves it, with that convolution's fake weight and settings.
 
-    `source` is the call's node, or a gate after it. A written file keeps the norm's result a tensor.
+    `source` is the call's node, or a gate after it.
     """
     user = next(iter(source.users)) if len(source.users) == 1 else None
-    if not call.needs_kernels or user is None or (found := convolution_at(user)) is None:
+    if user is None or (found := convolution_at(user)) is None:
+        return None
+    if not call.needs_kernels and operation(user) != FUSED:  # A written file leaves that one to its layer.
         return None
     weight = example(found[1][0])
     if not is_worth_the_host(weighted_elements(call.output, weight), call["traced"]):

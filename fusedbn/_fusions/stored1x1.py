@@ -129,6 +129,8 @@ def mark_as_ours(call: FusedCall) -> None:
 
 
 def match(call: FusedCall) -> None:
+    if not call.needs_kernels:  # A written file may run in any type.
+        return
     gates = [user for user in call.node.users if user.target is gated and _may_wait(user, call.output)]
     last = gates[0] if gates else call.node
     if (call.consumer and not gates) or (found := convolution_after(call, last)) is None:

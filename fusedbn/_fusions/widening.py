@@ -30,7 +30,7 @@ def is_faster(rows: int, inputs: int, activation: Activation) -> bool:
 
 
 def match(call: FusedCall) -> None:
-    if call.consumer or (found := convolution_after(call, call.node)) is None:
+    if call.consumer or not call.needs_kernels or (found := convolution_after(call, call.node)) is None:
         return
     (user, weight, geometry), output = found, call.output
     after = call.others.get(user)

@@ -16,6 +16,7 @@ from fusedbn._graph.backend import ALL_FUSIONS
 from fusedbn._graph.nodes import example, operation
 from fusedbn._graph.norms import is_batch_norm
 from fusedbn._graph.rewrite import Settings, rewrite
+from fusedbn._modelnew.cats import extend_earlier_cats
 from fusedbn._modelnew.spelling import Unwritable, is_literal
 from fusedbn._modelnew.tracer import CaptureError, Place, Tracer, users_line
 from fusedbn._torch import needs_values
@@ -98,6 +99,7 @@ def _fuse(tracer: Tracer) -> None:
     _drop_unused_scalars(graph)
     factors = list(_give_numbers(tracer))
     readers = {node: list(node.users) for node in graph.nodes if _is_number(node)}
+    extend_earlier_cats(graph)
     settings = Settings(ALL_FUSIONS, inductor=False, traced=False, needs_kernels=False)
     rewrite(fx.GraphModule(nn.Module(), graph), (), settings)
     kept: set[int] = set()

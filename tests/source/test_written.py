@@ -122,6 +122,25 @@ def test_an_ending_serves_both_modes_and_formats(expected, tmp_path, kernels, wi
 
 
 @pytest.mark.kernel
+@pytest.mark.may_use_aten
+def test_a_large_depthwise_convolution_loads_the_norm_before_it(tmp_path, kernels, without_tf32, monkeypatch):
+    monkeypatch.setattr("fusedbn._fusions.product.FEWEST_ELEMENTS_UNTRACED", 0)
+    monkeypatch.setattr("fusedbn._fusions.depthwise.is_faster", lambda *_: True)
+    constructor = "self.conv, self.other = nn.Conv2d(4, 4, 3, 1, 1, groups=4), nn.BatchNorm2d(4)"
+    forward = "return self.other(self.conv(F.relu6(self.bn(x))))"
+    written = Written(tmp_path, forward, constructor, channels_last=True)
+    reference, ours = written.pair(device=kernels)
+    with Recorder() as recorder:
+        ours(torch.ones(3, 4, 6, 6, device=kernels).to(memory_format=torch.channels_last))
+    (operands,) = [given[0] for operator, given, *_ in recorder.steps if "_depthwise" in str(operator)]
+    assert operands[1] is not None  # the first norm's weight
+    reference, ours = written.pair(device=kernels)
+    for channels_last in (True, False):
+        assert_same_in_both_modes(reference, ours, (2, 4, 5, 7), channels_last)
+    assert_same_in_both_modes(*(model.cpu() for model in (reference, ours.double())))
+
+
+@pytest.mark.kernel
 @pytest.mark.parametrize("ending", [{}, {"max_pool": (2,), "twice": True}, {"defer_for": "mean"}])
 @pytest.mark.parametrize("are_small", [True, False])
 def test_only_a_small_call_leaves_all_but_the_norm_to_pytorch(ending, are_small, kernels, monkeypatch):
@@ -258,6 +277,18 @@ PROGRAMS = {
     ),
     "identity test": ("", "return self.bn(x) * (2 if self.training is True else 3)", "if self.training:"),
 }
+
+
+@pytest.mark.parametrize(("between", "parts"), [("pass", 2), ("a.mul_(2)", 3), ("self.drop(y).mul_(2)", 3)])
+def test_a_cat_extends_the_one_before_it_unless_that_may_have_changed(between, parts, tmp_path):
+    constructor = "self.wide, self.relu, self.drop = nn.BatchNorm2d(8), nn.ReLU(True), nn.Dropout()"
+    forward = "a = self.bn(x)\ny = torch.cat([x, a], 1)\nb = self.relu(self.wide(y * 1))\n"
+    written = Written(tmp_path, f"{forward}{between}\nreturn torch.cat([x, a, b], 1)", constructor)
+    assert len(re.findall(r"cat\(\[(.*?)\]", written.forward)[-1].split(",")) == parts
+    models = written.pair()
+    for model in models:
+        model.drop.p = 0.0  # It then returns its input.
+    assert_same_in_both_modes(*models)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Collection
 from typing import Any
 
-from fusedbn._fusions import catalogue
+from fusedbn._fusions import catalogue, depthwise
 from fusedbn._fusions.conv1x1 import MAX_INPUTS
 from fusedbn._fusions.stem import MOST_CHANNELS
 
@@ -27,13 +27,14 @@ def for_any_model() -> dict[str, str]:
 
 
 def for_written(text: str, weights: Weights) -> dict[str, str]:
-    """The same for a written file. That defers nothing for a convolution, and stores every `cat`."""
+    """The same for a written file. That defers only for a depthwise convolution, and stores every `cat`."""
     keywords = {node.arg for node in ast.walk(ast.parse(text)) if isinstance(node, ast.keyword)}
     reached = {name for shape in weights for name in _modules_for(shape)}
     producers = [produce for produce in catalogue.PRODUCERS if produce.__module__ in reached]
     consumers = {keyword: run for keyword, run in catalogue.CONSUMERS.items() if keyword in keywords}
     absent = {name: stand_in for name, stand_in in _STAND_INS.items() if name not in reached}
-    return absent | _catalogue(producers, [], consumers)
+    loaders = [depthwise.load] if depthwise.__name__ in reached and "defer_for" in keywords else []
+    return absent | _catalogue(producers, loaders, consumers)
 
 
 def _modules_for(shape: tuple[int, ...]) -> list[str]:

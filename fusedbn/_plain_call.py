@@ -25,9 +25,11 @@ from fusedbn._ops.linear import linear_product
 from fusedbn._ops.wide_math import plane_dims
 from fusedbn.extensions.loader import OPS
 
-# Our convolutions, pools and gates take the host 25 to 60 µs longer than PyTorch's. On tensors up to this
-# size they save the GPU less than that. It is by `is_cuda`, since nothing else waits for a host.
-SMALL_BYTES = {True: 16 << 20, False: -1}
+# Inside a network, our convolutions, pools and gates take the host up to 250 µs longer than PyTorch's. On
+# tensors up to this size they save the GPU less. It is by `is_cuda`, since nothing else waits for a host.
+SMALL_BYTES = {True: 64 << 20, False: -1}
+# With fewer inputs or outputs in a group, cuDNN runs a contiguous 1x1 convolution without tensor cores.
+_NARROW_GROUP = 64
 
 
 def _average_pooled(output: Tensor, window: Any) -> Tensor:
@@ -63,8 +65,7 @@ def plain_call(input: Any, norm: Any, product: Any, residual: Any, activation: A
     weight, bias, running, training, eps = norm_of(norm)
     if eps <= 0:
         return None
-    size, on_gpu, pre_bias = input.nbytes, input.is_cuda, None
-    restores = type(product) is MovedConvolution
+    size, pre_bias, restores = input.nbytes, None, type(product) is MovedConvolution
     if product is not None:
         product = product_of(product.layer if restores else product, input)
         kernel, pre_bias, settings = product
@@ -73,12 +74,14 @@ def plain_call(input: Any, norm: Any, product: Any, residual: Any, activation: A
             return None
         positions = math.prod(settings[0]) if settings and type(settings[0]) is tuple else 1  # of a stride
         size = max(size, size * kernel.size(0) // (input.size(1) * positions or 1))
-    if size > SMALL_BYTES[on_gpu] and (ending or not (product is None or is_always_stored(input, product))):
+    if size > SMALL_BYTES[input.is_cuda] and (
+        ending or not (product is None or is_always_stored(input, (kernel, None, settings)))
+    ):
         return None
     if restores and not kernel.is_contiguous():
         kernel, restores = contiguous_gradient(kernel), False
     if product is not None:
-        input = stock_product(input, kernel, None, settings) if settings else linear_product(input, kernel)
+        input = _convolved(input, kernel, settings) if settings else linear_product(input, kernel)
     twice = consumer.get("twice")
     operator = _operator(bool(twice and not ending), restores)
     operands = [input, weight, bias, None, pre_bias, residual, None, None]
@@ -88,6 +91,33 @@ def plain_call(input: Any, norm: Any, product: Any, residual: Any, activation: A
         return output
     output = _AFTERWARDS[ending](output, consumer[ending])
     return (output, output) if twice else output
+
+
+def _convolved(input: Tensor, weight: Tensor, settings: tuple[Any, ...]) -> Tensor:
+    """A 1x1 convolution in narrow groups is one batch of matrix products. cuDNN takes a launch for each."""
+    groups = settings[-1]
+    if groups == 1 or not _has_narrow_groups(input, weight, settings):
+        return stock_product(input, weight, None, settings)
+    (samples, _, *plane), (outputs, inputs, _, _) = input.shape, weight.shape
+    weights = weight.expand(samples, -1, -1, -1, -1).reshape(samples * groups, -1, inputs)
+    return torch.bmm(weights, input.view(samples * groups, inputs, -1)).view(samples, outputs, *plane)
+
+
+def _has_narrow_groups(input: Tensor, weight: Tensor, settings: tuple[Any, ...]) -> bool:
+    if settings[:-1] != ((1, 1), (0, 0), (1, 1)) or weight.shape[2:] != (1, 1):
+        return False
+    (outputs, inputs, _, _), groups = weight.shape, settings[-1]
+    cudnn: Any = torch.backends.cudnn
+    return (
+        input.size(1) == inputs * groups
+        and outputs % groups == 0
+        and 1 < min(inputs, outputs // groups) < _NARROW_GROUP
+        and input.is_contiguous()
+        and weight.stride() == (inputs, 1, 1, 1)  # Otherwise the result would be channels-last.
+        and input.dtype == weight.dtype
+        and not torch.backends.cuda.matmul.allow_fp16_accumulation
+        and (torch.backends.cuda.matmul.fp32_precision != "tf32" or cudnn.conv.fp32_precision == "tf32")
+    )
 
 
 @functools.cache

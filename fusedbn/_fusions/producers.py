@@ -30,15 +30,17 @@ def is_always_stored(input: Tensor, product: tuple[Any, ...]) -> bool:
     weight, bias, settings = product
     if len(settings) != len(Geometry._fields):
         return False
-    inputs = input.size(1)
-    is_depthwise = weight.size(1) == 1 < inputs and (input.dim() == 3 or input.stride(1) == 1)
-    # With few inputs it may be a stem.
-    if is_worth_the_host(weighted_elements(input, weight), False) if is_depthwise else inputs < 16:
-        return False
     device = "cuda" if input.is_cuda else input.device.type
-    if input.element_size() > 2 and (input.is_meta or not torch.is_autocast_enabled(device)):
+    is_wide = input.element_size() > 2 and (input.is_meta or not torch.is_autocast_enabled(device))
+    if bias is not None and not is_wide:  # Its type may keep it from being folded.
+        return False
+    inputs = input.size(1)
+    if input.dim() > 3 and input.is_contiguous() and input.stride(1) > 1 < inputs:
         return True
-    return bias is None and (inputs > conv1x1.MAX_INPUTS or weight.numel() != weight.size(0) * inputs)
+    if weight.size(1) == 1 < inputs and is_worth_the_host(weighted_elements(input, weight), False):
+        return False
+    may_be_a_stem, is_1x1 = inputs < 16, weight.numel() == weight.size(0) * inputs
+    return is_wide or not (may_be_a_stem or (is_1x1 and inputs <= conv1x1.MAX_INPUTS))
 
 
 def convolved(operands: Operands, source: Source, weight: Tensor, geometry: Geometry) -> Produced:

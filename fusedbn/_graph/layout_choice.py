@@ -9,6 +9,7 @@ from torch import Tensor, fx
 from fusedbn._graph.layout import factors_of, is_dense, is_planar, rehearse
 from fusedbn._graph.movable import inductor_would_meet_a_fault
 from fusedbn._graph.nodes import example, is_dynamic, operation, tensor, usual_size
+from fusedbn._graph.norms import is_batch_norm
 
 Convolutions = dict[fx.Node, tuple[fx.Node, fx.Node]]
 # Each says whether a fusion would take this node if it ran channels-last.
@@ -16,6 +17,7 @@ Wishes = Sequence[Callable[[fx.Node], bool]]
 
 # The time of a change of format, where cuDNN's own is 1. Inductor fuses about half of them with a neighbour.
 _INDUCTOR_COPY, _COPY_IN, _COPY_BACK = 0.5, 2.0, 3.0
+_NORM_IN_ROWS = 0.2  # what our layer takes longer on a large tensor that is channels-last
 _MOST_WORK_FOR_EACH_ELEMENT = 2000  # multiplications, for each element of a convolution's input and result
 
 
@@ -90,6 +92,8 @@ def _saves_copies(graph: fx.Graph, found: Convolutions, inductor: bool, wishes: 
             saved += _elements(found[node][0]) + _elements(node)
         elif any(wants(node) for wants in wishes):  # A fusion saves about a copy.
             saved += sum(map(_elements, operands))
+        elif is_batch_norm(node) and not inductor:
+            saved -= _NORM_IN_ROWS * _elements(node)
         elif name == "avg_pool3d" and not inductor:  # PyTorch's kernel takes a contiguous copy
             saved -= _COPY_BACK * sum(map(_elements, operands))
     for node in copied:

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import functools
 import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -24,13 +25,16 @@ class Forward(NamedTuple):
     weights: set[tuple[int, ...]]  # the shapes of the fused products' weights
 
 
-def write_forward(model: nn.Module, inputs: Sequence[Any], names: Sequence[str], unused: set[str]) -> Forward:
+def write_forward(
+    model: nn.Module, inputs: Sequence[Any], names: Sequence[str], unused: set[str], replayed: bool
+) -> Forward:
     """`names` are forward's for `inputs`. The tensors need hold no values."""
     forward = Forward([], {}, set(), set())
-    statements, asks_for_device = _for_one_device(forward, model, inputs, names, unused, False)
+    write = functools.partial(_for_one_device, forward, model, inputs, names, unused, replayed)
+    statements, asks_for_device = write(on_gpu=False)
     if asks_for_device:
         tensor = next(name for name, value in zip(names, inputs, strict=False) if isinstance(value, Tensor))
-        on_gpu = _for_one_device(forward, model, inputs, names, unused, True)[0]
+        on_gpu = write(on_gpu=True)[0]
         statements = [f"on_gpu = {tensor}.is_cuda", *_merged("on_gpu", on_gpu, statements)]
     return forward._replace(statements=statements)
 
@@ -41,13 +45,14 @@ def _for_one_device(
     inputs: Sequence[Any],
     names: Sequence[str],
     unused: set[str],
+    replayed: bool,
     on_gpu: bool,
 ) -> tuple[list[str], bool]:
     """Adds to `forward` all but the statements. Also says whether the model looks at the device."""
     asked = []
 
     def statements(inputs: Sequence[Any], training: bool) -> list[str]:
-        printer = Printer(fused_program(model.train(training), inputs, unused, on_gpu), names)
+        printer = Printer(fused_program(model.train(training), inputs, unused, on_gpu, replayed), names)
         asked.append(printer.tracer.asks_for_device)
         for path, settings in printer.tracer.settings.items():
             forward.settings.setdefault(path, {}).update(settings)

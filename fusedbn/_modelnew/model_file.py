@@ -63,7 +63,7 @@ def write_model(problem: ModuleType, text: str, cuda_graph: bool = False) -> tup
         p.name for p in parameters if isinstance(defaults.get(p.name), ast.Name) and not is_literal(p.default)
     ]
     unused = {*arguments} - mentioned
-    forward = write_forward(model, inputs, names, {*unused, *fixed})
+    forward = write_forward(model, inputs, names, {*unused, *fixed}, cuda_graph)
     conditions = [f"{name} is {ast.unparse(defaults[name])}" for name in fixed]
     forward.statements[:0] = [f"fused.require({condition}, {literal(condition)})" for condition in conditions]
     body = "\n".join([*forward.statements, literal(forward.settings)])

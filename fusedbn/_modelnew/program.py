@@ -13,7 +13,7 @@ import torch
 from torch import fx, nn
 
 from fusedbn._graph.backend import ALL_FUSIONS
-from fusedbn._graph.nodes import example, operation
+from fusedbn._graph.nodes import example, operation, usual_size
 from fusedbn._graph.norms import is_batch_norm
 from fusedbn._graph.rewrite import Settings, rewrite
 from fusedbn._modelnew.cats import extend_earlier_cats
@@ -22,6 +22,9 @@ from fusedbn._modelnew.tracer import CaptureError, Place, Tracer, users_line
 from fusedbn._torch import needs_values
 from fusedbn.fused import require
 
+# For the mean BatchNorm. With fewer, the GPU waits for the host, which channels-last costs a tenth more.
+FEWEST_ELEMENTS_TO_MOVE = 2**22
+
 
 class LiveFactor(float):
     """A setting as the fusions want it, a plain number, that still knows its node."""
@@ -29,8 +32,10 @@ class LiveFactor(float):
     source: fx.Node
 
 
-def fused_program(model: nn.Module, inputs: Sequence[Any], unused: set[str], on_gpu: bool) -> Tracer:
-    """`unused` names the arguments of forward whose values do not matter."""
+def fused_program(
+    model: nn.Module, inputs: Sequence[Any], unused: set[str], on_gpu: bool, replayed: bool
+) -> Tracer:
+    """`unused` names the arguments of forward whose values do not matter. `replayed`: by a CUDA graph."""
     with torch.no_grad():
         plain = _trace(model, inputs, unused, False, on_gpu)
     # A symbol can be told from a number, by `is` or `isinstance`. Then the forward has gone another way.
@@ -38,7 +43,7 @@ def fused_program(model: nn.Module, inputs: Sequence[Any], unused: set[str], on_
         with contextlib.suppress(CaptureError), torch.enable_grad():
             tracer = _trace(model, inputs, unused, symbolic, on_gpu)
             if tracer.log == plain.log:
-                _fuse(tracer)
+                _fuse(tracer, replayed)
                 return tracer
     raise CaptureError(f"{definition_of(model)}: it does not do the same in each call, or under no_grad")
 
@@ -94,13 +99,14 @@ def _cause(error: Exception) -> str:
     return first if isinstance(error, CaptureError | Unwritable) else f"{type(error).__name__}: {first}"
 
 
-def _fuse(tracer: Tracer) -> None:
+def _fuse(tracer: Tracer, replayed: bool) -> None:
     graph = tracer.graph
     _drop_unused_scalars(graph)
     factors = list(_give_numbers(tracer))
     readers = {node: list(node.users) for node in graph.nodes if _is_number(node)}
     extend_earlier_cats(graph)
-    settings = Settings(ALL_FUSIONS, inductor=False, traced=False, needs_kernels=False)
+    may_move = replayed or not _waits_for_the_host(graph)
+    settings = Settings(ALL_FUSIONS, False, False, may_change_layout=may_move, needs_kernels=False)
     rewrite(fx.GraphModule(nn.Module(), graph), (), settings)
     kept: set[int] = set()
     for node in graph.nodes:
@@ -113,6 +119,11 @@ def _fuse(tracer: Tracer) -> None:
         if node in remaining and not remaining.issuperset(users):  # A fusion may have read its value.
             with graph.inserting_before(_after_inputs(node)):
                 tracer.pin(node)
+
+
+def _waits_for_the_host(graph: fx.Graph) -> bool:
+    sizes = [usual_size(example(node).numel()) for node in graph.nodes if is_batch_norm(node)]
+    return sum(sizes) < FEWEST_ELEMENTS_TO_MOVE * len(sizes)
 
 
 def _is_number(node: fx.Node) -> bool:

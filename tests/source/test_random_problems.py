@@ -32,6 +32,7 @@ PRODUCTS = [
     ("nn.Conv2d(c, c, 3, 1, 1, groups=c)", "nn.Conv2d(c, c, 3, 1, 2, 2, groups=2, bias=False)", "y = {}(y)"),
     ("nn.ConvTranspose2d(c, c, 3, 1, 1)", "nn.ConvTranspose2d(c, c, 1, bias=False)", "y = {}(y)"),
     ("nn.Conv2d(c, c, 3, 1, 1)", "self.conv", "y = {}(y)"),
+    ("nn.Conv2d(c, c, 1, groups=2)", "nn.Conv2d(c, c, 1, groups=4, bias=False)", "y = {}(y)"),
     (
         "nn.Parameter(torch.ones(c, c, 1, 1))",
         "nn.Parameter(torch.ones(c, 1, 1, 1))",
@@ -157,6 +158,7 @@ def test_a_random_problem(seed, tmp_path, kernels, monkeypatch):
     forward, constructor, steps = random_problem(draw)
     simulated_graphs.use_without_a_gpu(monkeypatch)
     treat_calls_as_small(monkeypatch, seed % 2)
+    monkeypatch.setattr("fusedbn._modelnew.program.FEWEST_ELEMENTS_TO_MOVE", 0)
     calls = draw.choice([1, 3])
     written = Written(tmp_path, forward, constructor, channels_last=draw.random() < 0.5, cuda_graph=calls > 1)
     print(constructor, written.forward, sep="\n")

@@ -155,6 +155,41 @@ def test_only_a_small_call_leaves_all_but_the_norm_to_pytorch(ending, are_small,
     assert ours and (ours == {"fusedbn._train.default"}) == are_small
 
 
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("groups", "settings", "memory_format", "multiplies"),
+    [
+        (3, {}, torch.contiguous_format, True),
+        (2, {"bias": False}, torch.contiguous_format, True),
+        (3, {}, torch.channels_last, False),
+        (3, {"stride": 2}, torch.contiguous_format, False),
+        (3, {"padding": 1}, torch.contiguous_format, False),
+        (6, {}, torch.contiguous_format, False),
+    ],
+)
+def test_a_1x1_in_narrow_groups_is_a_batch_of_products(groups, settings, memory_format, multiplies, kernels):
+    layers = nn.Sequential(nn.Conv2d(6, 12, 1, groups=groups, **settings), nn.BatchNorm2d(12))
+    reference, found = layers.to(kernels).double(), []
+    x = torch.randn(2, 6, 5, 4).to(reference[0].weight, memory_format=memory_format).requires_grad_()
+    conv, norm = ours = copy.deepcopy(reference)
+    with Recorder() as recorder:
+        output = fusedbn.fused.batch_norm(x, norm, product=conv)
+    assert any("bmm" in str(operator) for operator, *_ in recorder.steps) == multiplies
+    grad = torch.randn_like(output)
+    for y, model in ((output, ours), (reference(x), reference)):
+        found.append([y, *torch.autograd.grad(y, [x, *model.parameters()], grad), *model.buffers()])
+    torch.testing.assert_close(*found)
+    assert found[0][0].stride() == found[1][0].stride()
+
+
+@pytest.mark.parametrize(("fewest", "cuda_graph", "moves"), [(900, 0, False), (900, 1, True), (400, 0, True)])
+def test_a_file_that_waits_for_the_host_stays_contiguous(fewest, cuda_graph, moves, tmp_path, monkeypatch):
+    monkeypatch.setattr("fusedbn._modelnew.program.FEWEST_ELEMENTS_TO_MOVE", fewest)
+    monkeypatch.setattr("fusedbn._graph.layout_choice.gains_from_channels_last", lambda *_: True)
+    written = Written(tmp_path, "return self.bn(self.conv(x))", cuda_graph=cuda_graph)
+    assert ("channels_last" in written.forward) == moves
+
+
 @pytest.mark.parametrize("window", [1, 3])
 @pytest.mark.parametrize("keywords", [None, {}, {"twice": True}])
 def test_a_moved_convolution_keeps_its_weights_strides(keywords, window, device, monkeypatch):

@@ -88,6 +88,27 @@ class _Mode:
         self.layers = sum(next(layer.children(), None) is None for layer in model.modules())
         self.recordings: dict[Hashable, _Free] = {}
         self.ready_for: Hashable = None  # the last ordinary call's kind, if a graph suits it
+        self.is_outdated = False
+
+    def start_if_it_holds(self, model: nn.Module, inputs: Sequence[Any], kind: Hashable) -> Recording | None:
+        """Checks the model, and gives the recording that now runs. If it can, it does both at once."""
+        recording = self._take(kind)
+        if recording is not None and recording.may_start_unchecked and self.state.has_its_memory():
+            recording.start(inputs)
+            self.is_outdated = not self.state.holds(model)
+            if self.is_outdated:
+                recording.undo.run()
+        else:
+            self.is_outdated = not self.state.holds(model)
+            if recording is not None and not self.is_outdated:
+                recording.start(inputs)
+        return None if self.is_outdated else recording
+
+    def _take(self, kind: Hashable) -> Recording | None:
+        """One that no backward needs, unless a hook must see the call."""
+        with contextlib.suppress(KeyError):  # Asking first would race with another thread.
+            return None if self.state.has_hooks() else self.recordings[kind].popitem()[1]
+        return None
 
     def suits(self, copied: Sequence[Any]) -> bool:
         return (
@@ -124,22 +145,22 @@ class Graphs:
     ) -> Any:
         key = model.training, torch.is_inference_mode_enabled()
         mode = self._modes.get(key)
-        if mode is None or not mode.state.holds(model):
+        recording = None if mode is None else mode.start_if_it_holds(model, inputs, kind)
+        if mode is None or mode.is_outdated:
             mode = self._modes[key] = _Mode(model)
-        if mode.state.has_hooks():
-            return forward(*inputs)
-        if kind == mode.ready_for:
+        if kind == mode.ready_for and not mode.state.has_hooks():
             mode.ready_for = None
             mode.recordings[kind] = self._record(forward, mode.state, inputs)
-        free = mode.recordings.get(kind)
-        for name in list(free or ()):
-            if free and (recording := free.pop(name, None)):  # Another thread may have taken it.
-                self.replays += 1
-                return recording.replay(inputs, _Lease(free, recording))
+            recording = mode.start_if_it_holds(model, inputs, kind)
+        if recording is not None:
+            self.replays += 1
+            return recording.results(inputs, _Lease(mode.recordings[kind], recording))
+        if mode.state.has_hooks():
+            return forward(*inputs)
         # This also builds the kernels and lets cuDNN choose its own, which neither can while it is recorded.
         result = forward(*inputs)
         copied = [*tensors_in(inputs), *outputs_in(result)]
-        mode.ready_for = kind if free is None and mode.suits(copied) else None
+        mode.ready_for = kind if kind not in mode.recordings and mode.suits(copied) else None
         if (
             mode.ready_for
             and sum(tensor.nbytes for tensor in copied) > mode.layers * _COPIED_BYTES_FOR_A_LAYER

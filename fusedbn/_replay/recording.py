@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fusedbn._replay.state import State
+from fusedbn._replay.undo import Undo
 from fusedbn._torch import version_of
 
 
@@ -69,10 +70,16 @@ class Recording:
             x.detach().clone().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in inputs
         ]
         copies, drawn = tensors_in(inputs), torch.get_rng_state()
+        self.undo = Undo(state.statistics, copies[0].device)
+
+        def run() -> Any:
+            self.undo.record()
+            return forward(*inputs)
+
         with state.standing_in() as stand_ins, torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
             leaves = [*copies, *stand_ins]
             versions = list(map(version_of, leaves))
-            result, self._launch = capture(lambda: forward(*inputs), copies[0].device)
+            result, self._launch = capture(run, copies[0].device)
         if not torch.equal(drawn, torch.get_rng_state()):
             torch.set_rng_state(drawn)
             raise RuntimeError("it draws random numbers on the CPU")
@@ -91,14 +98,23 @@ class Recording:
         self._leaves = [leaves[place] for place in self._trained]
         self._slots, self._tensors = [copy.data for copy in copies], state.tensors
         self.has_backward = any(output.requires_grad for output in self._outputs)
+        changed = {id(state.tensors[place - len(copies)]) for place in self._changed}
+        self.may_start_unchecked = (
+            self.undo.is_possible
+            and changed <= {*map(id, state.statistics)}
+            and not state.hides_changes
+            and all(copy.is_floating_point() for copy in copies)  # An index may suit only the changed model.
+        )
 
-    def replay(self, inputs: Sequence[Any], lease: object) -> Any:
-        """Gives tensors of their own. `lease` lives for as long as a backward can read the graph's memory."""
-        given = tensors_in(inputs)
-        for slot, input in zip(self._slots, given, strict=True):
+    def start(self, inputs: Sequence[Any]) -> None:
+        self.undo.prepare()
+        for slot, input in zip(self._slots, tensors_in(inputs), strict=True):
             slot.copy_(input.detach())
-        self._launch()  # The rest keeps the host busy while the GPU runs.
-        given += self._tensors
+        self._launch()
+
+    def results(self, inputs: Sequence[Any], lease: object) -> Any:
+        """Gives tensors of their own. `lease` lives for as long as a backward can read the graph's memory."""
+        given = tensors_in(inputs) + self._tensors
         if self._changed:
             torch.autograd.graph.increment_version([given[place] for place in self._changed])
         if self.has_backward:

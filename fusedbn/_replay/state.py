@@ -1,6 +1,7 @@
 """All that a forward can read from its model, and a fast check that none of it has changed."""
 
 import contextlib
+import inspect
 import itertools
 import operator
 from collections.abc import Iterable, Iterator
@@ -53,6 +54,10 @@ class State:
         has_others = any(isinstance(value, Tensor) for value in nested)
         is_plain = not has_others and all(is_real(t) and t.layout == torch.strided for t in self.tensors)
         self.devices = {tensor.device for tensor in self.tensors} if is_plain else None
+        # A frozen vector may serve as a running statistic.
+        self.statistics = [t for t in self.tensors if not isinstance(t, nn.Parameter) or _is_frozen_vector(t)]
+        # PyTorch does not count a change through `data`.
+        self.hides_changes = any(_may_use_data(layer.forward) for layer in layers if not _is_stock(layer))
         # These also keep the memory, so that no later tensor has the same address.
         self._memory = [tensor.data for tensor in self.tensors] if is_plain else []
         self._addresses = list(map(Tensor.data_ptr, self._memory))  # Resizing a storage moves it.
@@ -75,6 +80,10 @@ class State:
             )
         return False
 
+    def has_its_memory(self) -> bool:
+        """Whether a graph can still run, if perhaps not as the model now would."""
+        return list(map(Tensor.data_ptr, self._memory)) == self._addresses
+
     def has_hooks(self) -> bool:
         return any(self._hooks)
 
@@ -94,6 +103,15 @@ class State:
 
 def _is_stock(layer: nn.Module) -> bool:
     return type(layer).__module__.startswith("torch.nn.")
+
+
+def _is_frozen_vector(tensor: Tensor) -> bool:
+    return tensor.dim() <= 1 and not tensor.requires_grad
+
+
+def _may_use_data(forward: Any) -> bool:
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    return code is None or "data" in code.co_names
 
 
 def _own_values(model: nn.Module) -> list[Any]:

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from fusedbn import fused
 from fusedbn._replay import calls
 from fusedbn._replay.calls import replays_of
+from fusedbn._replay.undo import Undo
 from tests.backends import KERNEL_DEVICE
 from tests.source import simulated_graphs
 from tests.source.support import Written
@@ -171,6 +172,36 @@ def test_a_changed_model_is_recorded_anew(pair, name):
             step(pair[1])
     else:
         assert [replays_in(pair, step), replays_in(pair, step, step)] == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("first", "starts"),
+    [
+        ("self.calls += 1", True),
+        ("self.frozen.data.mul_(2)", False),
+        ("self.frozen.mul_(2)", True),
+        ("self.bn.weight.detach().mul_(2)", False),
+        ("self.bn.weight.data.mul_(2)", False),
+        pytest.param("x = F.dropout(x)", True, marks=pytest.mark.gpu),
+    ],
+)
+def test_a_replay_that_starts_before_a_change_is_seen_leaves_no_trace(first, starts, tmp_path, monkeypatch):
+    constructor = (
+        "self.register_buffer('calls', torch.zeros(())); self.frozen = nn.Parameter(torch.ones(1), False)"
+    )
+    written = Written(
+        tmp_path, f"{first}\nreturn self.bn(self.conv(x)) * self.frozen", constructor, cuda_graph=True
+    )
+    reference, ours = written.pair(device=KERNEL_DEVICE)
+    pair, undone, run = (reference.float(), ours), [], Undo.run
+    monkeypatch.setattr(Undo, "run", lambda undo: undone.append(run(undo)))
+
+    def change(model):
+        model.bn.eps = 0.5
+
+    assert replays_in(pair, step, step, step, change, step) == 2
+    torch.testing.assert_close(ours.state_dict(), reference.state_dict())
+    assert len(undone) == starts
 
 
 def test_new_values_in_the_same_memory_need_no_new_graph(pair):

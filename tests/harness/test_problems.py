@@ -70,7 +70,7 @@ def test_in_16_bits_a_larger_eps_steadies_the_reference_and_the_file_alike(forwa
     problem = Problem(problem_file(tmp_path, forward))
     case, notes = judged_case(Case(problem, "", (), torch.bfloat16, torch.device("cpu")), 0, None, False)
     assert case.reference().bn.eps == case.task.adjusted(problem.load().Model(4)).bn.eps == eps
-    assert bool(notes) == (forward != PLAIN)
+    assert case.gradients == (not notes) == (forward == PLAIN)
 
 
 @pytest.mark.parametrize(

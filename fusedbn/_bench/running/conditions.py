@@ -20,6 +20,7 @@ _MOST_ERROR = {4: 3e-3, 2: 5e-2}
 # BatchNorm over two or three values turns any rounding into another result.
 _STEADY_BATCH = 16
 # So it does over values that differ by little more than their rounding, unless eps outweighs their variance.
+# The samples then become so alike that their gradients cancel, and those cannot be judged.
 _STEADY_EPS = 0.1
 _ROW_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -65,9 +66,11 @@ def judged_case(case: Case, seed: int, batch: int | None, channels_last: bool) -
     eps = None
     if is_small and case.dtype.itemsize in _MOST_ERROR and _is_unsteady(case, seed):
         batch, eps = (_STEADY_BATCH, None) if case.dtype == torch.float32 else (None, _STEADY_EPS)
-        change = f"at a batch of {batch}" if batch else f"with an eps of {eps}"
+        change = f"at a batch of {batch}" if batch else f"forward only, with an eps of {eps}"
         notes.append(f"checked {change}, since with its own PyTorch is far from float64")
-        case = dataclasses.replace(case, task=Judged(problem, batch, eps))
+        case = dataclasses.replace(
+            case, task=Judged(problem, batch, eps), gradients=case.gradients and not eps
+        )
     moved = dataclasses.replace(case, task=Judged(problem, batch, eps, channels_last=True))
     return moved if channels_last and _runs(moved, seed) else case, notes
 

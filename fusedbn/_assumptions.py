@@ -1,5 +1,6 @@
 """What a written forward takes for granted about its model's layers, and a fast check of it."""
 
+import contextlib
 import dis
 import functools
 import hashlib
@@ -177,6 +178,20 @@ def _contents(value: Any, depth: int = 4) -> Any:
 _global_hooks = functools.cache(global_hook_tables)
 
 
+def _hidden_in(table: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """The entries that a written forward neither reads nor pins, also inside lists and dictionaries."""
+    for key, value in table.items() if isinstance(table, dict) else enumerate(table):
+        if key not in BOOKKEEPING and not _is_traced(value):
+            yield table, key, value
+            yield from _hidden_in(value) if isinstance(value, list | tuple | dict) else ()
+
+
+def _is_at(table: Any, key: Any, value: Any) -> bool:
+    with contextlib.suppress(LookupError):
+        return table[key] is value
+    return False
+
+
 class _Watch(NamedTuple):
     """What must stay as it is, in lists whose comparisons loop in C."""
 
@@ -187,6 +202,7 @@ class _Watch(NamedTuple):
     copies: list[dict[Any, Any]]
     empty: list[dict[Any, Any]]
     without_forward: list[dict[str, Any]]  # the attributes of the layers that have their class's
+    hidden: list[tuple[Any, Any, Any]]  # a table, a key, and the lambda or the like that is there
 
     def holds(self) -> bool:
         return (
@@ -194,6 +210,7 @@ class _Watch(NamedTuple):
             and self.tables == self.copies
             and list(map(getattr, self.owners, self.names)) == self.values
             and not any(map(operator.contains, self.without_forward, itertools.repeat("forward")))
+            and all(_is_at(*entry) for entry in self.hidden)
         )
 
 
@@ -227,7 +244,7 @@ class Assumptions:
             raise RuntimeError(
                 "forward was written for other layers: the constructor's arguments give another structure, "
                 "or a layer was added, removed, given a hook or a forward, or replaced by another kind, "
-                f"or a method of its class was. {_ADVICE}"
+                f"or a method of its class was, or an attribute such as a lambda. {_ADVICE}"
             )
         pinned: list[tuple[Any, str, Any]] = []
         for path, settings in self._settings.items():
@@ -244,6 +261,7 @@ class Assumptions:
         pinned += [(*place, getattr(*place)) for place in (*watched, *_methods(model))]
         tables = [vars(layer)[CHILD_TABLE] for layer in everything]
         tables += [vars(layer)[table] for layer in layers for table in HOOK_TABLES]
+        own = [layer for layer in everything if not type(layer).__module__.startswith("torch.")]
         self._watch = _Watch(
             owners=[owner for owner, _, _ in pinned],
             names=[name for _, name, _ in pinned],
@@ -252,4 +270,5 @@ class Assumptions:
             copies=[dict(table) for table in tables if table],
             empty=[table for table in tables if not table],
             without_forward=[vars(layer) for layer in layers if "forward" not in vars(layer)],
+            hidden=[entry for layer in own if "-" in self._structure for entry in _hidden_in(vars(layer))],
         )

@@ -402,20 +402,17 @@ def has_saving_hooks() -> bool:
     return _top_saving_hooks(True) is not None
 
 
-@_needs(
-    "torch._C._dynamo.guards.TensorGuards",
-    loss="a written file replays no CUDA graph",
-    otherwise=lambda _: lambda: False,
-)
+_TENSOR_GUARDS = "torch._C._dynamo.guards.TensorGuards"
+
+
+@_needs(_TENSOR_GUARDS, loss="a written file replays no CUDA graph", otherwise=lambda _: lambda: False)
 def form_guard(tensors: list[Tensor]) -> Callable[[], bool]:
     """Gives a check, in C++, that these distinct tensors keep their shapes, strides, types and flags.
 
     It also fails once inference mode or autocast has been switched.
     """
-    make: Any = torch._C._dynamo.guards.TensorGuards
-    return functools.partial(
-        make(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check, *tensors
-    )
+    guards = _find(_TENSOR_GUARDS)(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return functools.partial(guards.check, *tensors)
 
 
 def version_of(tensor: Tensor) -> int:

@@ -1,6 +1,7 @@
 """Writes a ModelNew for a problem that is given as text, and compares it with float64 PyTorch."""
 
 import textwrap
+from unittest import mock
 
 import torch
 
@@ -41,12 +42,13 @@ def problem_file(folder, forward, constructor="", helpers="", name="problem.py")
 
 
 class Written:
-    def __init__(self, *arguments, channels_last=False, cuda_graph=False, **keywords):
+    def __init__(self, *arguments, channels_last=False, cuda_graph=False, fewest_to_move=0, **keywords):
         path = problem_file(*arguments, **keywords)
         if channels_last:
             path.write_text(path.read_text().replace("6, 6)", "6, 6).to(memory_format=torch.channels_last)"))
         problem = Problem(path, cuda_graph=cuda_graph)
-        self.text, context = problem.written(), {}
+        with mock.patch("fusedbn._modelnew.program.FEWEST_ELEMENTS_TO_MOVE", fewest_to_move):
+            self.text, context = problem.written(), {}
         exec(self.text, context)
         self.classes = problem.load().Model, context["ModelNew"]
         self.forward = self.text[self.text.index("self.assumptions.check") :]

@@ -178,3 +178,16 @@ def test_an_edited_kernel_gets_operators_of_its_own(tmp_path):
         exec(source, context := {})
         namespaces.append(context["NAMESPACE"])
     assert namespaces[0] == namespaces[1] != namespaces[2]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda model: setattr(model, "act", lambda t: t * 3), lambda model: model.acts["a"].__setitem__(0, abs)],
+)
+def test_a_function_that_is_replaced_after_a_call_is_noticed(change, tmp_path):
+    constructor = "self.act, self.acts = lambda t: t * 2, {'a': [torch.tanh]}"
+    reference, ours = Written(tmp_path, "return self.acts['a'][0](self.act(self.bn(x)))", constructor).pair()
+    assert_same_step(reference, ours)
+    change(ours)
+    with pytest.raises(RuntimeError, match="such as a lambda"):
+        ours(torch.ones(3, 4, 6, 6))

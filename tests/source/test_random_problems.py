@@ -158,7 +158,6 @@ def test_a_random_problem(seed, tmp_path, kernels, monkeypatch):
     forward, constructor, steps = random_problem(draw)
     simulated_graphs.use_without_a_gpu(monkeypatch)
     treat_calls_as_small(monkeypatch, seed % 2)
-    monkeypatch.setattr("fusedbn._modelnew.program.FEWEST_ELEMENTS_TO_MOVE", 0)
     calls = draw.choice([1, 3])
     written = Written(tmp_path, forward, constructor, channels_last=draw.random() < 0.5, cuda_graph=calls > 1)
     print(constructor, written.forward, sep="\n")

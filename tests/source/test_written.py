@@ -184,9 +184,8 @@ def test_a_1x1_in_narrow_groups_is_a_batch_of_products(groups, settings, memory_
 
 @pytest.mark.parametrize(("fewest", "cuda_graph", "moves"), [(900, 0, False), (900, 1, True), (400, 0, True)])
 def test_a_file_that_waits_for_the_host_stays_contiguous(fewest, cuda_graph, moves, tmp_path, monkeypatch):
-    monkeypatch.setattr("fusedbn._modelnew.program.FEWEST_ELEMENTS_TO_MOVE", fewest)
     monkeypatch.setattr("fusedbn._graph.layout_choice.gains_from_channels_last", lambda *_: True)
-    written = Written(tmp_path, "return self.bn(self.conv(x))", cuda_graph=cuda_graph)
+    written = Written(tmp_path, "return self.bn(self.conv(x))", cuda_graph=cuda_graph, fewest_to_move=fewest)
     assert ("channels_last" in written.forward) == moves
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import signal
+import threading
 import time
 
 import pytest
@@ -13,6 +14,7 @@ from fusedbn._bench.cli import main
 from fusedbn._bench.reporting import scores
 from fusedbn._bench.running.children import Children
 from fusedbn._bench.running.conditions import judged_case
+from fusedbn._bench.running.memory import Allowance
 from fusedbn._bench.suites.case import Case, Data
 from fusedbn._bench.suites.problems import Problem, find_problems
 from fusedbn._bench.timing.contenders import PEERS
@@ -176,6 +178,21 @@ def test_a_stopped_process_answers_only_once_it_continues():
         assert children.call(time.monotonic, [()], 60)[0] > continued
     finally:
         children.close()
+
+
+def test_memory_that_a_job_keeps_is_not_shared_until_it_is_given_back():
+    memory, started = Allowance(10), threading.Event()
+
+    def second_job():
+        with memory.taking(4):
+            started.set()
+
+    memory.set_aside(8)
+    with memory.taking(4):  # It is more than there is, so it runs alone.
+        threading.Thread(target=second_job, daemon=True).start()
+        assert not started.wait(0.05)
+        memory.set_aside(-8)
+        assert started.wait(60)
 
 
 def queue_work(seconds):

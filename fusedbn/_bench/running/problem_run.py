@@ -59,6 +59,7 @@ class _Contest:
     entrant: Any = None
     ready: list[str] | None = None  # the contenders to time
     started: float = 0.0
+    kept_bytes: int = 0
 
     def forward_bytes(self) -> int:
         """For all its contenders' parameters, and one forward, which keeps its results for a backward."""
@@ -212,6 +213,9 @@ class ProblemRun:
         try:
             with self._memory.taking(contest.forward_bytes()):
                 contest.entrant.enter(name)
+                if name == "compile" and contest.result["cuda_graph"]:  # Its graphs keep their memory.
+                    contest.kept_bytes = contest.forward_bytes()
+                    self._memory.set_aside(contest.kept_bytes)
         except Failure as failure:
             # Inductor traces the backward too, and some problems overwrite what theirs needs.
             if name != "compile" or not failure.args[1]:  # Only an exception leaves the process usable.
@@ -222,7 +226,7 @@ class ProblemRun:
 
     def _check(self, contest: _Contest) -> None:
         verdict = None
-        room = self._memory.total // (2 if self._workers > 1 else 1)
+        room = min(self._memory.total // (2 if self._workers > 1 else 1), self._memory.shared)
         halved = [
             contest.footprint.batch >> shift for shift in range(1, contest.footprint.batch.bit_length() - 1)
         ]
@@ -287,6 +291,7 @@ class ProblemRun:
             if contest.remote in self._live:
                 self._live.remove(contest.remote)
                 contest.remote.close()
+                self._memory.set_aside(-contest.kept_bytes)
 
 
 def any_file() -> dict[str, Any]:

@@ -67,6 +67,13 @@ def test_the_check_departs_from_a_problem_only_where_it_must(forward, batch, gra
     )
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_lucky_draw_does_not_make_a_problem_seem_steady(seed, tmp_path):
+    problem = Problem(problem_file(tmp_path, "return self.bn(x + 1e6 * (x[0, 0, 0, 0] > x[0, 0, 0, 1]))"))
+    case, _ = judged_case(Case(problem, "", (), torch.float32, torch.device("cpu")), seed, None, False)
+    assert len(case.inputs(Data.UNIFORM)[0]) == 16
+
+
 @pytest.mark.parametrize(("forward", "eps"), [(PLAIN, 1e-5), ("return self.bn(x / 100 + 0.5)", 0.1)])
 def test_in_16_bits_a_larger_eps_steadies_the_reference_and_the_file_alike(forward, eps, tmp_path):
     problem = Problem(problem_file(tmp_path, forward))

@@ -19,7 +19,9 @@ from fusedbn._torch import BatchNormBase
 _MOST_ERROR = {4: 3e-3, 2: 5e-2}
 # BatchNorm over two or three values turns any rounding into another result.
 _STEADY_BATCH = 16
-# So it does over values that differ by little more than their rounding, unless eps outweighs their variance.
+# That takes two values that nearly coincide, which only about every other draw has. It is by the batch.
+_DRAWS = {2: 12, 3: 12}
+# Values that differ by little more than their rounding do the same, unless eps outweighs their variance.
 # The samples then become so alike that their gradients cancel, and those cannot be judged.
 _STEADY_EPS = 0.1
 _ROW_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -62,9 +64,9 @@ def judged_case(case: Case, seed: int, batch: int | None, channels_last: bool) -
     if case.differentiable and (refusal := _why_no_backward(case, seed)):
         notes.append(f"checked forward only, since its own backward raises {refusal}")
         case = dataclasses.replace(case, gradients=False)
-    is_small = not batch and 0 < getattr(problem.load(), "batch_size", 0) < _STEADY_BATCH
-    eps = None
-    if is_small and case.dtype.itemsize in _MOST_ERROR and _is_unsteady(case, seed):
+    own_batch, eps = getattr(problem.load(), "batch_size", 0), None
+    is_small = not batch and 0 < own_batch < _STEADY_BATCH
+    if is_small and case.dtype.itemsize in _MOST_ERROR and _is_unsteady(case, seed, _DRAWS.get(own_batch, 1)):
         batch, eps = (_STEADY_BATCH, None) if case.dtype == torch.float32 else (None, _STEADY_EPS)
         change = f"at a batch of {batch}" if batch else f"forward only, with an eps of {eps}"
         notes.append(f"checked {change}, since with its own PyTorch is far from float64")
@@ -86,15 +88,14 @@ def _runs(case: Case, seed: int) -> bool:
 
 
 @torch.no_grad()
-def _is_unsteady(case: Case, seed: int) -> bool:
-    model, inputs = case.build(case.reference, seed), case.inputs(Data.VARIED)
-    assign(model, {name: random_parameter(parameter) for name, parameter in model.named_parameters()})
-    exact, comparison = (
-        case.run(copy.deepcopy(model).double(), widened(inputs)),
-        Comparison("training", "output"),
-    )
-    for output, wide in zip(case.run(model, inputs), exact, strict=True):
-        comparison.add(output, output, wide)
+def _is_unsteady(case: Case, seed: int, draws: int) -> bool:
+    model, comparison = case.build(case.reference, seed), Comparison("training", "output")
+    for _ in range(draws):
+        inputs = case.inputs(Data.VARIED)
+        assign(model, {name: random_parameter(parameter) for name, parameter in model.named_parameters()})
+        exact = case.run(copy.deepcopy(model).double(), widened(inputs))
+        for output, wide in zip(case.run(model, inputs), exact, strict=True):
+            comparison.add(output, output, wide)
     return comparison.relative(comparison.reference_error).rms > _MOST_ERROR[case.dtype.itemsize]
 
 

@@ -19,8 +19,8 @@ from fusedbn._torch import BatchNormBase
 _MOST_ERROR = {4: 3e-3, 2: 5e-2}
 # BatchNorm over two or three values turns any rounding into another result.
 _STEADY_BATCH = 16
-# That takes two values that nearly coincide, which only about every other draw has. It is by the batch.
-_DRAWS = {2: 12, 3: 12}
+# It shows only where those values nearly coincide, so one draw can miss it.
+_DRAWS_BY_BATCH = {2: 12, 3: 12}
 # Values that differ by little more than their rounding do the same, unless eps outweighs their variance.
 # The samples then become so alike that their gradients cancel, and those cannot be judged.
 _STEADY_EPS = 0.1
@@ -66,7 +66,8 @@ def judged_case(case: Case, seed: int, batch: int | None, channels_last: bool) -
         case = dataclasses.replace(case, gradients=False)
     own_batch, eps = getattr(problem.load(), "batch_size", 0), None
     is_small = not batch and 0 < own_batch < _STEADY_BATCH
-    if is_small and case.dtype.itemsize in _MOST_ERROR and _is_unsteady(case, seed, _DRAWS.get(own_batch, 1)):
+    draws = _DRAWS_BY_BATCH.get(own_batch, 1)
+    if is_small and case.dtype.itemsize in _MOST_ERROR and _is_unsteady(case, seed, draws):
         batch, eps = (_STEADY_BATCH, None) if case.dtype == torch.float32 else (None, _STEADY_EPS)
         change = f"at a batch of {batch}" if batch else f"forward only, with an eps of {eps}"
         notes.append(f"checked {change}, since with its own PyTorch is far from float64")

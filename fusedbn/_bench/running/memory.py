@@ -39,14 +39,14 @@ class Allowance:
     """Bytes that several jobs share. One that wants more than there is runs alone."""
 
     def __init__(self, total: int) -> None:
-        self.total = self.shared = total
+        self.total = self._shared = total
         self._taken = 0
         self._changed = threading.Condition()
 
     @contextlib.contextmanager
     def taking(self, wanted: int) -> Iterator[None]:
         with self._changed:
-            self._changed.wait_for(lambda: not self._taken or self._taken + wanted <= self.shared)
+            self._changed.wait_for(lambda: not self._taken or self._taken + wanted <= self._shared)
             self._taken += wanted
         try:
             yield
@@ -58,5 +58,5 @@ class Allowance:
     def set_aside(self, kept: int) -> None:
         """For bytes that a job keeps between its turns. A negative number gives them back."""
         with self._changed:
-            self.shared -= kept
+            self._shared -= kept
             self._changed.notify_all()

@@ -226,7 +226,7 @@ class ProblemRun:
 
     def _check(self, contest: _Contest) -> None:
         verdict = None
-        room = min(self._memory.total // (2 if self._workers > 1 else 1), self._memory.shared)
+        room = self._memory.total // (2 if self._workers > 1 else 1)
         halved = [
             contest.footprint.batch >> shift for shift in range(1, contest.footprint.batch.bit_length() - 1)
         ]

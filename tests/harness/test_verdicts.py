@@ -4,12 +4,13 @@ import pytest
 import torch
 from torch import nn
 
-from fusedbn._bench.checking.check import check
+from fusedbn._bench.checking.check import STEPS, check
 from fusedbn._bench.checking.compare import Comparison, Norms
 from fusedbn._bench.checking.diagnose import LARGE_MEAN, explain
 from fusedbn._bench.running.runner import Options, run_case
 from fusedbn.reference import batch_norm, batch_renorm, bn_add_relu, gemm_scale_bn
-from tests.harness.support import ROOT, WRONG_MODELS, case_of
+from tests.harness.support import ROOT, WRONG_MODELS, case_of, problem_case
+from tests.source.support import problem_file
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -106,6 +107,21 @@ class ConstantStatistics(bn_add_relu.Model):
 def test_wrong_backward_is_seen_in_bfloat16(model):
     failures = check(case_of("bn_add_relu", (32, 4, 32, 32), device=DEVICE), 0, lambda: model(4)).failures
     assert failures[0].startswith("training: gradient of input 0")
+
+
+@pytest.mark.parametrize(("factor", "failures"), [(1, 0), (1.1, 1)])
+def test_a_gradient_that_would_overflow_float16_is_judged(factor, failures, tmp_path):
+    case = problem_case(problem_file(tmp_path, "return self.bn(x) * 4000"), DEVICE, torch.float16)
+
+    def make():
+        model = case.reference().half()
+        model.bn.bias.register_hook(lambda grad: grad.where(grad.abs() < grad.abs().max(), grad * factor))
+        return model
+
+    verdict = check(case, 0, make, steps=STEPS[:1])
+    assert (
+        len(verdict.failures) == sum("gradient of bn.bias" in text for text in verdict.failures) == failures
+    )
 
 
 @pytest.mark.parametrize("limits", [{"rmax": 1e9}, {"dmax": 1e9}], ids=str)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fusedbn._bench.checking.compare import Comparison, allow_for_cancellation
 from fusedbn._bench.checking.contestant import Contestant, Context
 from fusedbn._bench.checking.diagnose import LARGE_MEAN, TRAINING, explain
-from fusedbn._bench.checking.random_state import random_buffer, random_gradient, random_parameter
+from fusedbn._bench.checking.random_state import loss_scale, random_buffer, random_gradient, random_parameter
 from fusedbn._bench.checking.stepping import (
     assign,
     copies_of,
@@ -232,7 +232,11 @@ class _Trial:
             typed = [grad.to(output.dtype) for grad, output in zip(grads.values(), outputs, strict=True)]
             return gradients_of(outputs, leaves_of(model, run.inputs, names), typed)
 
-        truth, wanted = gradients(self.oracle, oracle), gradients(self.reference, reference)
+        truth = gradients(self.oracle, oracle)
+        if (scale := loss_scale(truth.values(), self.case.dtype)) != 1:
+            grads = {index: grad * scale for index, grad in grads.items()}
+            truth = {name: gradient * scale for name, gradient in truth.items()}
+        wanted = gradients(self.reference, reference)
         found, dy_is_intact = self.ours.backward(grads, names)
         if not dy_is_intact:
             self.faults.append("changes the gradient that it is given")

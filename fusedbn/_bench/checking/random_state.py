@@ -1,11 +1,15 @@
 """Random parameters, buffers and gradients, drawn so that no term of the formulas drops out."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from fusedbn._bench.checking.compare import norms_of
+
+# Errors and partial sums can be several times the gradient that they belong to.
+_HEADROOM = 16
 
 
 def random_parameter(parameter: Tensor) -> Tensor:
@@ -34,3 +38,15 @@ def random_gradient(output: Tensor) -> Tensor:
     values = output.detach()
     grad = torch.empty_like(values).normal_(0.5)
     return grad.add_(values, alpha=0.5 / (norms_of(values).rms or 1)).nan_to_num_(0, 0, 0)
+
+
+def loss_scale(exact: Iterable[Tensor], dtype: torch.dtype) -> float:
+    """The power of two for dy that keeps these gradients within float16. An overflow cannot be judged."""
+    if dtype != torch.float16:
+        return 1.0
+    excess = (
+        _HEADROOM
+        * max((norms_of(gradient).largest for gradient in exact), default=0)
+        / torch.finfo(dtype).max
+    )
+    return 2.0 ** -math.ceil(math.log2(max(excess, 1)))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fusedbn._fusions.affine import Arithmetic
 from fusedbn._fusions.deferred import Deferred
 from fusedbn._fusions.producers import is_always_stored
 from fusedbn._graph.layout import contiguous_gradient
@@ -21,6 +22,7 @@ from fusedbn._live_layers import (
     product_of,
     stock_product,
 )
+from fusedbn._ops.activations import NO_ACTIVATION, activate
 from fusedbn._ops.linear import linear_product
 from fusedbn._ops.wide_math import plane_dims
 from fusedbn.extensions.loader import OPS
@@ -30,6 +32,8 @@ from fusedbn.extensions.loader import OPS
 SMALL_BYTES = {True: 64 << 20, False: -1}
 # With fewer inputs or outputs in a group, cuDNN runs a contiguous 1x1 convolution without tensor cores.
 _NARROW_GROUP = 64
+# PyTorch's operators for these keep their result for backward, and a fused call's may be changed in place.
+_KEEP_THEIR_RESULT = {"relu", "tanh", "sigmoid", *(name for name in ACTIVATIONS if name and "+" in name)}
 
 
 def _average_pooled(output: Tensor, window: Any) -> Tensor:
@@ -45,7 +49,16 @@ _AFTERWARDS: dict[str, Callable[[Tensor, Any], Any]] = {
 }
 
 
-def plain_call(input: Any, norm: Any, product: Any, residual: Any, activation: Any, consumer: Any) -> Any:
+def plain_call(
+    input: Any,
+    norm: Any,
+    product: Any,
+    before: Arithmetic,
+    after: Arithmetic,
+    residual: Any,
+    activation: Any,
+    consumer: Any,
+) -> Any:
     """`fused.batch_norm` with only these arguments. None, before any work, where it needs the general call.
 
     It checks little, since PyTorch's operators and the layer's do.
@@ -57,6 +70,7 @@ def plain_call(input: Any, norm: Any, product: Any, residual: Any, activation: A
         or activation not in ACTIVATIONS
         or not operators_serve(input)
         or not (residual is None or (type(residual) is Tensor and residual.dtype == input.dtype))
+        or (after and (consumer or residual is not None or activation in _KEEP_THEIR_RESULT))
     ):
         return None
     ending = None
@@ -69,23 +83,35 @@ def plain_call(input: Any, norm: Any, product: Any, residual: Any, activation: A
     if product is not None:
         product = product_of(product.layer if restores else product, input)
         kernel, pre_bias, settings = product
-        is_typed = (residual is None and pre_bias is None) or not torch.is_autocast_enabled(input.device.type)
+        is_alone = residual is None and pre_bias is None and not before and not after
+        is_typed = is_alone or not torch.is_autocast_enabled(input.device.type)
         if not is_typed or len(settings) > 4 or not (pre_bias is None or pre_bias.dtype == input.dtype):
             return None
         positions = math.prod(settings[0]) if settings and type(settings[0]) is tuple else 1  # of a stride
         size = max(size, size * kernel.size(0) // (input.size(1) * positions or 1))
-    if size > SMALL_BYTES[input.is_cuda] and (
-        ending or not (product is None or is_always_stored(input, (kernel, None, settings)))
+    if (is_large := size > SMALL_BYTES[input.is_cuda]) and (
+        ending or after or not (product is None or is_always_stored(input, (kernel, None, settings)))
     ):
+        return None
+    if (before or after) and not _need_no_folding(before, after, input, kernel if product else None):
         return None
     if restores and not kernel.is_contiguous():
         kernel, restores = contiguous_gradient(kernel), False
-    if product is not None:
-        input = _convolved(input, kernel, settings) if settings else linear_product(input, kernel)
+    if product is not None and not settings:
+        input = linear_product(input, kernel)
+    elif product is not None and is_large and _has_narrow_groups(input, kernel, settings):
+        input = _as_products(input, kernel, settings[-1])
+    elif product is not None:
+        input = stock_product(input, kernel, None, settings)
     twice = consumer.get("twice")
     operator = _operator(bool(twice and not ending), restores)
-    operands = [input, weight, bias, None, pre_bias, residual, None, None]
+    operands = [input, weight, bias, before[0][1] if before else None, pre_bias, residual, None, None]
     running = running if training else (*running[:2], None, 0.0)
+    if after:
+        output = operator(operands, *NO_ACTIVATION, *running, training, eps, ())
+        for name, operand in after:
+            output = getattr(output, name)(operand)
+        return activate(output, ACTIVATIONS[activation])
     output = operator(operands, *ACTIVATIONS[activation], *running, training, eps, ())
     if not ending:
         return output
@@ -93,18 +119,32 @@ def plain_call(input: Any, norm: Any, product: Any, residual: Any, activation: A
     return (output, output) if twice else output
 
 
-def _convolved(input: Tensor, weight: Tensor, settings: tuple[Any, ...]) -> Tensor:
+def _need_no_folding(before: Arithmetic, after: Arithmetic, input: Tensor, kernel: Tensor | None) -> bool:
+    """Whether the operator takes the steps before as its scale, and PyTorch those after as they are."""
+    channels = input.size(1) if kernel is None else kernel.size(0)
+    if before and not (
+        len(before) == 1 and before[0][0] == "mul" and _suits(before[0][1], input, [(channels,)])
+    ):
+        return False
+    per_channel = channels, *[1] * (input.dim() - 2)
+    shapes = [(), (1,), per_channel, (1, *per_channel)]
+    return all(type(operand) in (int, float) or _suits(operand, input, shapes) for _, operand in after)
+
+
+def _suits(operand: Any, input: Tensor, shapes: list[tuple[int, ...]]) -> bool:
+    is_alike = isinstance(operand, Tensor) and operand.dtype == input.dtype and operand.device == input.device
+    return is_alike and operand.shape in shapes
+
+
+def _as_products(input: Tensor, weight: Tensor, groups: int) -> Tensor:
     """A 1x1 convolution in narrow groups is one batch of matrix products. cuDNN takes a launch for each."""
-    groups = settings[-1]
-    if groups == 1 or not _has_narrow_groups(input, weight, settings):
-        return stock_product(input, weight, None, settings)
     (samples, _, *plane), (outputs, inputs, _, _) = input.shape, weight.shape
     weights = weight.expand(samples, -1, -1, -1, -1).reshape(samples * groups, -1, inputs)
     return torch.bmm(weights, input.view(samples * groups, inputs, -1)).view(samples, outputs, *plane)
 
 
 def _has_narrow_groups(input: Tensor, weight: Tensor, settings: tuple[Any, ...]) -> bool:
-    if settings[:-1] != ((1, 1), (0, 0), (1, 1)) or weight.shape[2:] != (1, 1):
+    if settings[-1] == 1 or settings[:-1] != ((1, 1), (0, 0), (1, 1)) or weight.shape[2:] != (1, 1):
         return False
     (outputs, inputs, _, _), groups = weight.shape, settings[-1]
     cudnn: Any = torch.backends.cudnn

@@ -57,11 +57,13 @@ def batch_norm(
     `consumer` says what else is done with the result: `max_pool`, `average_pool`, `centers`, `defer_for`
     or `twice`. The input may be a result that was deferred for a convolution.
     """
-    is_plain = not (before or after or first_activation)
-    if is_plain and (result := plain_call(input, norm, product, residual, activation, consumer)) is not None:
-        return result
     if before or after:
         _check_steps(before, after)
+    if not first_activation:
+        result = plain_call(input, norm, product, before, after, residual, activation, consumer)
+        if result is not None:
+            return result
+    if before or after:
         before, after = (_on_device(steps, input_of(input).device) for steps in (before, after))
     if consumer:
         consumer = {name: setting for name, setting in consumer.items() if setting or name not in CONSUMERS}
@@ -96,8 +98,7 @@ def _check_steps(before: Sequence[tuple[str, Any]], after: Sequence[tuple[str, A
             raise ValueError(f"unknown step {name!r}; choose from add, sub, mul, div")
         if name == "div" and isinstance(operand, Tensor):
             raise TypeError("the step div takes a number, not a tensor")
-    scales = [name in ("mul", "div") for name, _ in before]
-    if scales != sorted(scales):
+    if len(before) > 1 and (scales := [name in ("mul", "div") for name, _ in before]) != sorted(scales):
         raise ValueError("in before, no shift may follow a scale")
 
 

@@ -1,6 +1,7 @@
 """A scale or a shift, by a number or for each channel, where it folds into BatchNorm's own coefficients."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,11 +10,12 @@ from torch import Tensor, fx
 from fusedbn._graph.nodes import bind, example, is_in_place, operation, tensor, usual_size
 from fusedbn._graph.site import Mismatch, Site, follower, require_alike
 from fusedbn._ops.activations import NO_ACTIVATION
+from fusedbn._ops.checks import real_type
 
 # For each step, the operation's name, and its number or per-channel tensor.
 Arithmetic = Sequence[tuple[str, Any]]
-Fill = Callable[[float], Tensor]  # gives a number to each channel, in the statistics' type
 
+_SCALES = ("mul", "div")
 # Well within float32, in which the coefficients are folded.
 _LARGEST = 2.0**60
 
@@ -35,7 +37,7 @@ def before(site: Site) -> Site | None:
     node = site.leader()
     found = None if node is None else _step(node)
     takes_scale = not has_shift(site) and site.first_activation == NO_ACTIVATION
-    if node is None or found is None or (found[1][0] in ("mul", "div") and not takes_scale):
+    if node is None or found is None or (found[1][0] in _SCALES and not takes_scale):
         return None
     source, step = found
     require_alike(node, source)
@@ -77,30 +79,39 @@ def is_per_channel(factor: Any, node: fx.Node) -> bool:
     return all(usual_size(size) == 1 for place, size in enumerate(vector.shape) if place != channel)
 
 
-def fold_after(steps: Arithmetic, scale: Tensor | None, shift: Tensor | None, filled: Fill) -> tuple:
-    """The coefficients of `x * scale + shift` followed by the steps, in the statistics' type."""
-    if torch.is_grad_enabled() and any(name == "mul" and isinstance(by, Tensor) for name, by in steps):
-        # The products keep their factors for backward, and PyTorch's layer would not have kept these.
-        scale, shift = (None if given is None else given.clone() for given in (scale, shift))
+def folded(
+    before: Arithmetic, after: Arithmetic, vectors: Sequence[Tensor | None], input: Tensor, channels: int
+) -> tuple[Tensor | None, ...]:
+    """The operands' weight, bias, `pre_scale` and `pre_bias`. `vectors` are the same without the scale."""
+    weight, bias, pre_bias = vectors
+    fold = functools.partial(_fold, input=input, channels=channels)
+    scales, shifts = ([step for step in before if (step[0] in _SCALES) == wanted] for wanted in (True, False))
+    # The kernels take `(x + pre_bias) * pre_scale`, and no shift comes after a scale.
+    return *fold(after, weight, bias), fold(scales, None, None)[0], fold(shifts, None, pre_bias)[1]
+
+
+def _fold(
+    steps: Arithmetic, scale: Tensor | None, shift: Tensor | None, input: Tensor, channels: int
+) -> tuple[Tensor | None, Tensor | None]:
+    """The coefficients of `x * scale + shift` followed by the steps, in the statistics' type or a wider."""
+    if not steps:
+        return scale, shift
+    dtype = real_type(input)
+    # The products keep their factors for backward, and PyTorch's layer would not have kept these.
+    copy = torch.is_grad_enabled() and any(name == "mul" and isinstance(by, Tensor) for name, by in steps)
+    scale, shift = (
+        None if given is None else given.to(torch.promote_types(given.dtype, dtype), copy=copy)
+        for given in (scale, shift)
+    )
     for name, operand in steps:
         if isinstance(operand, Tensor):
-            vector = filled(0.0)
-            operand = vector + operand.reshape(-1).to(vector.dtype)
-        else:
-            operand = filled(1 / operand if name == "div" else operand)
-        if name in ("mul", "div"):
-            scale = operand if scale is None else scale * operand
+            operand = operand.reshape(-1) if operand.dim() > 1 else operand
+            operand = operand.to(dtype) if operand.element_size() > dtype.itemsize else operand
+        if name in _SCALES:
+            operand = 1 / operand if name == "div" else operand
+            scale = (input.new_ones(channels, dtype=dtype) if scale is None else scale) * operand
             shift = None if shift is None else shift * operand
         else:
-            operand = operand if name == "add" else -operand
-            shift = operand if shift is None else shift + operand
-    # The bias's gradient has the weight's type.
-    if steps and scale is not None and shift is not None:
-        scale = scale.to(torch.promote_types(scale.dtype, shift.dtype))
+            shift = input.new_zeros(channels, dtype=dtype) if shift is None else shift
+            shift = shift + operand if name == "add" else shift - operand
     return scale, shift
-
-
-def fold_before(steps: Arithmetic, shift: Tensor | None, filled: Fill) -> tuple:
-    """The coefficients of `(x + shift) * scale`. No shift comes after a scale."""
-    scale, _ = fold_after([step for step in steps if step[0] in ("mul", "div")], None, None, filled)
-    return scale, fold_after([step for step in steps if step[0] in ("add", "sub")], None, shift, filled)[1]

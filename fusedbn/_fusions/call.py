@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch.nn import functional as F
 
 from fusedbn._fusions import cat
-from fusedbn._fusions.affine import Arithmetic, fold_after, fold_before
+from fusedbn._fusions.affine import Arithmetic, folded
 from fusedbn._fusions.catalogue import CONSUMERS
 from fusedbn._fusions.conv1x1 import takes_as_it_is
 from fusedbn._fusions.deferred import Deferred
@@ -18,7 +18,7 @@ from fusedbn._fusions.producers import convolved, convolved_after, is_always_sto
 from fusedbn._fusions.product import Geometry, Produced
 from fusedbn._norm import Operands, Running, Source, exchange_named, normalize
 from fusedbn._ops.activations import NO_ACTIVATION, Activation, put_first
-from fusedbn._ops.checks import needs_gradient, real_type
+from fusedbn._ops.checks import needs_gradient
 from fusedbn._ops.compiling import as_compiling, ask_for_format
 from fusedbn._ops.operands import replaced
 
@@ -71,12 +71,11 @@ def fused_batch_norm(
         activation = first
     pre_scale, pre_bias = None, None if product is None else product[1]
     if before or after:
-        filled = functools.partial(input.new_full, (_channels(input, product),), dtype=real_type(input))
         trains_steps = needs_gradient(*(operand for _, operand in after))
         if product is None and not before and trains_steps and not needs_gradient(input, weight, bias):
             input = input.clone()  # PyTorch would keep the norm's result, and its input may be changed.
-        weight, bias = fold_after(after, weight, bias, filled)
-        pre_scale, pre_bias = fold_before(before, pre_bias, filled)
+        vectors = weight, bias, pre_bias
+        weight, bias, pre_scale, pre_bias = folded(before, after, vectors, input, _channels(input, product))
     if product is not None and not traced and held is None and is_always_stored(input, product):
         # Choosing a route, and checking ahead of the product, would take the host longer than a small layer.
         convolve: Any = (F.conv1d, F.conv2d, F.conv3d)[input.dim() - 3]

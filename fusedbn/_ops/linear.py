@@ -36,11 +36,12 @@ def _may_split(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """The operator itself weighs the sizes, the GPU and the TF32 setting. PyTorch reports bad input."""
     return (
         input.is_cuda
+        and input.dtype == torch.float32
         and not is_exporting()  # before the sizes, since comparing them would constrain an exported batch
         and weight.dim() == 2
         and input.numel() * weight.size(0) >= _SPLIT_GEMM_MIN_WORK
         and input.dim() >= 2
-        and all(_is_plain_float32(tensor, input) for tensor in (input, weight, bias) if tensor is not None)
+        and all(_is_plain_float32(tensor, input) for tensor in (weight, bias) if tensor is not None)
         and input.size(-1) == weight.size(1)
         and (bias is None or bias.shape == weight.shape[:1])
         and not torch.is_autocast_enabled("cuda")

@@ -156,6 +156,44 @@ def test_only_a_small_call_leaves_all_but_the_norm_to_pytorch(ending, are_small,
 
 
 @pytest.mark.kernel
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(("shape", "folds"), [((8, 1), False), ((1,), False), ((8,), True)])
+def test_a_small_call_folds_only_steps_that_it_must(shape, folds, dtype, kernels, without_tf32, monkeypatch):
+    """The rows are as long as there are channels, so PyTorch would spread the last shape along them."""
+    treat_calls_as_small(monkeypatch)
+    model = nn.Sequential(nn.Conv1d(6, 8, 1), nn.BatchNorm1d(8))
+    model.operands = nn.ParameterList([torch.rand(8) + 1, torch.randn(shape), torch.randn(())])
+    for parameter in model[1].parameters():
+        nn.init.normal_(parameter)
+    x, grad = (torch.randn(4, width, 8).to(kernels, dtype) for width in (6, 8))
+    ours, reference = model.to(x), copy.deepcopy(model).double()
+    a, b, c = (operand.view(-1, 1) for operand in reference.operands)
+    expected = nn.functional.silu((reference[1](reference[0](x.double()) * a) - b) * c / 3)
+    a, b, c = ours.operands
+    steps = {"before": [("mul", a)], "after": [("sub", b), ("mul", c), ("div", 3)]}
+    with Recorder() as recorder:
+        output = fusedbn.fused.batch_norm(x, ours[1], product=ours[0], activation="silu", **steps)
+    found = [
+        [y, *torch.autograd.grad(y, [*model.parameters()], grad.to(y)), *model.buffers()]
+        for y, model in ((output, ours), (expected, reference))
+    ]
+    assert (recorder.steps[0][0] != torch.ops.aten.convolution.default) == folds
+    assert output.dtype == dtype
+    tolerance = 2e-5 if dtype == torch.float32 else 2e-2
+    torch.testing.assert_close(*found, rtol=tolerance, atol=tolerance, check_dtype=False)
+
+
+@pytest.mark.kernel
+def test_a_small_calls_result_may_be_changed_in_place(kernels, monkeypatch):
+    treat_calls_as_small(monkeypatch)
+    norm, x = nn.BatchNorm1d(4).to(kernels), torch.randn(8, 4, device=kernels)
+    for name in ACTIVATIONS:
+        outputs = [fusedbn.fused.batch_norm(x, norm, after=[("mul", 2)], activation=name) for _ in range(2)]
+        outputs[1].add_(1)
+        torch.testing.assert_close(*(torch.autograd.grad(y, norm.weight, x) for y in outputs))
+
+
+@pytest.mark.kernel
 @pytest.mark.parametrize(
     ("groups", "settings", "memory_format", "multiplies"),
     [

@@ -44,9 +44,6 @@ def loss_scale(exact: Iterable[Tensor], dtype: torch.dtype) -> float:
     """The power of two for dy that keeps these gradients within float16. An overflow cannot be judged."""
     if dtype != torch.float16:
         return 1.0
-    excess = (
-        _HEADROOM
-        * max((norms_of(gradient).largest for gradient in exact), default=0)
-        / torch.finfo(dtype).max
-    )
+    largest = max((norms_of(gradient).largest for gradient in exact), default=0)
+    excess = _HEADROOM * largest / torch.finfo(dtype).max
     return 2.0 ** -math.ceil(math.log2(max(excess, 1)))

@@ -97,12 +97,13 @@ def plain_call(
         return None
     if restores and not kernel.is_contiguous():
         kernel, restores = contiguous_gradient(kernel), False
-    if product is not None and not settings:
-        input = linear_product(input, kernel)
-    elif product is not None and is_large and _has_narrow_groups(input, kernel, settings):
-        input = _as_products(input, kernel, settings[-1])
-    elif product is not None:
-        input = stock_product(input, kernel, None, settings)
+    if product is not None:
+        if not settings:
+            input = linear_product(input, kernel)
+        elif is_large and _has_narrow_groups(input, kernel, settings):
+            input = _as_products(input, kernel, settings[-1])
+        else:
+            input = stock_product(input, kernel, None, settings)
     twice = consumer.get("twice")
     operator = _operator(bool(twice and not ending), restores)
     operands = [input, weight, bias, before[0][1] if before else None, pre_bias, residual, None, None]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedbn._assumptions import Assumptions
+from fusedbn._fusions.affine import SCALES
 from fusedbn._fusions.call import fused_batch_norm
 from fusedbn._fusions.cat import joined, part
 from fusedbn._fusions.catalogue import CONSUMERS
@@ -98,7 +99,7 @@ def _check_steps(before: Sequence[tuple[str, Any]], after: Sequence[tuple[str, A
             raise ValueError(f"unknown step {name!r}; choose from add, sub, mul, div")
         if name == "div" and isinstance(operand, Tensor):
             raise TypeError("the step div takes a number, not a tensor")
-    if len(before) > 1 and (scales := [name in ("mul", "div") for name, _ in before]) != sorted(scales):
+    if len(before) > 1 and (scales := [name in SCALES for name, _ in before]) != sorted(scales):
         raise ValueError("in before, no shift may follow a scale")
 
 

@@ -1,6 +1,5 @@
 """A scale or a shift, by a number or for each channel, where it folds into BatchNorm's own coefficients."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from fusedbn._ops.checks import real_type
 # For each step, the operation's name, and its number or per-channel tensor.
 Arithmetic = Sequence[tuple[str, Any]]
 
-_SCALES = ("mul", "div")
+SCALES = ("mul", "div")
 # Well within float32, in which the coefficients are folded.
 _LARGEST = 2.0**60
 
@@ -37,7 +36,7 @@ def before(site: Site) -> Site | None:
     node = site.leader()
     found = None if node is None else _step(node)
     takes_scale = not has_shift(site) and site.first_activation == NO_ACTIVATION
-    if node is None or found is None or (found[1][0] in _SCALES and not takes_scale):
+    if node is None or found is None or (found[1][0] in SCALES and not takes_scale):
         return None
     source, step = found
     require_alike(node, source)
@@ -79,18 +78,7 @@ def is_per_channel(factor: Any, node: fx.Node) -> bool:
     return all(usual_size(size) == 1 for place, size in enumerate(vector.shape) if place != channel)
 
 
-def folded(
-    before: Arithmetic, after: Arithmetic, vectors: Sequence[Tensor | None], input: Tensor, channels: int
-) -> tuple[Tensor | None, ...]:
-    """The operands' weight, bias, `pre_scale` and `pre_bias`. `vectors` are the same without the scale."""
-    weight, bias, pre_bias = vectors
-    fold = functools.partial(_fold, input=input, channels=channels)
-    scales, shifts = ([step for step in before if (step[0] in _SCALES) == wanted] for wanted in (True, False))
-    # The kernels take `(x + pre_bias) * pre_scale`, and no shift comes after a scale.
-    return *fold(after, weight, bias), fold(scales, None, None)[0], fold(shifts, None, pre_bias)[1]
-
-
-def _fold(
+def fold_after(
     steps: Arithmetic, scale: Tensor | None, shift: Tensor | None, input: Tensor, channels: int
 ) -> tuple[Tensor | None, Tensor | None]:
     """The coefficients of `x * scale + shift` followed by the steps, in the statistics' type or a wider."""
@@ -107,11 +95,20 @@ def _fold(
         if isinstance(operand, Tensor):
             operand = operand.reshape(-1) if operand.dim() > 1 else operand
             operand = operand.to(dtype) if operand.element_size() > dtype.itemsize else operand
-        if name in _SCALES:
+        if name in SCALES:
             operand = 1 / operand if name == "div" else operand
             scale = (input.new_ones(channels, dtype=dtype) if scale is None else scale) * operand
             shift = None if shift is None else shift * operand
         else:
             shift = input.new_zeros(channels, dtype=dtype) if shift is None else shift
             shift = shift + operand if name == "add" else shift - operand
+    return scale, shift
+
+
+def fold_before(
+    steps: Arithmetic, shift: Tensor | None, input: Tensor, channels: int
+) -> tuple[Tensor | None, Tensor | None]:
+    """The coefficients of `(x + shift) * scale`. No shift comes after a scale."""
+    scale, _ = fold_after([step for step in steps if step[0] in SCALES], None, None, input, channels)
+    _, shift = fold_after([step for step in steps if step[0] not in SCALES], None, shift, input, channels)
     return scale, shift

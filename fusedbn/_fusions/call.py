@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch.nn import functional as F
 
 from fusedbn._fusions import cat
-from fusedbn._fusions.affine import Arithmetic, folded
+from fusedbn._fusions.affine import SCALES, Arithmetic, fold_after, fold_before
 from fusedbn._fusions.catalogue import CONSUMERS
 from fusedbn._fusions.conv1x1 import takes_as_it_is
 from fusedbn._fusions.deferred import Deferred
@@ -61,7 +61,7 @@ def fused_batch_norm(
         else:
             held, input = (input, input.value) if is_convolved else (None, stored_after_all(input))
     if first_activation != NO_ACTIVATION:
-        scales = any(name in ("mul", "div") for name, _ in before)
+        scales = any(name in SCALES for name, _ in before)
         others = activation != NO_ACTIVATION or residual is not None
         if (first := put_first(first_activation)) is None or scales or others:
             raise ValueError(
@@ -74,8 +74,9 @@ def fused_batch_norm(
         trains_steps = needs_gradient(*(operand for _, operand in after))
         if product is None and not before and trains_steps and not needs_gradient(input, weight, bias):
             input = input.clone()  # PyTorch would keep the norm's result, and its input may be changed.
-        vectors = weight, bias, pre_bias
-        weight, bias, pre_scale, pre_bias = folded(before, after, vectors, input, _channels(input, product))
+        channels = _channels(input, product)
+        weight, bias = fold_after(after, weight, bias, input, channels)
+        pre_scale, pre_bias = fold_before(before, pre_bias, input, channels)
     if product is not None and not traced and held is None and is_always_stored(input, product):
         # Choosing a route, and checking ahead of the product, would take the host longer than a small layer.
         convolve: Any = (F.conv1d, F.conv2d, F.conv3d)[input.dim() - 3]
